@@ -1,0 +1,158 @@
+"""The records that travel between the gateway and the SDK."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct, structs
+
+SCHEMA_VERSION = 1
+DTYPES = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "u1", "response_logprobs": "<f8"}
+
+Status = Literal["active", "finalized", "aborted"]
+Kind = Literal["main", "branch", "superseded"]
+FinishReason = Literal["stop", "tool_calls", "length"]
+ForkCause = Literal["repeat", "tools", "template_kwargs", "system_prompt", "reply", "message", "template"]
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+SessionId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$(?!\n)")]
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How to sample. `None` leaves a value unset; a `top_k` of -1 or 0 turns it off."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**30)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    max_tokens: Count | None = None
+    stop: Annotated[tuple[StopString, ...], Meta(max_length=32)] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+
+class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The body of `POST /sessions`."""
+
+    session_id: SessionId | None = None
+    sampling: Sampling = Sampling()
+    max_context_tokens: Count | None = None
+    template_kwargs: dict[str, Any] = {}
+    history: Literal["append", "template"] = "append"
+    on_abort: Literal["resume", "fail"] = "resume"
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
+    ttl_seconds: Count = 6 * 3600
+    metadata: dict[str, Any] = {}
+
+
+class Session(Struct, frozen=True):
+    """Where an agent reaches its session."""
+
+    session_id: str
+    base_url: str
+    anthropic_base_url: str
+    api_key: str
+
+
+class SessionSummary(Struct):
+    session_id: str
+    status: Status
+    created_at: float
+    turns: int
+    context_tokens: int
+    sampled_tokens: int
+    forks: int
+    metadata: dict[str, Any]
+
+
+class SessionPage(Struct):
+    sessions: list[SessionSummary]
+    next_cursor: str | None
+
+
+class VersionSpan(Struct, frozen=True):
+    """The tokens from `start` up to `end` came from the weights labelled `version`."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Fork(Struct, frozen=True):
+    """Why a turn does not continue the row of the turn `other_id`: the first thing that differs."""
+
+    cause: ForkCause
+    other_id: str
+    message_index: int | None = None
+    before: str = ""
+    after: str = ""
+
+
+class TurnSpan(Struct):
+    """One model reply. Offsets are within its row's `response_ids`."""
+
+    id: str
+    parent_id: str | None
+    start: int
+    end: int
+    finish_reason: FinishReason
+    weight_versions: list[VersionSpan]
+    sampling: Sampling
+    notes: tuple[str, ...] = ()
+    fork: Fork | None = None
+
+
+class Trajectory(Struct, kw_only=True):
+    """One row to train on. The last three fields are the SDK's: the gateway never sends them."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    response_mask: list[int]
+    response_logprobs: list[float]
+    num_turns: int
+    kind: Kind
+    messages: list[dict[str, Any]]
+    turns: list[TurnSpan]
+    finished: bool | None = None
+    reward_score: float | None = None
+    reward_metrics: dict[str, float] = {}
+
+
+class PackedRow(Struct, kw_only=True):
+    """A row as msgpack carries it: little-endian int32 ids, a uint8 mask and float64 logprobs."""
+
+    prompt_ids: bytes
+    response_ids: bytes
+    response_mask: bytes
+    response_logprobs: bytes
+    num_turns: int
+    kind: Kind
+    messages: list[dict[str, Any]]
+    turns: list[TurnSpan]
+
+    def arrays(self) -> dict[str, list[Any]]:
+        return {name: np.frombuffer(getattr(self, name), dtype).tolist() for name, dtype in DTYPES.items()}
+
+    def unpack(self) -> Trajectory:
+        return Trajectory(**structs.asdict(self) | self.arrays())
+
+
+class SessionRows(Struct):
+    """The answer to finalize. `dropped` counts, by reason, sampled tokens that no row trains."""
+
+    schema_version: int
+    session_id: str
+    model: str
+    trajectories: list[PackedRow]
+    dropped: dict[str, int]
+
+
+class Vocabulary(Struct):
+    """The text of each token id, so that rows can be shown where there is no tokenizer."""
+
+    pieces: dict[int, str] = {}
+    special_ids: list[int] = []

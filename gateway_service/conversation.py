@@ -1,0 +1,90 @@
+"""What an agent asks for, in no protocol's shape."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from client_sdk.records import Sampling
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+def digest(value: object) -> bytes:
+    return blake2b(msgspec.json.encode(value, order="sorted"), digest_size=16).digest()
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """JSON text, unless an agent echoes something else."""
+
+    def parsed_arguments(self) -> Any:
+        """The arguments' value, or their text where that is not JSON."""
+        try:
+            return msgspec.json.decode(self.arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return self.arguments
+
+
+class Message(Struct, frozen=True, omit_defaults=True, dict=True):
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for two spellings of one message. Reasoning does not count: agents drop it at will."""
+        calls = [(call.id, call.name, call.parsed_arguments()) for call in self.tool_calls]
+        return digest((self.role, self.content, calls, self.tool_call_id, self.name))
+
+
+class Tools(Struct, frozen=True, dict=True):
+    """Each schema is `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+    schemas: Sequence[dict[str, Any]] = ()
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest(self.schemas)
+
+    @cached_property
+    def by_name(self) -> dict[str, dict[str, Any]]:
+        return {schema["function"]["name"]: schema["function"] for schema in self.schemas}
+
+
+class Conversation(Struct, frozen=True, kw_only=True):
+    """Everything that decides the prompt."""
+
+    messages: Sequence[Message]
+    tools: Tools = Tools()
+    template_kwargs: dict[str, Any] = {}
+    date: float = 0.0
+    """Unix time, for templates that print the date. The turn sets it to the session's creation."""
+    prefill: str = ""
+    """Text that the reply starts with. It is not among `messages`."""
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    """With `required`, the one tool that must be called."""
+    parallel_calls: bool = True
+    json_schema: dict[str, Any] | None = None
+    """What the reply's text must conform to."""
+
+
+class TurnRequest(Struct, frozen=True, kw_only=True):
+    id: str
+    """The id that the agent gets for the reply. It is unique, and names the turn."""
+    conversation: Conversation
+    sampling: Sampling = Sampling()
+    stream: bool = False
+    top_logprobs: int | None = None
+    """How many alternatives to report for each token; `None` reports no logprobs at all."""
+    notes: tuple[str, ...] = ()
+    """Each way in which the protocol changed what the agent sent, such as `image_replaced`."""
