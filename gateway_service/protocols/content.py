@@ -1,0 +1,52 @@
+"""The parts of a message, which come out the same whatever protocol they came in."""
+
+import json
+from collections.abc import Iterable
+from typing import TypeVar
+
+import msgspec
+
+from gateway_service.conversation import Message, Role, ToolCall
+from gateway_service.decoding import limit_depth
+from gateway_service.errors import InvalidRequest
+from gateway_service.protocols.parameters import refusal
+from gateway_service.protocols.reader import Reader
+
+T = TypeVar("T")
+
+
+def required(value: T | None, path: str) -> T:
+    if value is None:
+        raise refusal(path, "this field is required here.")
+    return value
+
+
+def unsupported(path: str, kind: str, advice: str) -> InvalidRequest:
+    return refusal(f"{path}.type", f"{kind[:64]!r} is not supported. {advice}")
+
+
+def join_text(parts: Iterable[str], role: Role) -> str:
+    """A reply's parts are cuts of one text. Anybody else's are separate texts, a line each."""
+    return ("" if role == "assistant" else "\n").join(filter(None, parts))
+
+
+def tool_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:
+    """Arguments get one spelling, since some protocols carry them as text and some as an object."""
+    try:
+        value = msgspec.json.decode(arguments or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return ToolCall(call_id, name, arguments)
+    limit_depth(value, path)
+    return ToolCall(call_id, name, json.dumps(value, ensure_ascii=False))
+
+
+def split_prefill(messages: list[Message], path: str, reader: Reader) -> tuple[list[Message], str]:
+    """The history, and the text of its last message, which the reply is to continue."""
+    *history, last = messages
+    if last.role != "assistant" or last.tool_calls:
+        raise refusal(path, "only an assistant message without tool calls can be continued.")
+    if not history:
+        raise refusal(path, "a message must come before the one to continue.")
+    if last.reasoning:
+        reader.note("prefill_reasoning_dropped")
+    return history, last.content

@@ -1,0 +1,38 @@
+"""Pieces that the writers share."""
+
+from secrets import token_hex
+from typing import Any
+
+from msgspec.json import encode
+
+from gateway_service.events import TokenLogprob
+
+HOLE = "\0hole\0"
+_LOWEST_LOGPROB = -9999.0
+
+
+def new_id(prefix: str) -> str:
+    return prefix + token_hex(12)
+
+
+def data_event(payload: object) -> bytes:
+    return b"data: %b\n\n" % encode(payload)
+
+
+def named_event(name: str, **fields: object) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), data_event({"type": name, **fields}))
+
+
+def splice_format(event: bytes, holes: int = 1) -> bytes:
+    """A `%b` format for an event that is sent for each token. Its last values that are `HOLE` stay open."""
+    return b"%b".join(event.replace(b"%", b"%%").rsplit(encode(HOLE), holes))
+
+
+def openai_logprob(entry: TokenLogprob) -> dict[str, Any]:
+    return _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]}
+
+
+def _token(entry: TokenLogprob) -> dict[str, Any]:
+    # JSON has no minus infinity, which a grammar gives to the tokens that it rules out.
+    logprob = max(entry.logprob, _LOWEST_LOGPROB)
+    return {"token": entry.token.decode(errors="replace"), "logprob": logprob, "bytes": list(entry.token)}
