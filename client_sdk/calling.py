@@ -1,0 +1,101 @@
+"""Calls users' functions, blocking or not, so that none can stall or end the others."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class OutOfTime(Exception):
+    """Unlike `TimeoutError`, never raised by the function that is being timed."""
+
+
+async def call(function: Callable[..., Any], /, **arguments: Any) -> Any:
+    """Passes the arguments that `function` takes. One that blocks gets a thread of its own."""
+    arguments = _accepted(function, arguments)
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        return await function(**arguments)
+    value = await _in_thread(lambda: function(**arguments))
+    return await value if inspect.isawaitable(value) else value
+
+
+def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    """A pool would cap the concurrency, and at exit would wait for a function that hangs."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except StopIteration as error:
+            # An asyncio future refuses this exception, and would never be done.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def supervised(work: Coroutine[Any, Any, T], timeout: float | None) -> T:
+    """Runs `work` in a task of its own, which is cancelled on timeout and when the caller is."""
+    task = asyncio.create_task(_without_exit(work))
+    # A task that is cancelled before its first step never starts `work`, and Python would warn of that.
+    task.add_done_callback(lambda _: work.close())
+    try:
+        done, _ = await asyncio.wait([task], timeout=timeout)
+    finally:
+        if not task.done():
+            await uninterrupted(_cancel(task))
+    if not done:
+        raise OutOfTime(f"Not done after {timeout:g} seconds")
+    if task.cancelled():
+        raise RuntimeError("It raised CancelledError, though nothing cancelled the episode")
+    return task.result()
+
+
+async def _without_exit(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        return await work
+    except SystemExit as error:
+        raise RuntimeError(f"It called sys.exit({error.code!r})") from error
+
+
+async def _cancel(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await asyncio.wait([task], timeout=GRACE_SECONDS)
+    if not task.done():
+        logger.warning("A runner or scorer went on for %g s after it was cancelled.", GRACE_SECONDS)
+    elif not task.cancelled() and (error := task.exception()):
+        logger.debug("A cancelled runner or scorer raised", exc_info=error)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """For cleaning up: a cancellation takes effect only once `work` is done."""
+    task = asyncio.create_task(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+    return task.result()

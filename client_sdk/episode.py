@@ -1,0 +1,119 @@
+"""An episode is one run of an agent on one sample. A group is the episodes of one sample."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from client_sdk.records import Trajectory
+from client_sdk.result import TaskResult, finite
+
+EpisodeStatus = Literal["ok", "failed", "timeout"]
+Advantage = Callable[[list[float]], Sequence[float]]
+
+
+class Episode(Struct, kw_only=True):
+    """A failed or timed-out episode keeps the rows that it got to. Train only on those that are `scored`."""
+
+    group_id: str
+    sample_index: int
+    repeat_index: int
+    status: EpisodeStatus
+    error: str | None = None
+    reward_score: float | None = None
+    advantage: float | None = None
+    finished: bool | None = None
+    reward_metrics: dict[str, float] = {}
+    reward_components: list[float] = []
+    result: TaskResult | None = None
+    metadata: dict[str, Any] = {}
+    sample: dict[str, Any] = {}
+    session_id: str = ""
+    model: str = ""
+    attempts: int = 1
+    seconds: float = 0.0
+    dropped: dict[str, int] = {}
+    trajectories: list[Trajectory] = []
+
+    @property
+    def scored(self) -> bool:
+        """Whether it counts in its group's baseline. A scored episode has at least one row."""
+        return self.reward_score is not None
+
+    @property
+    def main(self) -> Trajectory | None:
+        """The row that holds the final answer."""
+        return next((row for row in self.trajectories if row.kind == "main"), None)
+
+    @property
+    def weight_versions(self) -> list[str]:
+        """The versions that its tokens were sampled from, oldest first."""
+        turns = (turn for row in self.trajectories for turn in row.turns)
+        return _oldest_first(span.version for turn in turns for span in turn.weight_versions)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Episode sample={self.sample_index} repeat={self.repeat_index} status={self.status} "
+            f"reward={self.reward_score} rows={len(self.trajectories)} error={self.error!r}>"
+        )
+
+
+class Group(Struct):
+    episodes: list[Episode]
+
+    @property
+    def group_id(self) -> str:
+        return self.episodes[0].group_id
+
+    @property
+    def sample_index(self) -> int:
+        return self.episodes[0].sample_index
+
+    @property
+    def sample(self) -> dict[str, Any]:
+        return self.episodes[0].sample
+
+    @property
+    def rewards(self) -> list[float]:
+        """One for each scored episode."""
+        return [episode.reward_score for episode in self.episodes if episode.reward_score is not None]
+
+    @property
+    def weight_versions(self) -> list[str]:
+        return _oldest_first(version for episode in self.episodes for version in episode.weight_versions)
+
+    @property
+    def oldest_version(self) -> str | None:
+        return next(iter(self.weight_versions), None)
+
+    @property
+    def newest_version(self) -> str | None:
+        return next(reversed(self.weight_versions), None)
+
+    def assign_advantages(self, advantage: Advantage | None = None) -> None:
+        """`advantage` maps `rewards` to as many advantages. By default: each reward minus their mean."""
+        rewards = self.rewards
+        values = list((advantage or _centered)(rewards)) if rewards else []
+        if len(values) != len(rewards):
+            raise ValueError(f"advantage gave {len(values)} values for {len(rewards)} rewards")
+        remaining = iter(values)
+        for episode in self.episodes:
+            episode.advantage = finite(next(remaining), "An advantage") if episode.scored else None
+
+
+def mixed_rewards(group: Group) -> bool:
+    """The filter of dynamic sampling: a group whose rewards are all equal teaches nothing."""
+    return len(set(group.rewards)) > 1
+
+
+def _centered(rewards: list[float]) -> list[float]:
+    # The mean of equal floats can be off by a rounding error, which a division would blow up.
+    mean = fmean(rewards) if len(set(rewards)) > 1 else rewards[0]
+    return [reward - mean for reward in rewards]
+
+
+def _oldest_first(versions: Iterable[str]) -> list[str]:
+    """By the numbers in a label, so that "default" < "step-9" < "step-10"."""
+    return sorted(set(versions), key=lambda label: ([int(n) for n in re.findall(r"[0-9]+", label)], label))

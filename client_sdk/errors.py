@@ -1,0 +1,35 @@
+"""What the SDK raises, by name."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from client_sdk.batch import Batch
+
+
+class RolloutError(Exception):
+    """The base of the SDK's own errors."""
+
+
+class GatewayRefusal(RolloutError):
+    """The gateway refused a control request, and would refuse it again."""
+
+    def __init__(self, message: str, status: int = 0, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class InfrastructureError(RolloutError):
+    """Not the agent's doing, so `retries` runs the episode again. A runner may raise it too."""
+
+
+class BatchFailed(RolloutError):
+    """There is nothing to train on. `batch` holds the episodes, each with its error."""
+
+    def __init__(self, message: str, batch: "Batch | None" = None) -> None:
+        super().__init__(message)
+        self.batch = batch
+
+
+class FormatError(RolloutError, ValueError):
+    """A file is not what it should be. The message names the line."""

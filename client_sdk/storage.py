@@ -1,0 +1,106 @@
+"""The saved form of episodes: JSON Lines, where each line stands alone."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from client_sdk.episode import Episode
+from client_sdk.errors import FormatError
+from client_sdk.plain import plain
+from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.rewards import RESERVED_KEYS
+
+FORMAT_VERSION = 1
+BOM = b"\xef\xbb\xbf"
+
+
+class Stamp(Struct):
+    format_version: Annotated[int, Meta(ge=1)]
+
+
+class Pieces(Struct):
+    vocabulary: Vocabulary = msgspec.field(default_factory=Vocabulary)
+
+
+def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Vocabulary:
+    ids: set[int] = set()
+    for episode in episodes:
+        for row in episode.trajectories:
+            ids.update(row.prompt_ids, row.response_ids)
+    pieces = {token: vocabulary.pieces[token] for token in sorted(ids) if token in vocabulary.pieces}
+    return Vocabulary(pieces, sorted(ids.intersection(vocabulary.special_ids)))
+
+
+def encode_line(episode: Episode, vocabulary: Vocabulary) -> bytes:
+    fields = structs.asdict(episode)
+    fields |= {name: plain(fields[name]) for name in ("sample", "metadata", "error")}
+    if episode.result is not None:
+        # The metadata is what passed the limits on `extra_info`.
+        extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
+        fields["result"] = structs.asdict(episode.result) | {"extra_info": extra_info}
+    line = {"format_version": FORMAT_VERSION, **fields, "vocabulary": used_vocabulary([episode], vocabulary)}
+    return msgspec.json.encode(line, enc_hook=plain) + b"\n"
+
+
+def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
+    line = line.removeprefix(BOM)
+    try:
+        if (version := msgspec.json.decode(line, type=Stamp).format_version) <= FORMAT_VERSION:
+            episode = msgspec.json.decode(line, type=Episode)
+            for row in episode.trajectories:
+                _check_lengths(row)
+            return episode, msgspec.json.decode(line, type=Pieces).vocabulary
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise FormatError(
+            f"{where} is not an episode as rollout-gateway saves it, in UTF-8: {error}"
+        ) from None
+    raise FormatError(f"{where} has format version {version}. Upgrade rollout-gateway to read it.")
+
+
+def _check_lengths(row: Trajectory) -> None:
+    if not len(row.response_ids) == len(row.response_mask) == len(row.response_logprobs):
+        raise ValueError("a row's ids, mask and logprobs differ in length")
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[str, int, bytes]]:
+    """Each line that is not blank, after its name for messages and its offset."""
+    with path.open("rb") as file:
+        offset = 0
+        for number, line in enumerate(file, 1):
+            if line.removeprefix(BOM).strip():
+                yield f"Line {number} of {path}", offset, line
+            offset += len(line)
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether this is the last line of a file whose writer was killed in the middle of it."""
+    opening = b'{"format_version":'
+    if line.endswith(b"\n") or not (line.startswith(opening) or opening.startswith(line)):
+        return False
+    try:
+        msgspec.json.decode(line, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return True
+    return False
+
+
+def replace_file(path: Path, lines: Iterable[bytes]) -> None:
+    """Whatever goes wrong, `path` holds either all the old lines or all the new ones."""
+    if path.exists() and not path.is_file():
+        # A rename would put a file in the place of a pipe or of /dev/null.
+        with path.open("wb") as stream:
+            return stream.writelines(lines)
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.writelines(lines)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return None
