@@ -1,11 +1,14 @@
 """Ids in, ids out: what the gateway asks of an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from client_sdk.records import Sampling, VersionSpan
+
+WorkerState = Literal["ready", "paused", "silent", "down", "unfit"]
+StopReason = Literal["stop_token", "stop_string", "length"]
 
 
 class Generation(Struct, frozen=True, kw_only=True):
@@ -23,10 +26,12 @@ class Generation(Struct, frozen=True, kw_only=True):
     """Whether to go on after an abort that we did not ask for, or to fail."""
     worker: str | None = None
     """The worker that has the session's prefix in its cache."""
+    decode: Callable[[list[int]], str] | None = None
+    """Ids to text. With stop strings, a generation cannot be resumed without it."""
 
 
 class Finish(Struct, frozen=True, kw_only=True):
-    reason: Literal["stop_token", "stop_string", "length"]
+    reason: StopReason
     weight_versions: list[VersionSpan]
     """Offsets are within all the ids of the generation."""
     cached_tokens: int = 0
@@ -47,3 +52,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     model: str | None
     """Where the engine loaded its tokenizer from. A router may not say."""
     context_length: int | None
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    url: str
+    healthy: bool
+    state: WorkerState
+    in_flight: int
+    """Of this process alone."""
+    context_length: int | None
+    problem: str | None

@@ -268,7 +268,7 @@ class ScriptedEngine:
             return (
                 "Requested token count exceeds the model's maximum context length. This model's maximum "
                 f"context length is {self.context_length} tokens on this server. You requested a total of "
-                f"{total} tokens: {size} tokens from the input messages and {total - size} for the completion."
+                f"{total} tokens: {size} tokens from the input messages."
             )
         return None
 

@@ -1,0 +1,126 @@
+"""HTTP to one worker: its key, its failures by name, and waits that can be called off."""
+
+import asyncio
+import socket
+from collections.abc import AsyncGenerator, Awaitable
+from time import monotonic
+from typing import TypeVar
+
+import aiohttp
+from yarl import URL
+
+from gateway_service.engines.failures import Interrupted, Silent, WorkerFailure, message_in, refusal
+from gateway_service.errors import InvalidRequest
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 10
+# SGLang and vLLM close an idle connection after 5 seconds.
+IDLE_SECONDS = 3
+KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+
+class Unreachable(WorkerFailure):
+    """No connection can be made."""
+
+
+def worker_url(text: str) -> str:
+    """The one spelling of a worker's URL."""
+    try:
+        url = URL(text.strip())
+        valid = url.scheme in ("http", "https") and url.host and url.port and " " not in url.host
+    except ValueError:
+        valid = False
+    if not valid or url.user or url.password or url.query_string or url.fragment:
+        raise InvalidRequest(
+            "An engine's URL looks like http://host:30000, with no password or query.", "url"
+        )
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def open_client(api_key: str | None) -> aiohttp.ClientSession:
+    headers = {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    )
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=IDLE_SECONDS, socket_factory=_watched_socket
+        ),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        headers=headers,
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        read_bufsize=2**20,
+    )
+
+
+def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """The kernel of a paused engine answers keep-alives, and a host that has lost power does not."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in KEEPALIVE.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
+
+
+class Link:
+    def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
+        self._url, self._client = url, client
+        self._waits: dict[asyncio.Timeout, tuple[float, bool]] = {}
+
+    async def call(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> tuple[int, bytes]:
+        return await self._wait(self._call(path, body, headers), stream=False)
+
+    async def fetch(self, path: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
+        status, reply = await self.call(path, body, headers)
+        if status != 200:
+            raise refusal(status, message_in(reply))
+        return reply
+
+    async def events(self, path: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[list[bytes]]:
+        """The events of a stream, those of one network read together. Closing this hangs up."""
+        async with await self._wait(self._send(path, body, headers), stream=True) as response:
+            if response.status != 200:
+                raise refusal(response.status, message_in(await self._wait(response.read(), stream=True)))
+            pieces = []
+            while piece := await self._wait(response.content.readany(), stream=True):
+                pieces.append(piece)
+                if b"\n" in piece:
+                    *lines, unfinished = b"".join(pieces).split(b"\n")
+                    pieces = [unfinished]
+                    yield [line[5:] for line in lines if line.startswith((b"data: {", b"data:{"))]
+
+    def give_up(self, *, before: float, whole_replies: bool) -> None:
+        """Ends the waits that began before a time. One timer for each would cost every token some CPU."""
+        for timeout, (since, stream) in self._waits.items():
+            if since < before and (stream or whole_replies) and not timeout.expired():
+                timeout.reschedule(0)
+
+    async def _call(self, path: str, body: bytes | None, headers: dict[str, str] | None) -> tuple[int, bytes]:
+        async with await self._send(path, body, headers) as response:
+            return response.status, await response.read()
+
+    async def _send(
+        self, path: str, body: bytes | None, headers: dict[str, str] | None
+    ) -> aiohttp.ClientResponse:
+        method = "GET" if body is None else "POST"
+        url = self._url + path
+        return await self._client.request(method, url, data=body, headers=headers, allow_redirects=False)
+
+    async def _wait(self, answer: Awaitable[T], *, stream: bool) -> T:
+        timeout = asyncio.timeout(None)
+        try:
+            async with timeout:
+                self._waits[timeout] = monotonic(), stream
+                return await answer
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise Unreachable("cannot be reached") from None
+        except (aiohttp.ClientError, OSError):
+            if timeout.expired():
+                raise Silent("has been paused or silent for too long") from None
+            raise Interrupted("closed the connection before the end of its answer") from None
+        finally:
+            del self._waits[timeout]

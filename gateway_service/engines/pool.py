@@ -1,0 +1,182 @@
+"""All the workers, as one engine."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Self
+
+from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
+from gateway_service.engines.failures import Silent, Unfit, WorkerFailure
+from gateway_service.engines.link import open_client, worker_url
+from gateway_service.engines.profile import TokenizerProbe
+from gateway_service.engines.progress import Progress
+from gateway_service.engines.routing import Route
+from gateway_service.engines.worker import Worker
+from gateway_service.errors import ContextOverflow, InvalidRequest, StartupError, Unavailable
+
+POLL_SECONDS = 2.0
+CHECK_SECONDS = 20
+
+
+async def _none_added() -> Collection[str]:
+    return ()
+
+
+class EnginePool:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        *,
+        api_key: str | None = None,
+        wait_seconds: float = 600,
+        added: Callable[[], Awaitable[Collection[str]]] = _none_added,
+    ) -> None:
+        """`added` gives the workers that were added at run time; all replicas poll it."""
+        try:
+            self._given = [worker_url(url) for url in urls]
+        except InvalidRequest as error:
+            raise StartupError(f"--engine: {error}") from None
+        self._api_key, self._wait_seconds, self._added = api_key, wait_seconds, added
+        self._interval = min(POLL_SECONDS, wait_seconds / 4)
+        self._probe: TokenizerProbe | None = None
+        self._workers: dict[str, Worker] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        self._client = open_client(self._api_key)
+        self._enlist(self._given)
+        self._spawn(self._poll())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._client.close()
+
+    @property
+    def context_length(self) -> int | None:
+        """The smallest among the workers, so that a session can move to any of them."""
+        infos = (worker.profile.info for worker in self._workers.values() if worker.profile)
+        return min((info.context_length for info in infos if info.context_length), default=None)
+
+    def workers(self) -> list[WorkerStatus]:
+        return [worker.status() for worker in self._workers.values()]
+
+    async def describe(self) -> EngineInfo:
+        """For start-up: one of the given workers must be up, and none may be unfit."""
+        await self.refresh()
+        given = [self._workers[url] for url in self._given]
+        failures = [failure for failure in await asyncio.gather(*map(_failure_of, given)) if failure]
+        for worker, failure in failures:
+            if isinstance(failure, Unfit):
+                raise StartupError(f"The engine at {worker.url} {failure}.")
+        if failures and len(failures) == len(given):
+            worker, failure = failures[0]
+            raise StartupError(f"The engine at {worker.url} {failure}. Start it first, or change --engine.")
+        models = (worker.profile.info.model for worker in self._workers.values() if worker.profile)
+        return EngineInfo(model=next(filter(None, models), None), context_length=self.context_length)
+
+    async def verify(self, text: str, ids: Sequence[int]) -> None:
+        """From now on, a worker that can tokenize must give `ids` for `text`. Fails as `describe` does."""
+        self._probe = TokenizerProbe(text, ids)
+        for worker in self._workers.values():
+            worker.tokenizer_probe = self._probe
+        await asyncio.gather(*(_failure_of(w) for w in self._workers.values() if w.url not in self._given))
+        await self.describe()
+
+    async def admit(self, url: str) -> EngineInfo:
+        """Checks a worker before it is added."""
+        worker = self._worker(worker_url(url))
+        if failed := await _failure_of(worker):
+            message = f"The engine at {worker.url} {failed[1]}."
+            raise InvalidRequest(message, "url") if isinstance(failed[1], Unfit) else Unavailable(message)
+        assert worker.profile
+        return worker.profile.info
+
+    async def refresh(self) -> None:
+        """Takes in the workers that were added or removed. While the store is away, the list stands."""
+        with suppress(Unavailable):
+            new = self._enlist([*self._given, *map(worker_url, await self._added())])
+            await asyncio.gather(*map(_failure_of, new))
+
+    async def ready(self) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                for worker in sorted(self._workers.values(), key=lambda worker: not worker.healthy):
+                    await worker.probe()
+                    if worker.healthy:
+                        break
+        return any(worker.healthy for worker in self._workers.values())
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
+        """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
+        progress, route = Progress(generation), await self._route(generation.worker)
+        while not progress.reason:
+            rest, sampled = progress.rest(), len(progress.ids)
+            worker = await route.next()
+            try:
+                async with aclosing(worker.generate(rest)) as outputs:
+                    async for output in outputs:
+                        progress.note(output)
+                        if generation.stream and not output.reason and progress.has_news:
+                            yield progress.chunk()
+            except ContextOverflow:
+                if not sampled:
+                    raise
+                # An engine takes a slightly shorter prompt than it can sample up to.
+                progress.reason = "length"
+            except WorkerFailure as failure:
+                route.failed(failure)
+            else:
+                route.answered(progressed=len(progress.ids) > sampled)
+            progress.settle()
+        yield progress.chunk(progress.finish(progress.reason, worker.url))
+
+    async def score(self, ids: Sequence[int], start: int) -> list[float]:
+        """The engine's logprob of each of `ids[start:]`, at temperature 1. `start` is at least 1."""
+        route = await self._route(None)
+        while True:
+            try:
+                return await (await route.next()).score(ids, start)
+            except WorkerFailure as failure:
+                route.failed(failure)
+
+    async def _route(self, preferred: str | None) -> Route:
+        if not self._workers:
+            await self.refresh()
+        return Route(self._workers, preferred, self._wait_seconds)
+
+    def _worker(self, url: str) -> Worker:
+        return Worker(url, self._client, self._wait_seconds, self._probe)
+
+    def _enlist(self, urls: Sequence[str]) -> list[Worker]:
+        """Gives the workers that are new. One that is removed finishes the requests that it has."""
+        for url in self._workers.keys() - urls:
+            self._workers.pop(url).retired = True
+        new = {url: self._worker(url) for url in urls if url not in self._workers}
+        self._workers.update(new)
+        for worker in new.values():
+            self._spawn(worker.watch(self._interval))
+        return list(new.values())
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(self._interval)
+            await self.refresh()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def _failure_of(worker: Worker) -> tuple[Worker, WorkerFailure] | None:
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            await worker.check()
+    except TimeoutError:
+        return worker, Silent("does not answer")
+    except WorkerFailure as failure:
+        return worker, failure
+    return None

@@ -1,0 +1,154 @@
+"""SGLang's native route, which the embedded engine serves too."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from client_sdk.records import VersionSpan
+from gateway_service.engines.base import Generation
+from gateway_service.engines.dialect import Logprob, Output, TokenId, sampling_values, splice
+from gateway_service.engines.failures import message_in, refusal
+from gateway_service.errors import EngineFault
+
+T = TypeVar("T")
+_EMPTY = Raw(b"[]")
+
+
+class _FinishReason(Struct):
+    type: str
+    matched: int | str | None = None
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _MetaInfo(Struct, gc=False):
+    completion_tokens: int = 0
+    finish_reason: _FinishReason | None = None
+    output_token_logprobs: Raw = _EMPTY
+    output_top_logprobs: Raw = _EMPTY
+    input_token_logprobs: Raw = _EMPTY
+    cached_tokens: int | None = None
+    weight_version: str | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+
+class _Event(Struct, gc=False):
+    output_ids: Raw = _EMPTY
+    meta_info: _MetaInfo | None = None
+    error: Any = None
+
+
+_EVENT = Decoder(_Event)
+_IDS = Decoder(list[TokenId])
+_LOGPROBS = Decoder(list[tuple[Logprob, int, Any]])
+_TOP_LOGPROBS = Decoder(list[list[tuple[float | None, int, Any]]])
+_INPUT_LOGPROBS = Decoder(list[tuple[float | None, int, Any]])
+
+
+class _Array(Generic[T]):
+    """One array of a stream's events, which either repeat its earlier items or hold only new ones."""
+
+    def __init__(self, decoder: Decoder[list[T]]) -> None:
+        self._decode = decoder.decode
+        self._opening = b"?"
+        self.length = 0
+
+    def last(self, raw: Raw, count: int, total: int) -> list[T]:
+        text, known = bytes(raw), self._opening
+        # Only an array that held every item so far can be the opening of the next.
+        if self.length == total - count and text.startswith(known):
+            items = self._decode(b"[" + text[len(known) :])
+            if len(items) == count:
+                self._opening, self.length = text[:-1] + b",", total
+                return items
+        items = self._decode(text)
+        self._opening, self.length = text[:-1] + b",", len(items)
+        return items[-count:]
+
+
+class SGLangOutput(Output):
+    def __init__(self, top_logprobs: int) -> None:
+        super().__init__(top_logprobs)
+        self._ids, self._logprobs, self._top = _Array(_IDS), _Array(_LOGPROBS), _Array(_TOP_LOGPROBS)
+
+    def read(self, event: bytes) -> None:
+        parsed = _EVENT.decode(event)
+        if (meta := parsed.meta_info) is None:
+            status = parsed.error.get("code") if isinstance(parsed.error, dict) else None
+            raise refusal(status if isinstance(status, int) else 500, message_in(event))
+        finish = meta.finish_reason
+        if finish and finish.status_code:
+            raise refusal(finish.status_code, finish.message or "")
+        if count := meta.completion_tokens - len(self.ids):
+            self._add(parsed.output_ids, meta, count)
+        if finish:
+            self._end(finish, meta)
+
+    def _add(self, raw_ids: Raw, meta: _MetaInfo, count: int) -> None:
+        total = meta.completion_tokens
+        ids = self._ids.last(raw_ids, count, total)
+        scored = self._logprobs.last(meta.output_token_logprobs, count, total)
+        if len(ids) != count or self._logprobs.length not in (self._ids.length, total):
+            raise EngineFault("The engine's counts of tokens and of logprobs do not agree.")
+        self.extend(ids, [entry[1] for entry in scored], [entry[0] for entry in scored])
+        if self.top_logprobs:
+            for top in self._top.last(meta.output_top_logprobs, count, total):
+                self.alternatives.append([(token, value) for value, token, _ in top if value is not None])
+        # The engine's own spans come with the last event, which a crash takes away.
+        label = meta.weight_version
+        if label is not None and not (self.versions and self.versions[-1].version == label):
+            self.versions.append(VersionSpan(label, total - count, total))
+
+    def _end(self, finish: _FinishReason, meta: _MetaInfo) -> None:
+        self.versions = meta.weight_versions or self.versions
+        self.cached_tokens = meta.cached_tokens or 0
+        match finish.type, finish.matched:
+            case "stop", "NaN happened":
+                raise EngineFault("The engine's sampling broke down: it met a NaN.")
+            case "stop", str():
+                self.reason = "stop_string"
+            case "stop", token if self.ids[-1:] == [token]:
+                self.reason = "stop_token"
+            case "length", _:
+                self.reason = "length"
+            case "abort", _:
+                self.reason = "abort"
+            case _:
+                raise EngineFault("The engine's finish reason does not fit its tokens.")
+
+
+class SGLang:
+    path = "/generate"
+    ready_path = "/ready"
+
+    def request(self, generation: Generation) -> bytes:
+        sampling = sampling_values(generation.sampling, max_tokens="max_new_tokens", seed="sampling_seed")
+        sampling["stop_token_ids"] = list(generation.stop_ids)
+        if generation.json_schema is not None:
+            sampling["json_schema"] = msgspec.json.encode(generation.json_schema).decode()
+        # An abort by id also takes ids that start with it, and lingers: so each is new, and of one length.
+        body = {"rid": os.urandom(16).hex(), "sampling_params": sampling, "return_logprob": True}
+        body["stream"] = generation.stream
+        if generation.top_logprobs:
+            body["top_logprobs_num"] = generation.top_logprobs
+        if generation.cache_salt:
+            body["cache_salt"] = generation.cache_salt
+        return splice(b"input_ids", generation.prompt, body)
+
+    def output(self, top_logprobs: int) -> Output:
+        return SGLangOutput(top_logprobs)
+
+    def score_request(self, ids: Sequence[int], start: int) -> bytes:
+        # The first position that is asked for comes back without a logprob.
+        body = {"input_ids": list(ids), "return_logprob": True, "logprob_start_len": start - 1}
+        return msgspec.json.encode(body | {"sampling_params": {"max_new_tokens": 0, "temperature": 0}})
+
+    def scores(self, reply: bytes, ids: Sequence[int], start: int) -> list[float]:
+        meta = _EVENT.decode(reply).meta_info or _MetaInfo()
+        entries = _INPUT_LOGPROBS.decode(meta.input_token_logprobs)[1:]
+        pairs = zip(entries, ids[start:], strict=False)
+        return [value for (value, token, _), asked in pairs if value is not None and token == asked]

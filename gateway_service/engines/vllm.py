@@ -1,0 +1,135 @@
+"""vLLM's route for ids in and ids out."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.json import Decoder
+
+from client_sdk.records import VersionSpan
+from gateway_service.engines.base import Generation
+from gateway_service.engines.dialect import Logprob, Output, TokenId, sampling_values, splice
+from gateway_service.engines.failures import refusal
+from gateway_service.errors import EngineFault
+
+
+class _Candidate(Struct):
+    logprob: float
+    token_id: int | None = None
+    token: str = ""
+
+    @property
+    def id(self) -> int:
+        """Older versions write the id as text, `token_id:N`."""
+        return int(self.token.removeprefix("token_id:")) if self.token_id is None else self.token_id
+
+
+class _Sampled(_Candidate):
+    logprob: Logprob
+    top_logprobs: list[_Candidate] = []
+
+
+class _Logprobs(Struct):
+    content: list[_Sampled] | None = None
+
+
+class _Span(Struct):
+    version: str | None
+    start: int
+    end: int
+
+
+class _Choice(Struct):
+    token_ids: list[TokenId] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    weight_versions: list[_Span] | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Error(Struct):
+    message: str
+    code: int = 500
+
+
+class _Event(Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    prompt_logprobs: list[dict[int, _Candidate] | None] | None = None
+    error: _Error | None = None
+
+
+_EVENT = Decoder(_Event)
+
+
+class VllmOutput(Output):
+    def read(self, event: bytes) -> None:
+        parsed = _EVENT.decode(event)
+        if parsed.error:
+            raise refusal(parsed.error.code, parsed.error.message)
+        if parsed.usage and parsed.usage.prompt_tokens_details:
+            self.cached_tokens = parsed.usage.prompt_tokens_details.cached_tokens or 0
+        for choice in parsed.choices:
+            self._add(choice)
+            if choice.finish_reason:
+                self._end(choice)
+
+    def _add(self, choice: _Choice) -> None:
+        scored = (choice.logprobs and choice.logprobs.content) or []
+        self.extend(choice.token_ids or [], [one.id for one in scored], [one.logprob for one in scored])
+        if self.top_logprobs:
+            for one in scored:
+                # The sampled token is listed first, whatever its rank.
+                ranked = sorted(one.top_logprobs, key=lambda other: -other.logprob)[: self.top_logprobs]
+                self.alternatives.append([(other.id, other.logprob) for other in ranked])
+
+    def _end(self, choice: _Choice) -> None:
+        spans = choice.weight_versions or []
+        self.versions = [VersionSpan(span.version or "default", span.start, span.end) for span in spans]
+        match choice.finish_reason:
+            case "stop":
+                self.reason = "stop_string" if isinstance(choice.stop_reason, str) else "stop_token"
+            case "length":
+                self.reason = "length"
+            case "abort":
+                self.reason = "abort"
+            case _:
+                raise EngineFault("The engine's finish reason does not fit its tokens.")
+
+
+class Vllm:
+    path = "/inference/v1/generate"
+    ready_path = "/health"
+
+    def request(self, generation: Generation) -> bytes:
+        sampling = sampling_values(generation.sampling)
+        sampling |= {"stop_token_ids": list(generation.stop_ids), "logprobs": generation.top_logprobs}
+        if generation.json_schema is not None:
+            sampling["structured_outputs"] = {"json": generation.json_schema}
+        body = {"request_id": os.urandom(16).hex(), "sampling_params": sampling, "stream": generation.stream}
+        if generation.stream:
+            body["stream_options"] = {"include_usage": True}
+        if generation.cache_salt:
+            body["cache_salt"] = generation.cache_salt
+        return splice(b"token_ids", generation.prompt, body)
+
+    def output(self, top_logprobs: int) -> Output:
+        return VllmOutput(top_logprobs)
+
+    def score_request(self, ids: Sequence[int], start: int) -> bytes:
+        sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        return msgspec.json.encode({"token_ids": list(ids), "sampling_params": sampling})
+
+    def scores(self, reply: bytes, ids: Sequence[int], start: int) -> list[float]:
+        entries = _EVENT.decode(reply).prompt_logprobs or []
+        pairs = zip(entries[start:], ids[start:], strict=False)
+        return [entry[token].logprob for entry, token in pairs if entry and token in entry]
