@@ -30,14 +30,24 @@ def join_text(parts: Iterable[str], role: Role) -> str:
     return ("" if role == "assistant" else "\n").join(filter(None, parts))
 
 
-def tool_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:
+def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall:
     """Arguments get one spelling, since some protocols carry them as text and some as an object."""
+    limit_depth(arguments, path)
+    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
+
+
+def spelled_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:
+    """A call whose arguments came as text. Text that is no JSON stays as it is."""
     try:
-        value = msgspec.json.decode(arguments or "{}")
+        return tool_call(call_id, name, msgspec.json.decode(arguments or "{}"), path)
     except (msgspec.DecodeError, RecursionError):
         return ToolCall(call_id, name, arguments)
-    limit_depth(value, path)
-    return ToolCall(call_id, name, json.dumps(value, ensure_ascii=False))
+
+
+def loaded_tools(names: Iterable[str], reader: Reader) -> str:
+    """The text that stands for the result of a search for tools."""
+    reader.note("tool_search_result_as_text")
+    return f"Tools loaded: {', '.join(names) or 'none'}"
 
 
 def split_prefill(messages: list[Message], path: str, reader: Reader) -> tuple[list[Message], str]:

@@ -21,38 +21,41 @@ class Reader:
     def __init__(self, seen: dict[Any, Any], *, replace_images: bool) -> None:
         self._seen = seen
         self._replace_images = replace_images
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self.new_bytes = 0
 
-    def one(self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str) -> T:
+    def one(self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str, index: int = -1) -> T:
         """`convert(raw, path, self)`, which must be a plain function whose result nobody changes."""
         key = (convert, xxh3_128_digest(raw))
-        return self._recall(key) if key in self._seen else self._learn(key, raw, convert, path)
+        if (known := self._seen.get(key)) is None:
+            first_note = len(self._notes)
+            converted = convert(raw, path if index < 0 else f"{path}[{index}]", self)
+            known = self._seen[key] = (converted, tuple(dict.fromkeys(self._notes[first_note:])))
+            self.new_bytes += len(raw) + _ENTRY_BYTES
+        elif known[1]:
+            self._notes += known[1]
+        value: T = known[0]
+        return value
 
     def each(self, raws: Sequence[Raw], convert: Callable[[Raw, str, "Reader"], T], path: str) -> list[T]:
-        values = []
-        for index, raw in enumerate(raws):
-            key = (convert, xxh3_128_digest(raw))
-            known = key in self._seen
-            values.append(self._recall(key) if known else self._learn(key, raw, convert, f"{path}[{index}]"))
-        return values
+        return [self.one(raw, convert, path, index) for index, raw in enumerate(raws)]
 
     def joined(self, parts: Sequence[P], join: Callable[[Sequence[P]], T]) -> T:
-        """`join(parts)`, for parts that this reader gave out."""
+        """`join(parts)`, once, for parts that this reader gave out."""
         key = (join, *map(id, parts))
-        if key not in self._seen:
+        if (known := self._seen.get(key)) is None:
             # Holding on to the parts keeps their ids from being used again.
-            self._seen[key] = (join(parts), tuple(parts))
+            known = self._seen[key] = (join(parts), tuple(parts))
             self.new_bytes += _ENTRY_BYTES * len(parts)
-        value: T = self._seen[key][0]
+        value: T = known[0]
         return value
 
     def note(self, change: str) -> None:
         """Record a way in which the model's view differs from what the agent sent."""
-        self.notes.append(change)
+        self._notes.append(change)
 
     def changes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.notes))
+        return tuple(dict.fromkeys(self._notes))
 
     def image(self, path: str) -> str:
         """The text that stands for the image at `path`."""
@@ -64,15 +67,3 @@ class Reader:
             )
         self.note("image_replaced")
         return IMAGE_NOTE
-
-    def _learn(self, key: object, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str) -> T:
-        first_note = len(self.notes)
-        value = convert(raw, path, self)
-        self._seen[key] = (value, tuple(dict.fromkeys(self.notes[first_note:])))
-        self.new_bytes += len(raw) + _ENTRY_BYTES
-        return value
-
-    def _recall(self, key: object) -> Any:
-        value, notes = self._seen[key]
-        self.notes += notes
-        return value

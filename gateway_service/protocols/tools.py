@@ -23,11 +23,14 @@ class Function(Struct):
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     def schema(self, path: str, reader: Reader) -> Schema:
         """`path` is that of the parameters."""
         if self.strict:
             reader.note("strict_not_enforced")
+        if self.defer_loading:
+            reader.note("deferred_tool_shown")
         parameters = free_form(self.parameters or {"type": "object", "properties": {}}, path)
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}

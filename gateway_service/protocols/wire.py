@@ -19,7 +19,7 @@ def data_event(payload: object) -> bytes:
     return b"data: %b\n\n" % encode(payload)
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\n%b" % (name.encode(), data_event({"type": name, **fields}))
 
 

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from gateway_service.conversation import Message, Role, Tools
 from gateway_service.decoding import decode
-from gateway_service.protocols.content import join_text, required, tool_call, unsupported
+from gateway_service.protocols.content import join_text, required, spelled_call, unsupported
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, collect, listed
@@ -70,7 +70,7 @@ def _reply(message: ChatMessage, path: str, reader: Reader) -> Message:
     if message.audio:
         raise refusal(f"{path}.audio", "not supported. Send text.")
     calls = tuple(
-        tool_call(call.id, call.function.name, call.function.arguments, f"{path}.tool_calls[{index}]")
+        spelled_call(call.id, call.function.name, call.function.arguments, f"{path}.tool_calls[{index}]")
         for index, call in enumerate(message.tool_calls or ())
     )
     text = _text(message.content, "assistant", path, reader) + (message.refusal or "")

@@ -1,0 +1,116 @@
+"""The system prompt and messages of a Messages request."""
+
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from gateway_service.conversation import Message, Role, ToolCall
+from gateway_service.decoding import decode
+from gateway_service.protocols.content import join_text, loaded_tools, required, tool_call, unsupported
+from gateway_service.protocols.parameters import NULL, refusal
+from gateway_service.protocols.reader import Reader
+
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+class Block(Struct):
+    """The fields of every kind of block that has a meaning as text."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Raw = NULL
+    tool_use_id: str | None = None
+    content: Raw = NULL
+    is_error: bool | None = None
+    tool_name: str | None = None
+
+
+class WireMessage(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Block]
+    clear_at: Literal["never"] | None = None
+
+
+Content: Any = str | list[Block] | None
+Located = tuple[Block, str]
+
+
+def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
+    text = _text(_blocks(decode(raw, Content, path), path), "system", reader)
+    if text.startswith(_BILLING_LINE):
+        # Its hash can differ in each request, which would make every turn a row of its own.
+        text = text.partition("\n")[2]
+        reader.note("billing_line_removed")
+    return (Message("system", text),) if text else ()
+
+
+def read_message(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
+    """One message on the wire can be several: each tool result in it is a message of its own."""
+    message = decode(raw, WireMessage, path)
+    blocks = _blocks(message.content, f"{path}.content")
+    if message.role == "assistant":
+        return (_reply(blocks, reader),)
+    if message.role == "system" or not blocks:
+        return (Message(message.role, _text(blocks, message.role, reader)),)
+    messages: list[Message] = []
+    for are_results, run in groupby(blocks, lambda located: located[0].type == "tool_result"):
+        if are_results:
+            messages += (_result(block, where, reader) for block, where in run)
+        else:
+            messages.append(Message("user", _text(list(run), "user", reader)))
+    return tuple(messages)
+
+
+def _blocks(content: str | list[Block] | None, path: str) -> list[Located]:
+    if isinstance(content, list):
+        return [(block, f"{path}[{index}]") for index, block in enumerate(content)]
+    return [(Block("text", content or ""), path)]
+
+
+def _reply(blocks: list[Located], reader: Reader) -> Message:
+    reasoning, calls, others = [], [], []
+    for block, path in blocks:
+        match block.type:
+            case "thinking":
+                reasoning.append(required(block.thinking, f"{path}.thinking"))
+            case "redacted_thinking":
+                reader.note("encrypted_reasoning_dropped")
+            case "tool_use":
+                calls.append(_call(block, path))
+            case _:
+                others.append((block, path))
+    return Message("assistant", _text(others, "assistant", reader), "".join(reasoning), tuple(calls))
+
+
+def _call(block: Block, path: str) -> ToolCall:
+    arguments = decode(block.input, dict[str, Any], f"{path}.input")
+    if not block.id or block.name is None:
+        raise refusal(path, "a `tool_use` block needs an `id` and a `name`.")
+    return tool_call(block.id, block.name, arguments, f"{path}.input")
+
+
+def _result(block: Block, path: str, reader: Reader) -> Message:
+    if block.is_error:
+        reader.note("error_flag_dropped")
+    blocks = _blocks(decode(block.content, Content, f"{path}.content"), f"{path}.content")
+    call_id = required(block.tool_use_id, f"{path}.tool_use_id")
+    return Message("tool", _text(blocks, "tool", reader), tool_call_id=call_id)
+
+
+def _text(blocks: list[Located], role: Role, reader: Reader) -> str:
+    return join_text((_part(block, path, reader) for block, path in blocks), role)
+
+
+def _part(block: Block, path: str, reader: Reader) -> str:
+    match block.type:
+        case "text":
+            return required(block.text, f"{path}.text")
+        case "image":
+            return reader.image(path)
+        case "tool_reference":
+            return loaded_tools([required(block.tool_name, f"{path}.tool_name")], reader)
+    raise unsupported(path, block.type, "Send text in this place.")

@@ -1,0 +1,152 @@
+"""The input items of a Responses request, as messages."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from gateway_service.conversation import Message, Role, ToolCall
+from gateway_service.decoding import decode
+from gateway_service.protocols.content import (
+    join_text,
+    loaded_tools,
+    required,
+    spelled_call,
+    tool_call,
+    unsupported,
+)
+from gateway_service.protocols.openai_responses.tools import SEARCH, Toolbox, flat_name, read_tools
+from gateway_service.protocols.parameters import NULL
+from gateway_service.protocols.reader import Reader
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Struct):
+    """The fields of every kind of item that has a meaning as text."""
+
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[Part] | None = None
+    tools: Raw = NULL
+
+
+class Piece(Struct, frozen=True):
+    """What one item adds: a message or a part of a reply, tools, or both."""
+
+    message: Message | None = None
+    toolbox: Toolbox | None = None
+
+
+def read_item(raw: Raw, path: str, reader: Reader) -> Piece:
+    item = decode(raw, Item, path)
+    match item.type or ("message" if item.role or item.content else "item_reference"):
+        case "message":
+            sender = required(item.role, f"{path}.role")
+            role: Role = "system" if sender == "developer" else sender
+            return Piece(Message(role, _text(item.content, role, f"{path}.content", reader)))
+        case "reasoning":
+            return Piece(_reasoning(item, path, reader))
+        case "function_call" | "custom_tool_call" | "tool_search_call":
+            return Piece(Message("assistant", tool_calls=(_call(item, path),)))
+        case "function_call_output" | "custom_tool_call_output":
+            output = required(item.output, f"{path}.output")
+            return Piece(_result(item, _text(output, "tool", f"{path}.output", reader), path))
+        case "tool_search_output":
+            toolbox = read_tools(item.tools, f"{path}.tools", reader)
+            return Piece(_result(item, loaded_tools(toolbox.origins, reader), path), toolbox)
+        case "additional_tools":
+            return Piece(toolbox=read_tools(item.tools, f"{path}.tools", reader))
+        case other:
+            raise unsupported(path, other, "Send messages, reasoning, calls and their outputs, each in full.")
+
+
+def to_messages(pieces: Sequence[Piece], reader: Reader) -> list[Message]:
+    """One reply travels as several items, which become one message again."""
+    messages: list[Message] = []
+    parts = (piece.message for piece in pieces if piece.message)
+    for role, run in groupby(parts, lambda message: message.role):
+        if role == "assistant":
+            messages += reader.joined(list(run), _join_replies)
+        else:
+            messages += run
+    return messages
+
+
+def _join_replies(parts: Sequence[Message]) -> list[Message]:
+    return [
+        Message(
+            "assistant",
+            "".join(part.content for part in reply),
+            "".join(part.reasoning for part in reply),
+            tuple(chain.from_iterable(part.tool_calls for part in reply)),
+        )
+        for reply in _split_replies(parts)
+    ]
+
+
+def _split_replies(parts: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """A second text starts another reply, unless a call came first: its output has to follow it."""
+    start = text_end = 0
+    for index, part in enumerate(parts):
+        if part.tool_calls:
+            break
+        if part.content:
+            if text_end:
+                yield parts[start:text_end]
+                start = text_end
+            text_end = index + 1
+    yield parts[start:]
+
+
+def _reasoning(item: Item, path: str, reader: Reader) -> Message | None:
+    field = "content" if item.content else "summary"
+    text = _text(item.content or item.summary, "assistant", f"{path}.{field}", reader)
+    if item.encrypted_content and not text:
+        reader.note("encrypted_reasoning_dropped")
+    return Message("assistant", reasoning=text) if text else None
+
+
+def _call(item: Item, path: str) -> ToolCall:
+    call_id = required(item.call_id, f"{path}.call_id")
+    name = SEARCH if item.type == "tool_search_call" else required(item.name, f"{path}.name")
+    name = flat_name(name, item.namespace)
+    if item.type == "custom_tool_call":
+        return tool_call(call_id, name, {"input": required(item.input, f"{path}.input")}, path)
+    if isinstance(item.arguments, dict):
+        return tool_call(call_id, name, item.arguments, f"{path}.arguments")
+    return spelled_call(call_id, name, item.arguments or "", f"{path}.arguments")
+
+
+def _result(item: Item, text: str, path: str) -> Message:
+    return Message("tool", text, tool_call_id=required(item.call_id, f"{path}.call_id"))
+
+
+def _text(content: str | list[Part] | None, role: Role, path: str, reader: Reader) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return join_text((_part(part, f"{path}[{index}]", reader) for index, part in enumerate(content)), role)
+
+
+def _part(part: Part, path: str, reader: Reader) -> str:
+    match part.type:
+        case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
+            return required(part.text, f"{path}.text")
+        case "refusal":
+            return required(part.refusal, f"{path}.refusal")
+        case "input_image":
+            return reader.image(path)
+    raise unsupported(path, part.type, "Send text.")
