@@ -31,9 +31,9 @@ def decode(data: bytes | Raw, shape: type[T], path: str = "") -> T:
     return value
 
 
-def convert(value: object, shape: type[T], path: str = "") -> T:
+def convert(value: object, shape: type[T], path: str = "", *, strict: bool = True) -> T:
     try:
-        return msgspec.convert(value, shape, str_keys=True)
+        return msgspec.convert(value, shape, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         raise _located(error, path) from None
 

@@ -40,6 +40,10 @@ class NotFound(GatewayError):
     code = "not_found"
 
 
+class WrongMethod(GatewayError):
+    code = "method_not_allowed"
+
+
 class UnknownSession(NotFound):
     code = "session_not_found"
 

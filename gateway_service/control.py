@@ -1,0 +1,144 @@
+"""A session's life: created, used by its agent, closed. Nothing here knows of HTTP."""
+
+import heapq
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from hmac import compare_digest
+
+from client_sdk.records import (
+    SCHEMA_VERSION,
+    SessionOptions,
+    SessionPage,
+    SessionRows,
+    SessionSummary,
+    Status,
+)
+from gateway_service.conversation import Conversation, Message
+from gateway_service.decoding import limit_depth
+from gateway_service.errors import Conflict, SessionClosed, Unauthorized, UnknownSession
+from gateway_service.gateway import Gateway
+from gateway_service.replica import SessionCopy
+from gateway_service.sessions.rows import build_rows
+from gateway_service.sessions.turns import Header, decode_header, encode_header
+from gateway_service.turn import check_logit_bias
+
+KEY_PREFIX = "rg-"
+WRONG_KEY = "Send the session's api_key, as a Bearer token or in x-api-key."
+LARGE_SESSION_BYTES = 4 * 2**20
+
+
+async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
+    """The session's id and its agent's key."""
+    _check_options(gateway, options)
+    session_id = options.session_id or secrets.token_hex(16)
+    header = Header(
+        api_key=f"{KEY_PREFIX}{session_id}.{secrets.token_hex(16)}",
+        created_at=time.time(),
+        model=gateway.model,
+        fingerprint=gateway.codec.fingerprint,
+        options=options,
+    )
+    if await gateway.store.create(session_id, header.api_key, encode_header(header), options.ttl_seconds):
+        gateway.metrics.sessions.labels("created").inc()
+        return session_id, header.api_key
+    counts = await gateway.store.counts(session_id)
+    header = decode_header(counts.header)
+    if counts.turns or counts.status != "active" or header.options != options:
+        raise Conflict(f"Session {session_id} exists, and is used or has other options. Choose another id.")
+    return session_id, header.api_key
+
+
+def _check_options(gateway: Gateway, options: SessionOptions) -> None:
+    """The trainer hears of its mistake now, not the agent at its first turn."""
+    limit_depth(options.metadata, "metadata")
+    limit_depth(options.template_kwargs, "template_kwargs")
+    check_logit_bias(options.sampling, gateway.codec.vocab_size)
+    if options.template_kwargs:
+        gateway.codec.start(
+            Conversation(messages=[Message("user", "Hi")], template_kwargs=options.template_kwargs)
+        )
+
+
+def holds_key(keys: Sequence[str], expected: str) -> bool:
+    return any(compare_digest(key.encode(), expected.encode()) for key in keys)
+
+
+async def open_for_agent(gateway: Gateway, session_id: str | None, keys: Sequence[str]) -> SessionCopy:
+    """With no `session_id`, the key names the session."""
+    must_prove = session_id is None or gateway.settings.admin_key is not None
+    named = (key.removeprefix(KEY_PREFIX).rpartition(".")[0] for key in keys if key.startswith(KEY_PREFIX))
+    if not (session_id := session_id or next(named, "")) or (must_prove and not keys):
+        raise Unauthorized(WRONG_KEY)
+    session = await gateway.sessions.open(session_id)
+    if must_prove and not holds_key(keys, session.header.api_key):
+        raise Unauthorized(WRONG_KEY)
+    if session.status != "active":
+        raise SessionClosed(session.status)
+    if session.header.fingerprint != gateway.codec.fingerprint:
+        raise Conflict(
+            "This replica has another tokenizer or chat template than the one that made the session."
+        )
+    return session
+
+
+async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
+    """Whether this call was the one to close it."""
+    before = await gateway.store.close(session_id, status)
+    gateway.sessions.forget(session_id)
+    if before == "active":
+        gateway.metrics.sessions.labels(status).inc()
+    elif before != status:
+        raise SessionClosed(before)
+    return before == "active"
+
+
+async def finalize(gateway: Gateway, session_id: str) -> SessionRows:
+    first_time = await close(gateway, session_id, "finalized")
+    result = await rows(gateway, session_id)
+    for reason, count in result.dropped.items() if first_time else ():
+        gateway.metrics.dropped_tokens.labels(reason).inc(count)
+    return result
+
+
+async def rows(gateway: Gateway, session_id: str) -> SessionRows:
+    """From the store, never from a copy: what is trained on does not depend on which replica is asked."""
+    tail = await gateway.store.read(session_id, b"")
+
+    def build() -> SessionRows:
+        session = SessionCopy.from_whole(session_id, tail)
+        return SessionRows(SCHEMA_VERSION, session_id, session.header.model, *build_rows(session.tree))
+
+    return await gateway.compute(build, large=sum(map(len, tail.entries)) > LARGE_SESSION_BYTES)
+
+
+async def delete(gateway: Gateway, session_id: str) -> None:
+    await gateway.store.delete(session_id)
+    gateway.sessions.forget(session_id)
+
+
+async def summary(gateway: Gateway, session_id: str) -> SessionSummary:
+    counts = await gateway.store.counts(session_id)
+    header = decode_header(counts.header)
+    return SessionSummary(
+        session_id=session_id,
+        status=counts.status,
+        created_at=header.created_at,
+        turns=counts.turns,
+        context_tokens=counts.context_tokens,
+        sampled_tokens=counts.sampled_tokens,
+        forks=counts.forks,
+        metadata=header.options.metadata,
+    )
+
+
+async def page(gateway: Gateway, cursor: str, limit: int) -> SessionPage:
+    """Sessions in the order of their ids."""
+    ids = heapq.nsmallest(limit + 1, (name for name in await gateway.store.session_ids() if name > cursor))
+    sessions: list[SessionSummary] = []
+    # One at a time, so that a long list never takes the store's connections from the agents.
+    for session_id in ids[:limit]:
+        with suppress(UnknownSession):
+            sessions.append(await summary(gateway, session_id))
+    return SessionPage(sessions, ids[limit - 1] if len(ids) > limit else None)

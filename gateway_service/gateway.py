@@ -1,0 +1,96 @@
+"""The parts of one replica, opened and closed together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gateway_service.codec import Codec
+from gateway_service.engines.pool import EnginePool
+from gateway_service.errors import StartupError
+from gateway_service.metrics import Metrics
+from gateway_service.replica import SessionCache
+from gateway_service.settings import Settings
+from gateway_service.stores.base import Store
+from gateway_service.stores.memory import MemoryStore
+from gateway_service.stores.redis import open_redis
+
+T = TypeVar("T")
+
+TOKENIZER_PROBE = "Do the gateway and its engine spell 2048 tokens, naïvely, the same way?"
+
+
+@dataclass
+class Gateway:
+    settings: Settings
+    model: str
+    codec: Codec
+    engines: EnginePool
+    store: Store
+    sessions: SessionCache
+    metrics: Metrics
+    side_thread: ThreadPoolExecutor
+    requests_in_flight: int = 0
+
+    @property
+    def context_length(self) -> int:
+        length = self.settings.context_length or self.engines.context_length or self.codec.context_length
+        assert length, "checked at start-up"
+        return length
+
+    async def compute(self, work: Callable[[], T], *, large: bool) -> T:
+        """Large work takes turns on one thread, which leaves the event loop to everyone else."""
+        return await asyncio.get_running_loop().run_in_executor(self.side_thread, work) if large else work()
+
+
+@asynccontextmanager
+async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
+    async with AsyncExitStack() as stack:
+        store: Store = (
+            await stack.enter_async_context(open_redis(settings.redis)) if settings.redis else MemoryStore()
+        )
+        engines = await stack.enter_async_context(
+            EnginePool(
+                settings.engines,
+                api_key=settings.engine_api_key,
+                wait_seconds=settings.engine_wait_seconds,
+                added=store.workers,
+            )
+        )
+        reported = (await engines.describe()).model if settings.engines else None
+        model = settings.model or reported
+        if model is None:
+            raise StartupError("No engine says which model it serves. Name the model with --model.")
+        codec = _load_codec(model, settings)
+        probe = TOKENIZER_PROBE + codec.decode(codec.stop_ids[:1])
+        await engines.verify(probe, codec.encode(probe))
+        if not (settings.context_length or engines.context_length or codec.context_length):
+            raise StartupError(
+                "Neither the engine nor the model gives a context length. Set --context-length."
+            )
+        yield Gateway(
+            settings=settings,
+            model=model,
+            codec=codec,
+            engines=engines,
+            store=store,
+            sessions=SessionCache(store, settings.cache_bytes),
+            metrics=Metrics(),
+            side_thread=stack.enter_context(ThreadPoolExecutor(1, "large-input")),
+        )
+
+
+def _load_codec(model: str, settings: Settings) -> Codec:
+    try:
+        return Codec.load(
+            model,
+            chat_template=settings.chat_template,
+            reply_format=settings.reply_format,
+            escape_special_tokens=settings.escape_special_tokens,
+        )
+    except StartupError as error:
+        if settings.model:
+            raise
+        raise StartupError(f"{error} That is the model the engine reports; --model overrides it.") from None

@@ -1,0 +1,154 @@
+"""The control routes, for trainers and operators."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, structs
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from client_sdk.records import Session, SessionOptions, SessionRows
+from gateway_service import control
+from gateway_service.decoding import convert, decode
+from gateway_service.engines.link import worker_url
+from gateway_service.errors import Conflict, Unauthorized
+from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
+from gateway_service.protocols import openai_chat
+
+MSGPACK = "application/msgpack"
+MAX_BODY_BYTES = 256 * 2**10
+LARGE_ROWS_TOKENS = 200_000
+
+Handler = Callable[[Request, bytes], Awaitable[Response]]
+
+
+class PageQuery(Struct, forbid_unknown_fields=True):
+    cursor: str = ""
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+
+
+class EngineAddress(Struct, forbid_unknown_fields=True):
+    url: Annotated[str, Meta(max_length=2048)]
+
+
+def admin_routes() -> list[Route]:
+    handlers: list[tuple[str, str, Handler]] = [
+        ("POST", "/sessions", _create),
+        ("GET", "/sessions", _list),
+        ("GET", "/sessions/{session_id}", _summary),
+        ("DELETE", "/sessions/{session_id}", _delete),
+        ("POST", "/sessions/{session_id}/finalize", _finalize),
+        ("POST", "/sessions/{session_id}/abort", _abort),
+        ("GET", "/sessions/{session_id}/rows", _rows),
+        ("GET", "/vocabulary", _vocabulary),
+        ("GET", "/engines", _engines),
+        ("POST", "/engines", _add_engine),
+        ("DELETE", "/engines", _remove_engine),
+    ]
+    return [Route(path, _guarded(handler), methods=[method]) for method, path, handler in handlers]
+
+
+def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        request.scope["session_id"] = request.path_params.get("session_id")
+        try:
+            _check_admin(request)
+            return await handle(request, await read_body(request, MAX_BODY_BYTES))
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Exception as error:
+            return Refusal(request, openai_chat, error)
+
+    return endpoint
+
+
+def _check_admin(request: Request) -> None:
+    if (admin_key := gateway_of(request).settings.admin_key) is not None:
+        if not control.holds_key(keys_of(request), admin_key):
+            raise Unauthorized("Send the gateway's admin key as a Bearer token.")
+    elif request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise Unauthorized("With no admin key, the gateway refuses requests from other sites' pages.")
+
+
+def _json(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type=JSON)
+
+
+async def _create(request: Request, body: bytes) -> Response:
+    gateway = gateway_of(request)
+    session_id, api_key = await control.create(gateway, decode(body or b"{}", SessionOptions))
+    root = f"{(gateway.settings.public_url or str(request.base_url)).rstrip('/')}/sessions/{session_id}"
+    return _json(Session(session_id, f"{root}/v1", root, api_key), 201)
+
+
+async def _list(request: Request, _: bytes) -> Response:
+    query = convert(dict(request.query_params), PageQuery, strict=False)
+    return _json(await control.page(gateway_of(request), query.cursor, query.limit))
+
+
+async def _summary(request: Request, _: bytes) -> Response:
+    return _json(await control.summary(gateway_of(request), request.path_params["session_id"]))
+
+
+async def _delete(request: Request, _: bytes) -> Response:
+    await control.delete(gateway_of(request), request.path_params["session_id"])
+    return Response(status_code=204)
+
+
+async def _abort(request: Request, _: bytes) -> Response:
+    await control.close(gateway_of(request), request.path_params["session_id"], "aborted")
+    return Response(status_code=204)
+
+
+async def _finalize(request: Request, _: bytes) -> Response:
+    return await _send_rows(
+        request, await control.finalize(gateway_of(request), request.path_params["session_id"])
+    )
+
+
+async def _rows(request: Request, _: bytes) -> Response:
+    return await _send_rows(
+        request, await control.rows(gateway_of(request), request.path_params["session_id"])
+    )
+
+
+async def _send_rows(request: Request, rows: SessionRows) -> Response:
+    if "msgpack" in request.headers.get("accept", ""):
+        return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
+
+    def as_json() -> Response:
+        unpacked: list[Any] = [
+            msgspec.Raw(msgspec.json.encode(structs.asdict(row) | row.arrays())) for row in rows.trajectories
+        ]
+        return _json(structs.replace(rows, trajectories=unpacked))
+
+    tokens = sum(len(row.response_mask) + len(row.prompt_ids) for row in rows.trajectories)
+    return await gateway_of(request).compute(as_json, large=tokens > LARGE_ROWS_TOKENS)
+
+
+async def _vocabulary(request: Request, _: bytes) -> Response:
+    gateway = gateway_of(request)
+    return await gateway.compute(lambda: _json(gateway.codec.vocabulary()), large=True)
+
+
+async def _engines(request: Request, _: bytes) -> Response:
+    engines = gateway_of(request).engines
+    await engines.refresh()
+    return _json({"engines": engines.workers()})
+
+
+async def _add_engine(request: Request, body: bytes) -> Response:
+    gateway, url = gateway_of(request), worker_url(decode(body, EngineAddress).url)
+    await gateway.engines.admit(url)
+    await gateway.store.add_worker(url)
+    return await _engines(request, body)
+
+
+async def _remove_engine(request: Request, body: bytes) -> Response:
+    gateway, url = gateway_of(request), worker_url(convert(dict(request.query_params), EngineAddress).url)
+    if url in map(worker_url, gateway.settings.engines):
+        raise Conflict("That engine was given with --engine, so only a restart removes it.")
+    await gateway.store.remove_worker(url)
+    return await _engines(request, body)

@@ -1,0 +1,68 @@
+"""Carries a turn's events to the agent, whole or as a stream."""
+
+import asyncio
+from collections.abc import Sequence
+
+from starlette.types import Send
+
+from gateway_service.errors import GatewayError
+from gateway_service.events import Event, Reply, Started
+from gateway_service.protocols.base import Writer
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Answer:
+    """A stream's status waits for the engine or the first keep-alive, so most errors get a status."""
+
+    _writer: Writer
+    _started: Started
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._stream = False
+        self._order = asyncio.Lock()
+        self.begun = False
+        self.replied = False
+
+    def start(self, writer: Writer, started: Started, *, stream: bool) -> None:
+        self._writer, self._started, self._stream = writer, started, stream
+
+    async def emit(self, events: Sequence[Event]) -> None:
+        reply = events[-1] if events and isinstance(events[-1], Reply) else None
+        self.replied = reply is not None
+        if self._stream:
+            await self._begin()
+            await self._write(b"".join(map(self._writer.event, events)), last=self.replied)
+        elif reply:
+            body = self._writer.whole(reply)
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            self.begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": body})
+
+    async def keep_alive(self) -> None:
+        if self._stream:
+            await self._begin()
+            if not self.replied:
+                await self._write(self._writer.keep_alive())
+
+    async def fail(self, error: GatewayError, status: int) -> None:
+        await self._write(self._writer.failure(error, status), last=True)
+
+    async def _begin(self) -> None:
+        if not self.begun:
+            self.begun = True
+            first = self._writer.event(self._started)
+            async with self._order:
+                await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                await self._send({"type": "http.response.body", "body": first, "more_body": True})
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        if data or last:
+            async with self._order:
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})

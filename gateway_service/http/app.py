@@ -1,0 +1,65 @@
+"""The ASGI app."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from gateway_service.errors import NotFound, Unavailable, WrongMethod
+from gateway_service.gateway import Gateway
+from gateway_service.http.admin import admin_routes
+from gateway_service.http.agent import agent_routes
+from gateway_service.http.exchange import Refusal, gateway_of
+from gateway_service.protocols import anthropic_messages, openai_chat
+from gateway_service.protocols.base import WireProtocol
+
+
+def create_app(gateway: Gateway) -> Starlette:
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[dict[str, Gateway]]:
+        yield {"gateway": gateway}
+
+    open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
+    return Starlette(
+        routes=[*agent_routes(), *admin_routes(), *open_routes],
+        exception_handlers={404: _no_route, 405: _wrong_method},
+        lifespan=lifespan,
+    )
+
+
+async def _alive(_: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _ready(request: Request) -> Response:
+    gateway = gateway_of(request)
+    try:
+        await gateway.store.ping()
+        if not await gateway.engines.ready():
+            raise Unavailable("No engine is usable.")
+    except Unavailable as error:
+        return Refusal(request, openai_chat, error)
+    return PlainTextResponse("ok\n")
+
+
+async def _metrics(request: Request) -> Response:
+    return Response(gateway_of(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _protocol_of(request: Request) -> WireProtocol:
+    return anthropic_messages if "anthropic-version" in request.headers else openai_chat
+
+
+async def _no_route(request: Request, _: Exception) -> Response:
+    hint = "OpenAI clients take the session's base_url; Anthropic clients, its anthropic_base_url."
+    return Refusal(
+        request, _protocol_of(request), NotFound(f"No route {request.scope['path'][:256]}. {hint}")
+    )
+
+
+async def _wrong_method(request: Request, _: Exception) -> Response:
+    return Refusal(request, _protocol_of(request), WrongMethod(f"This route does not take {request.method}."))

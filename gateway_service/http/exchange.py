@@ -1,0 +1,96 @@
+"""Reading a request and refusing one, the same way on every route."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway_service import errors
+from gateway_service.errors import GatewayError
+from gateway_service.gateway import Gateway
+from gateway_service.protocols.base import WireProtocol
+
+log = structlog.get_logger()
+
+JSON = "application/json"
+DISCARD_SECONDS = 10
+STATUSES: dict[type[GatewayError], int] = {
+    errors.InvalidRequest: 400,
+    errors.Unauthorized: 401,
+    errors.NotFound: 404,
+    errors.WrongMethod: 405,
+    errors.Conflict: 409,
+    errors.SessionClosed: 410,
+    errors.BodyTooLarge: 413,
+    errors.Busy: 429,
+    errors.EngineFault: 502,
+    errors.Unavailable: 503,
+}
+
+
+def gateway_of(request: Request) -> Gateway:
+    gateway: Gateway = request.scope["state"]["gateway"]
+    return gateway
+
+
+def keys_of(request: Request) -> list[str]:
+    """Anthropic's clients can send both kinds of key at once."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    return [key for key in (bearer, request.headers.get("x-api-key")) if key]
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = f"The request body is over the limit of {limit} bytes."
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise errors.BodyTooLarge(too_large)
+    chunks, size = [], 0
+    while not request.scope.get("body_read"):
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        request.scope["body_read"] = not message.get("more_body")
+        chunks.append(message["body"])
+        if (size := size + len(message["body"])) > limit:
+            raise errors.BodyTooLarge(too_large)
+    return b"".join(chunks)
+
+
+def report(request: Request, error: Exception) -> tuple[GatewayError, int]:
+    """Counts and logs a failure, and gives what the caller is told of it, with the status."""
+    where = {"path": request.scope["path"][:256], "session_id": request.scope.get("session_id")}
+    if not isinstance(error, GatewayError):
+        log.error("request_crashed", exc_info=error, **where)
+        error = GatewayError("The gateway failed on this request; its log has the details.")
+    status = next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), 500)
+    gateway_of(request).metrics.errors.labels(error.code).inc()
+    # The message of a 4xx can quote the prompt.
+    log.warning(
+        "request_failed", code=error.code, status=status, error=str(error) if status >= 500 else None, **where
+    )
+    return error, status
+
+
+class Refusal(Response):
+    """An error in the shape of the protocol that was called."""
+
+    def __init__(self, request: Request, protocol: WireProtocol, cause: Exception) -> None:
+        error, status = report(request, cause)
+        headers = {"retry-after": "1"} if status in (429, 503) else {}
+        if status < 500 and status != 429:
+            headers["x-should-retry"] = "false"
+        super().__init__(protocol.error_body(error, status), status, headers, JSON)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        if not scope.get("body_read"):
+            # Most clients read no answer until they have sent all, and a closed connection would hide it.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DISCARD_SECONDS):
+                    while (await receive()).get("more_body"):
+                        pass
+        await send({"type": "http.response.body", "body": b""})

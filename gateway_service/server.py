@@ -1,0 +1,93 @@
+"""Runs a gateway: inside a program, or as the `serve` command with its worker processes."""
+
+import asyncio
+import gc
+import ipaddress
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+
+import structlog
+import uvloop
+
+from gateway_service import serving
+from gateway_service.errors import StartupError
+from gateway_service.gateway import Gateway, open_gateway
+from gateway_service.http.app import create_app
+from gateway_service.logs import configure_logging
+from gateway_service.settings import Settings
+from gateway_service.workers import run_workers
+
+log = structlog.get_logger()
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[str]:
+    """A gateway on the caller's event loop. Gives its URL."""
+    with _listen(settings) as listener:
+        url, stop = serving.url_of(listener), asyncio.Event()
+        async with open_gateway(settings) as gateway:
+            server = asyncio.create_task(serving.serve(create_app(gateway), listener, stop, drain_seconds=1))
+            try:
+                yield url
+            finally:
+                stop.set()
+                await server
+
+
+def serve(settings: Settings, *, embed_engine: bool) -> None:
+    """Serves until SIGINT or SIGTERM, then lets the turns in flight finish."""
+    if settings.workers > 1 and not settings.redis:
+        raise StartupError("--workers above 1 needs --redis, since processes share sessions only through it.")
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings))
+        if embed_engine:
+            from gateway_service.local_engine.process import embedded_engine
+
+            model = settings.model or DEFAULT_MODEL
+            url = stack.enter_context(embedded_engine(model, context_length=settings.context_length))
+            settings = replace(settings, model=model, engines=(url,))
+        if settings.workers > 1:
+            run_workers(settings.workers, _work, settings, listener)
+        else:
+            _work(settings, listener)
+
+
+def _listen(settings: Settings) -> socket.socket:
+    listener = serving.listen(settings.host, settings.port)
+    if settings.admin_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        listener.close()
+        raise StartupError(f"--host {settings.host} reaches beyond this machine, so it needs --admin-key.")
+    return listener
+
+
+def _work(settings: Settings, listener: socket.socket) -> None:
+    async def main() -> None:
+        async with open_gateway(settings) as gateway:
+            stop = serving.stop_signal()
+            _announce(gateway, serving.url_of(listener))
+            # What start-up built stays for good; the collector need not walk it again.
+            gc.freeze()
+            await serving.serve(create_app(gateway), listener, stop, drain_seconds=settings.drain_seconds)
+
+    configure_logging(settings.log_level)
+    uvloop.run(main())
+
+
+def _announce(gateway: Gateway, url: str) -> None:
+    log.info(
+        "serving",
+        url=url,
+        model=gateway.model,
+        context_length=gateway.context_length,
+        reply_format=gateway.codec.reply_format,
+        engines=len(gateway.engines.workers()),
+        sessions="in Redis"
+        if gateway.settings.redis
+        else "in memory: lost when this process ends (see --redis)",
+        authentication=gateway.settings.admin_key is not None,
+        remarks=gateway.codec.remarks,
+    )

@@ -1,0 +1,103 @@
+"""Turns a session's tree into rows, each sampled token trained in exactly one."""
+
+from typing import Any
+
+from client_sdk.records import Kind, PackedRow, TurnSpan, VersionSpan
+from gateway_service.conversation import Message
+from gateway_service.sessions.forks import explain_fork
+from gateway_service.sessions.tree import Tree
+from gateway_service.sessions.turns import ID_BYTES, Turn
+
+LOGPROB_BYTES = 8
+
+
+def build_rows(tree: Tree) -> tuple[list[PackedRow], dict[str, int]]:
+    """The rows, and the number of sampled tokens that are in none, by reason."""
+    builder = _RowBuilder(tree)
+    rows = [builder.row(leaf, kind) for leaf, kind in _leaves(tree)]
+    dropped = sum(len(turn.sampled) // ID_BYTES - builder.trained[turn.id] for turn in tree.turns.values())
+    return rows, {"wrong_stop_token": dropped} if dropped else {}
+
+
+def _leaves(tree: Tree) -> list[tuple[Turn, Kind]]:
+    continued = {tree.turns[turn_id].request for turn_id in tree.first_echo}
+    used: list[Turn] = []
+    superseded: list[Turn] = []
+    for turn in tree.turns.values():
+        if turn.id not in tree.children:
+            passed_over = turn.request in continued and turn.id not in tree.first_echo
+            (superseded if passed_over else used).append(turn)
+    if not used:
+        return []
+    main = max(reversed(used), key=_goes_on_from_a_reply)
+    leaves: list[tuple[Turn, Kind]] = [(main, "main")]
+    leaves += [(turn, "branch") for turn in used if turn is not main]
+    leaves += [(turn, "superseded") for turn in superseded]
+    return leaves
+
+
+def _goes_on_from_a_reply(turn: Turn) -> bool:
+    return turn.parent_id is not None or any(message.role == "assistant" for message in turn.messages)
+
+
+class _RowBuilder:
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.trained = dict.fromkeys(tree.turns, 0)
+        self.forks = {turn.id: explain_fork(tree, turn) for turn in tree.turns.values()}
+
+    def row(self, leaf: Turn, kind: Kind) -> PackedRow:
+        path = self.tree.path(leaf)
+        ids, mask, logprobs, spans = bytearray(), bytearray(), bytearray(), []
+        for turn, child in zip(path, [*path[1:], None], strict=True):
+            context = turn.context if turn.parent_id else b""
+            held = len(turn.sampled) // ID_BYTES - bool(child and child.drops_last_id)
+            trained_before = min(held, self.trained[turn.id])
+            self.trained[turn.id] = max(held, self.trained[turn.id])
+            untrained = len(context) // ID_BYTES + trained_before
+            ids += context + turn.sampled[: held * ID_BYTES]
+            mask += bytes(untrained) + b"\1" * (held - trained_before)
+            logprobs += bytes(untrained * LOGPROB_BYTES)
+            logprobs += turn.logprobs[trained_before * LOGPROB_BYTES : held * LOGPROB_BYTES]
+            spans.append(self._span(turn, len(mask) - held, len(mask)))
+        return PackedRow(
+            prompt_ids=path[0].context,
+            response_ids=bytes(ids),
+            response_mask=bytes(mask),
+            response_logprobs=bytes(logprobs),
+            num_turns=len(path),
+            kind=kind,
+            messages=[_as_chat(message) for turn in path for message in (*turn.messages, turn.reply)],
+            turns=spans,
+        )
+
+    def _span(self, turn: Turn, start: int, end: int) -> TurnSpan:
+        versions = [
+            VersionSpan(span.version, start + span.start, min(start + span.end, end))
+            for span in turn.weight_versions
+            if start + span.start < end
+        ]
+        return TurnSpan(
+            id=turn.id,
+            parent_id=turn.parent_id,
+            start=start,
+            end=end,
+            finish_reason=turn.finish_reason,
+            weight_versions=versions,
+            sampling=turn.sampling,
+            notes=turn.notes,
+            fork=self.forks[turn.id],
+        )
+
+
+def _as_chat(message: Message) -> dict[str, Any]:
+    extras = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    return {"role": message.role, "content": message.content} | {k: v for k, v in extras.items() if v}

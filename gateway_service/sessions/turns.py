@@ -1,0 +1,90 @@
+"""What a session stores: one header, then turns. Neither ever changes."""
+
+import struct
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
+from gateway_service.conversation import Message
+from gateway_service.errors import Conflict
+
+FORMAT = 1
+ID_BYTES = 4
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    api_key: str
+    created_at: float
+    model: str
+    fingerprint: str
+    """Of the tokenizer and template that the session's ids belong to."""
+    options: SessionOptions
+
+
+class Frame(Struct, frozen=True):
+    """What a root was rendered with besides its messages, as JSON. Forks are explained with it."""
+
+    tools: bytes
+    template_kwargs: bytes
+
+
+class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    request: bytes
+    """The digest of the whole conversation that was sent."""
+    parent_id: str | None = None
+    """The turn whose ids this one continues."""
+    echoed_id: str | None = None
+    """The turn whose reply the agent went on from: the parent, unless the template forced a fork."""
+    echo: bytes = b""
+    """The digest of the form in which the agent sent that reply back."""
+    frame: Frame | None = None
+    messages: Sequence[Message]
+    """Those that follow the parent's reply."""
+    drops_last_id: bool = False
+    """The parent's last sampled id is left out before `context`."""
+    context: bytes
+    opening: str = ""
+    sampled: bytes
+    logprobs: bytes
+    reply: Message
+    finish_reason: FinishReason
+    weight_versions: list[VersionSpan]
+    sampling: Sampling
+    notes: tuple[str, ...] = ()
+    worker: str = ""
+
+
+def pack_ids(ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(ids)}i", *ids)
+
+
+def unpack_ids(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // ID_BYTES}i", packed)
+
+
+def pack_logprobs(logprobs: Sequence[float]) -> bytes:
+    return struct.pack(f"<{len(logprobs)}d", *logprobs)
+
+
+def ids_json(ids: Sequence[int]) -> bytes:
+    return msgspec.json.encode(ids)[1:-1]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+# The header is JSON because it holds the caller's metadata, and msgpack has no large integers.
+encode_header = msgspec.json.encode
+encode_turn = msgspec.msgpack.encode
+decode_turn = msgspec.msgpack.Decoder(Turn).decode
+
+
+def decode_header(data: bytes) -> Header:
+    if (stored := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+        raise Conflict(f"The session has format {stored}, and this replica reads up to {FORMAT}. Upgrade it.")
+    return msgspec.json.decode(data, type=Header)

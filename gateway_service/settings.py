@@ -1,0 +1,34 @@
+"""A gateway's settings. Each is a flag of `serve`, and is also read from `GATEWAY_<FLAG>`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str | None = None
+    engines: tuple[str, ...] = ()
+    engine_api_key: str | None = field(default=None, repr=False)
+    redis: str | None = field(default=None, repr=False)
+    host: str = "127.0.0.1"
+    port: int = 8000
+    workers: int = 1
+    admin_key: str | None = field(default=None, repr=False)
+    public_url: str | None = None
+
+    context_length: int | None = None
+    chat_template: Path | None = None
+    reply_format: str | None = None
+    escape_special_tokens: bool = True
+    replace_images: bool = False
+
+    max_body_bytes: int = 32 * 2**20
+    max_requests: int = 4096
+    max_session_turns: int = 4096
+    max_session_tokens: int = 16_000_000
+    cache_bytes: int = 2**30
+
+    engine_wait_seconds: float = 600
+    keep_alive_seconds: float = 15
+    drain_seconds: float = 600
+    log_level: str = "info"

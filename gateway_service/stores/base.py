@@ -1,0 +1,80 @@
+"""What the gateway asks of a store. To a store, headers and turns are bytes."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from client_sdk.records import Status
+from gateway_service.errors import Unavailable
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    id: str
+    parent_id: str | None
+    data: bytes
+    context_tokens: int
+    sampled_tokens: int
+
+
+class Tail(Struct, frozen=True):
+    """The log past a mark.
+
+    A mark names one session's log up to some entry. Where the store does not know the mark (the session
+    was made anew, or the store has lost writes), it gives the whole log, and the header with it.
+    """
+
+    status: Status
+    mark: bytes
+    header: bytes | None
+    entries: Sequence[bytes]
+
+
+class Counts(Struct, frozen=True):
+    status: Status
+    header: bytes
+    turns: int
+    context_tokens: int
+    sampled_tokens: int
+    forks: int
+
+
+class HistoryLost(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The store has lost earlier turns of this session. Send the request again.")
+
+
+class Store(Protocol):
+    """Calls on a session that is not there raise `UnknownSession`; a store that is away, `Unavailable`."""
+
+    async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
+        """Whether the id was free. `secret` tells this session from a later one with its id."""
+
+    async def read(self, session_id: str, mark: bytes) -> Tail:
+        """Counts as activity."""
+
+    async def append(
+        self, session_id: str, secret: str, mark: bytes, entry: Entry
+    ) -> tuple[bytes, Sequence[bytes]]:
+        """Stores an entry once, if the session is still open and the store still has the log up to `mark`.
+
+        Gives the mark of the log up to that entry, and the entries between the two marks.
+        """
+
+    async def close(self, session_id: str, status: Status) -> Status:
+        """Closes an open session, and gives the status that it had before."""
+
+    async def delete(self, session_id: str) -> None:
+        """Takes an unknown session for deleted."""
+
+    async def counts(self, session_id: str) -> Counts: ...
+
+    async def session_ids(self) -> set[str]: ...
+
+    async def workers(self) -> set[str]: ...
+
+    async def add_worker(self, url: str) -> None: ...
+
+    async def remove_worker(self, url: str) -> None: ...
+
+    async def ping(self) -> None: ...

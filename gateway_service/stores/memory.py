@@ -1,0 +1,111 @@
+"""Sessions in one process, for a gateway with no Redis."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from client_sdk.records import Status
+from gateway_service.errors import SessionClosed, UnknownSession
+from gateway_service.stores.base import Counts, Entry, Tail
+
+
+@dataclass
+class _Record:
+    secret: str
+    header: bytes
+    ttl_seconds: int
+    status: Status = "active"
+    log: list[Entry] = field(default_factory=list)
+    positions: dict[str, int] = field(default_factory=dict)
+    expiry: asyncio.TimerHandle | None = None
+
+    def mark(self, position: int) -> bytes:
+        return f"{self.secret}:{position}".encode()
+
+    def position(self, mark: bytes) -> int | None:
+        secret, _, position = mark.decode().rpartition(":")
+        return int(position) if secret == self.secret else None
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self._sessions: dict[str, _Record] = {}
+        self._workers: set[str] = set()
+
+    async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
+        if session_id in self._sessions:
+            return False
+        self._sessions[session_id] = _Record(secret, header, ttl_seconds)
+        self._touch(session_id)
+        return True
+
+    async def read(self, session_id: str, mark: bytes) -> Tail:
+        record = self._touch(session_id)
+        start = record.position(mark)
+        header = record.header if start is None else None
+        return Tail(record.status, record.mark(len(record.log)), header, [e.data for e in record.log[start:]])
+
+    async def append(
+        self, session_id: str, secret: str, mark: bytes, entry: Entry
+    ) -> tuple[bytes, Sequence[bytes]]:
+        if self._find(session_id).secret != secret:
+            raise UnknownSession
+        record = self._touch(session_id)
+        if entry.id not in record.positions:
+            if record.status != "active":
+                raise SessionClosed(record.status)
+            record.log.append(entry)
+            record.positions[entry.id] = len(record.log)
+        end = record.positions[entry.id]
+        return record.mark(end), [other.data for other in record.log[record.position(mark) : end - 1]]
+
+    async def close(self, session_id: str, status: Status) -> Status:
+        record = self._touch(session_id)
+        if (before := record.status) == "active":
+            record.status = status
+        return before
+
+    async def delete(self, session_id: str) -> None:
+        if (record := self._sessions.pop(session_id, None)) and record.expiry:
+            record.expiry.cancel()
+
+    async def counts(self, session_id: str) -> Counts:
+        record = self._find(session_id)
+        log = record.log
+        return Counts(
+            status=record.status,
+            header=record.header,
+            turns=len(log),
+            context_tokens=sum(entry.context_tokens for entry in log),
+            sampled_tokens=sum(entry.sampled_tokens for entry in log),
+            forks=len(log) - len({entry.parent_id for entry in log}),
+        )
+
+    async def session_ids(self) -> set[str]:
+        return set(self._sessions)
+
+    async def workers(self) -> set[str]:
+        return set(self._workers)
+
+    async def add_worker(self, url: str) -> None:
+        self._workers.add(url)
+
+    async def remove_worker(self, url: str) -> None:
+        self._workers.discard(url)
+
+    async def ping(self) -> None:
+        pass
+
+    def _find(self, session_id: str) -> _Record:
+        if (record := self._sessions.get(session_id)) is None:
+            raise UnknownSession
+        return record
+
+    def _touch(self, session_id: str) -> _Record:
+        record = self._find(session_id)
+        if record.expiry:
+            record.expiry.cancel()
+        record.expiry = asyncio.get_running_loop().call_later(
+            record.ttl_seconds, self._sessions.pop, session_id
+        )
+        return record

@@ -1,0 +1,151 @@
+"""Sessions in Redis, Redis Cluster or Valkey, shared by all replicas."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, cast
+
+import structlog
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError, RedisClusterException, RedisError
+
+from client_sdk.records import Status
+from gateway_service.errors import SessionClosed, StartupError, Unavailable, UnknownSession
+from gateway_service.stores import scripts
+from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
+
+log = structlog.get_logger()
+
+SESSION_PREFIX = "rollout-gateway:session:"
+WORKERS_KEY = "rollout-gateway:workers"
+CONNECTIONS = 64
+COMMIT_PATIENCE_SECONDS = 60
+FAULTS = (RedisError, RedisClusterException, OSError)
+FULL = "Redis is full. Finalize and delete sessions, or raise its maxmemory."
+
+
+@asynccontextmanager
+async def open_redis(url: str) -> AsyncIterator["RedisStore"]:
+    client = await _connect(url)
+    try:
+        yield RedisStore(client)
+    finally:
+        await client.aclose()
+
+
+async def _connect(url: str) -> Redis | RedisCluster:
+    # Every command here is safe to repeat; the one retry replaces a connection that died while idle.
+    options: dict[str, Any] = {
+        "retry": Retry(NoBackoff(), 1),
+        "socket_timeout": 10,
+        "socket_connect_timeout": 2,
+    }
+    try:
+        async with Redis.from_url(url, **options) as probe:
+            info = await probe.info()
+        if int(str(info["redis_version"]).split(".")[0]) < 7:
+            raise StartupError(f"--redis is version {info['redis_version']}; 7 or later is needed.")
+        if info["maxmemory_policy"] != "noeviction" and info["maxmemory"]:
+            raise StartupError(
+                "--redis would evict sessions when full. Set its maxmemory-policy to noeviction."
+            )
+        if info["cluster_enabled"]:
+            return await RedisCluster.from_url(url, **options).initialize()
+    except (*FAULTS, ValueError, TypeError) as error:
+        raise StartupError(f"Cannot use --redis: {error}") from None
+    return Redis.from_url(url, **options)
+
+
+class RedisStore:
+    def __init__(self, client: Redis | RedisCluster) -> None:
+        self._client: Any = client
+        self._slots = asyncio.Semaphore(CONNECTIONS)
+        self._create, self._read, self._append, self._close = map(
+            self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
+        )
+
+    async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
+        outcome = await self._call(self._create, [_key(session_id)], [secret, header, ttl_seconds])
+        if outcome == b"full":
+            raise Unavailable(FULL)
+        return bool(outcome == b"created")
+
+    async def read(self, session_id: str, mark: bytes) -> Tail:
+        if not (tail := await self._call(self._read, [_key(session_id)], [mark])):
+            raise UnknownSession
+        status, mark, header, *entries = tail
+        return Tail(status.decode(), mark, header or None, entries)
+
+    async def append(
+        self, session_id: str, secret: str, mark: bytes, entry: Entry
+    ) -> tuple[bytes, Sequence[bytes]]:
+        facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
+        outcome, *tail = await self._insist(self._append, [_key(session_id)], [secret, mark, *facts])
+        if outcome == b"stored":
+            return tail[0], tail[1:]
+        if outcome == b"unknown":
+            raise UnknownSession
+        raise HistoryLost if outcome == b"lost" else SessionClosed(outcome.decode())
+
+    async def close(self, session_id: str, status: Status) -> Status:
+        if not (before := await self._call(self._close, [_key(session_id)], [status])):
+            raise UnknownSession
+        return cast(Status, before.decode())
+
+    async def delete(self, session_id: str) -> None:
+        await self._call(self._client.delete, _key(session_id))
+
+    async def counts(self, session_id: str) -> Counts:
+        fields = ["status", "header", "turns", "context", "sampled", "forks"]
+        status, header, *counts = await self._call(self._client.hmget, _key(session_id), fields)
+        if status is None:
+            raise UnknownSession
+        return Counts(status.decode(), header, *map(int, counts))
+
+    async def session_ids(self) -> set[str]:
+        async def scan() -> set[str]:
+            keys = self._client.scan_iter(match=f"{SESSION_PREFIX}*", count=2000)
+            return {key.decode().removeprefix(SESSION_PREFIX) async for key in keys}
+
+        ids: set[str] = await self._call(scan)
+        return ids
+
+    async def workers(self) -> set[str]:
+        return {url.decode() for url in await self._call(self._client.smembers, WORKERS_KEY)}
+
+    async def add_worker(self, url: str) -> None:
+        await self._call(self._client.sadd, WORKERS_KEY, url)
+
+    async def remove_worker(self, url: str) -> None:
+        await self._call(self._client.srem, WORKERS_KEY, url)
+
+    async def ping(self) -> None:
+        await self._call(self._client.ping)
+
+    async def _call(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+        try:
+            async with self._slots:
+                return await command(*arguments)
+        except OutOfMemoryError:
+            raise Unavailable(FULL) from None
+        except FAULTS as error:
+            log.warning("redis_failed", error=repr(error))
+            raise Unavailable("The session store is not answering. Try again shortly.") from None
+
+    async def _insist(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+        """A finished generation cost GPU time, so it outwaits a restart or a failover."""
+        deadline, pause = time.monotonic() + COMMIT_PATIENCE_SECONDS, 0.05
+        while True:
+            try:
+                return await self._call(command, *arguments)
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause := min(2 * pause, 1))
+
+
+def _key(session_id: str) -> str:
+    return SESSION_PREFIX + session_id

@@ -1,0 +1,72 @@
+"""The Lua that keeps a session in Redis.
+
+A session is one hash, so that it expires, moves between shards and is freed as a whole:
+
+    header, secret, ttl, status          set at creation; only the status changes
+    turns, context, sampled, forks       counts
+    1, 2, ...                            the log
+    mark                                 the mark of the whole log, a hash chain over turn ids
+    @<mark>                              how many entries the log had at that mark
+    t:<turn id>                          the mark of the log up to that turn
+    p:<turn id>                          present once that turn has a child (`p:` alone: a root)
+
+`allow-oom` keeps reading and closing possible when Redis is full, so that it can be emptied.
+"""
+
+# New sessions stop short of the memory limit, which leaves the rest to those under way.
+CREATE = """#!lua
+local key, secret, header, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local owner = redis.call('HGET', key, 'secret')
+if owner then return owner == secret and 'created' or 'taken' end
+local memory = redis.call('INFO', 'memory')
+local limit = tonumber(string.match(memory, '\\nmaxmemory:(%d+)'))
+if limit > 0 and tonumber(string.match(memory, '\\nused_memory:(%d+)')) > 0.8 * limit then return 'full' end
+local mark = redis.sha1hex(secret)
+redis.call('HSET', key, 'header', header, 'secret', secret, 'ttl', ttl, 'status', 'active',
+  'turns', 0, 'context', 0, 'sampled', 0, 'forks', 0, 'mark', mark, '@' .. mark, 0)
+redis.call('EXPIRE', key, ttl)
+return 'created'
+"""
+
+# Renewing the time to live is a write, and under `appendfsync always` an fsync, so most reads skip it.
+READ = """#!lua flags=allow-oom
+local key = KEYS[1]
+local status, mark, turns, ttl, start =
+  unpack(redis.call('HMGET', key, 'status', 'mark', 'turns', 'ttl', '@' .. ARGV[1]))
+if not status then return {} end
+if redis.call('PTTL', key) < ttl * 990 then redis.call('EXPIRE', key, ttl) end
+local tail = {status, mark, start and '' or redis.call('HGET', key, 'header')}
+for position = (start or 0) + 1, tonumber(turns) do tail[#tail + 1] = redis.call('HGET', key, position) end
+return tail
+"""
+
+APPEND = """#!lua
+local key, id, parent = KEYS[1], 't:' .. ARGV[3], 'p:' .. ARGV[4]
+local secret, status, mark, turns, context, sampled, forks, ttl, start, stored, forked, has_parent =
+  unpack(redis.call('HMGET', key, 'secret', 'status', 'mark', 'turns', 'context', 'sampled', 'forks', 'ttl',
+    '@' .. ARGV[2], id, parent, 't:' .. ARGV[4]))
+if secret ~= ARGV[1] then return {'unknown'} end
+if not start or (ARGV[4] ~= '' and not has_parent) then return {'lost'} end
+if stored then
+  mark, turns = stored, redis.call('HGET', key, '@' .. stored)
+elseif status ~= 'active' then
+  return {status}
+else
+  mark, turns = redis.sha1hex(mark .. id), turns + 1
+  redis.call('HSET', key, turns, ARGV[5], 'turns', turns, 'mark', mark, '@' .. mark, turns,
+    id, mark, parent, 1,
+    'context', context + ARGV[6], 'sampled', sampled + ARGV[7], 'forks', forks + (forked and 1 or 0))
+  redis.call('EXPIRE', key, ttl)
+end
+local tail = {'stored', mark}
+for position = start + 1, turns - 1 do tail[#tail + 1] = redis.call('HGET', key, position) end
+return tail
+"""
+
+CLOSE = """#!lua flags=allow-oom
+local status, ttl = unpack(redis.call('HMGET', KEYS[1], 'status', 'ttl'))
+if not status then return '' end
+redis.call('EXPIRE', KEYS[1], ttl)
+if status == 'active' then redis.call('HSET', KEYS[1], 'status', ARGV[1]) end
+return status
+"""
