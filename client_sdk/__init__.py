@@ -2,25 +2,34 @@
 
 from client_sdk.adapters import RewardAdapter, SubgoalFraction, SubgoalLadder
 from client_sdk.batch import Batch
+from client_sdk.blocking import SyncGatewayClient
+from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode, Group, mixed_rewards
 from client_sdk.errors import BatchFailed, FormatError, GatewayRefusal, InfrastructureError, RolloutError
 from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
+from client_sdk.runners import AgentRunner, CommandRunner, HttpRunner, RayRunner
 
 __all__ = [
+    "AgentRunner",
     "Batch",
     "BatchFailed",
+    "CommandRunner",
     "Episode",
     "FormatError",
+    "GatewayClient",
     "GatewayRefusal",
     "Group",
+    "HttpRunner",
     "InfrastructureError",
+    "RayRunner",
     "RewardAdapter",
     "RolloutError",
     "Session",
     "SubgoalFraction",
     "SubgoalLadder",
+    "SyncGatewayClient",
     "TaskResult",
     "Trajectory",
     "compute_score",

@@ -26,7 +26,7 @@ class SubgoalFraction:
 
 
 class SubgoalLadder:
-    """Subgoals are rungs, in order, and a rung counts only above those that were passed. Success is the top."""
+    """Subgoals are rungs, climbed in order up to the first that failed. Success is the top rung."""
 
     def __init__(self, rungs: Sequence[float] = (0.2, 0.6, 1.0)) -> None:
         self.rungs = [finite(rung, "A rung") for rung in rungs]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean
+from statistics import mean
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -95,12 +95,14 @@ class Group(Struct):
     def assign_advantages(self, advantage: Advantage | None = None) -> None:
         """`advantage` maps `rewards` to as many advantages. By default: each reward minus their mean."""
         rewards = self.rewards
-        values = list((advantage or _centered)(rewards)) if rewards else []
+        values = (
+            [finite(value, "An advantage") for value in (advantage or _centered)(rewards)] if rewards else []
+        )
         if len(values) != len(rewards):
             raise ValueError(f"advantage gave {len(values)} values for {len(rewards)} rewards")
         remaining = iter(values)
         for episode in self.episodes:
-            episode.advantage = finite(next(remaining), "An advantage") if episode.scored else None
+            episode.advantage = next(remaining) if episode.scored else None
 
 
 def mixed_rewards(group: Group) -> bool:
@@ -109,9 +111,9 @@ def mixed_rewards(group: Group) -> bool:
 
 
 def _centered(rewards: list[float]) -> list[float]:
-    # The mean of equal floats can be off by a rounding error, which a division would blow up.
-    mean = fmean(rewards) if len(set(rewards)) > 1 else rewards[0]
-    return [reward - mean for reward in rewards]
+    # This mean is exact, so equal rewards give 0 and not a rounding error that a division would blow up.
+    baseline = mean(rewards)
+    return [reward - baseline for reward in rewards]
 
 
 def _oldest_first(versions: Iterable[str]) -> list[str]:

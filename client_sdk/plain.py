@@ -1,4 +1,4 @@
-"""Turns users' values into plain JSON values, so that one odd value never loses a record."""
+"""Makes users' values safe to store and to print, so that one odd value never loses a record."""
 
 import math
 import reprlib
@@ -30,6 +30,11 @@ def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
     if isinstance(value, Mapping):
         return {plain(str(key)): plain(item, parents) for key, item in value.items()}
     return [plain(item, parents) for item in value]
+
+
+def printable(text: str) -> str:
+    """Spells out all control characters but the newline, so that text cannot drive a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def _describe(value: object) -> str:

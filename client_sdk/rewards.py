@@ -101,13 +101,13 @@ def metadata_of(result: TaskResult, score: float | None, episode_name: str) -> d
 
 
 def _json_copy(extra: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(extra, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_from_numpy)
+    text = json.dumps(extra, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=from_numpy)
     if (size := len(text.encode())) > MAX_METADATA_BYTES:
         raise ValueError(f"it is {size} bytes of JSON, and the limit is {MAX_METADATA_BYTES}")
     return dict(json.loads(text))
 
 
-def _from_numpy(value: object) -> object:
+def from_numpy(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not JSON")

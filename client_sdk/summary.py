@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from statistics import fmean, pstdev
+from statistics import mean, pstdev
 
 from client_sdk.episode import Episode
 
@@ -23,7 +23,7 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
             rewards_by_group[episode.group_id].append(episode.reward_score)
         for name, value in episode.reward_metrics.items():
             metrics[name].append(value)
-    means = {f"metrics/{name}": fmean(values) for name, values in sorted(metrics.items())}
+    means = {f"metrics/{name}": mean(values) for name, values in sorted(metrics.items())}
     return {**counts, **_reward_figures(list(rewards_by_group.values())), **means}
 
 
@@ -51,7 +51,7 @@ def _reward_figures(groups: list[list[float]]) -> dict[str, float]:
     if not (rewards := [reward for group in groups for reward in group]):
         return {}
     return {
-        "reward/mean": fmean(rewards),
+        "reward/mean": mean(rewards),
         "reward/std": pstdev(rewards),
         "reward/min": min(rewards),
         "reward/max": max(rewards),

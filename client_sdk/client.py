@@ -1,0 +1,174 @@
+"""The client that a trainer holds."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, Unpack
+from uuid import uuid4
+
+from client_sdk import sessions
+from client_sdk.batch import Batch
+from client_sdk.control import PATIENCE_SECONDS, Control
+from client_sdk.episode import Episode, Group
+from client_sdk.grouping import groups_of, jobs_of, kept_groups, report_failures
+from client_sdk.options import (
+    EpisodeOptions,
+    Plan,
+    Select,
+    SessionKeywords,
+    kinds_of,
+    require_count,
+    session_options,
+)
+from client_sdk.progress import progress_bar
+from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
+from client_sdk.rollout import Job, Rollout
+from client_sdk.runners.base import Runners, Sample, require_sample
+from client_sdk.scheduler import Scheduler, Source
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_CONCURRENCY = 64
+
+
+class GatewayClient:
+    """Belongs to one event loop. `patience` is how many seconds of a gateway's outage it sits out."""
+
+    def __init__(
+        self, url: str = DEFAULT_URL, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        self._control = Control(url, admin_key, patience)
+        self._scheduler = Scheduler()
+        self._vocabulary: Vocabulary | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels the episodes that still run, and waits until their sessions and processes are gone."""
+        try:
+            await self._scheduler.close()
+        finally:
+            await self._control.aclose()
+
+    def session(self, **options: Unpack[SessionKeywords]) -> AbstractAsyncContextManager[Session]:
+        """A session that is deleted when the block ends, so call `finalize` inside it."""
+        return sessions.opened(self._control, session_options(options))
+
+    async def finalize(self, session: Session | str, *, select: Select = "used") -> list[Trajectory]:
+        """Closes the session to its agent and gives its rows, `main` first."""
+        kinds = kinds_of(select)
+        rows = await sessions.rows_of(self._control, session)
+        return [row.unpack() for row in rows.trajectories if row.kind in kinds]
+
+    async def run_episode(
+        self,
+        sample: Sample,
+        runner: Runners,
+        *,
+        sample_index: int = 0,
+        repeat_index: int = 0,
+        group_id: str | None = None,
+        **options: Unpack[EpisodeOptions],
+    ) -> Episode:
+        """For trainers that schedule episodes themselves. What goes wrong is in the episode's `status`."""
+        fields = require_sample(sample, "The sample")
+        job = Job(
+            uuid4().hex if group_id is None else str(group_id), int(sample_index), int(repeat_index), fields
+        )
+        (episode,) = [episode async for episode in self._episodes([job], runner, Plan.of(options), 1)]
+        return episode
+
+    def stream_groups(
+        self,
+        samples: Source[Sample],
+        runner: Runners,
+        *,
+        n: int = 1,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        keep: Callable[[Group], bool] | None = None,
+        give_up_after: int = 256,
+        **options: Unpack[EpisodeOptions],
+    ) -> AsyncGenerator[Group]:
+        """Groups as they finish, from a source that may be endless. Closing the stream cancels the rest.
+
+        Raises `BatchFailed` after `give_up_after` groups in a row that failed whole or that `keep` refused.
+        """
+        require_count(give_up_after, "give_up_after")
+        groups = self._groups(samples, runner, n, concurrency, options, lambda episode: None)
+        return kept_groups(groups, keep, give_up_after)
+
+    async def run_batch(
+        self,
+        samples: Iterable[Sample],
+        runner: Runners,
+        *,
+        n: int = 1,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool = False,
+        **options: Unpack[EpisodeOptions],
+    ) -> Batch:
+        """One episode for each sample and repeat, in order. Raises `BatchFailed` if all of them fail."""
+        checked = [require_sample(sample, f"Sample {index}") for index, sample in enumerate(samples)]
+        require_count(n, "n")
+        with progress_bar(len(checked) * n, shown=progress) as advance:
+            stream = self._groups(checked, runner, n, concurrency, options, advance)
+            # First, so that a wrong URL or key shows at once, and finished episodes need nothing more.
+            vocabulary = await self.vocabulary()
+            groups = [group async for group in stream]
+        batch = Batch.from_groups(sorted(groups, key=lambda group: group.sample_index), vocabulary)
+        report_failures(batch)
+        return batch
+
+    async def vocabulary(self) -> Vocabulary:
+        """The text of each token id. It is fetched once."""
+        if self._vocabulary is None:
+            self._vocabulary = await self._control.read(Vocabulary, "GET", "/vocabulary")
+        return self._vocabulary
+
+    async def list_sessions(self) -> list[SessionSummary]:
+        """All that the gateway holds, whoever made them."""
+        page = await self._control.read(SessionPage, "GET", "/sessions")
+        found = page.sessions
+        while page.next_cursor is not None:
+            page = await self._control.read(
+                SessionPage, "GET", "/sessions", params={"cursor": page.next_cursor}
+            )
+            found += page.sessions
+        return found
+
+    async def abort(self, session: Session | str) -> None:
+        """Closes the session without rows. Its agent's next request is refused."""
+        await self._control.send("POST", f"{sessions.path_of(session)}/abort")
+
+    async def list_engines(self) -> Any:
+        """The gateway's workers, as `GET /engines` lists them."""
+        return await self._control.read(object, "GET", "/engines")
+
+    async def add_engine(self, url: str) -> None:
+        await self._control.send("POST", "/engines", body={"url": url})
+
+    async def remove_engine(self, url: str) -> None:
+        await self._control.send("DELETE", "/engines", params={"url": url})
+
+    def _episodes(
+        self, jobs: Source[Job], runner: Runners, plan: Plan, concurrency: int
+    ) -> AsyncGenerator[Episode]:
+        require_count(concurrency, "concurrency")
+        return self._scheduler.episodes(Rollout(self._control, runner, plan), jobs, concurrency)
+
+    def _groups(
+        self,
+        samples: Source[Sample],
+        runner: Runners,
+        n: int,
+        concurrency: int,
+        options: EpisodeOptions,
+        on_episode: Callable[[Episode], object],
+    ) -> AsyncGenerator[Group]:
+        require_count(n, "n")
+        if options.get("session_id") is not None:
+            raise TypeError("session_id names one session, so only session() and run_episode take it")
+        episodes = self._episodes(jobs_of(samples, n), runner, Plan.of(options), concurrency)
+        return groups_of(episodes, n, on_episode)

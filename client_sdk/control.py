@@ -1,0 +1,128 @@
+"""Requests to the gateway's control routes. Each is safe to repeat, and is repeated through an outage."""
+
+import asyncio
+import random
+import time
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from client_sdk.errors import GatewayRefusal, InfrastructureError
+
+T = TypeVar("T")
+
+MSGPACK = "application/msgpack"
+TRY_AGAIN = (408, 429, 500, 502, 503, 504)
+PATIENCE_SECONDS = 60.0
+FIRST_CONTACT_SECONDS = 1.0
+
+
+class Control:
+    def __init__(self, url: str, admin_key: str | None, patience: float) -> None:
+        self.url = http_url(url, "The gateway's URL").rstrip("/")
+        if admin_key and not (admin_key.isascii() and admin_key.isprintable()):
+            raise ValueError("The admin key must be printable ASCII. Does it end in a newline?")
+        self.admin_key = admin_key
+        self.patience = patience
+        self._http: aiohttp.ClientSession | None = None
+        self._has_answered = False
+        self._failing_since: float | None = None
+
+    async def read(self, kind: type[T], method: str, path: str, **request: Any) -> T:
+        content_type, body = await self.send(method, path, **request)
+        codec = msgspec.msgpack if content_type == MSGPACK else msgspec.json
+        try:
+            value: T = codec.decode(body, type=kind)
+        except msgspec.DecodeError as error:
+            raise GatewayRefusal(
+                f"{self.url} does not answer {method} {path} as a gateway: {error}"
+            ) from None
+        return value
+
+    async def send(
+        self, method: str, path: str, *, patience: float | None = None, **request: Any
+    ) -> tuple[str, bytes]:
+        """An outage is timed once for all requests, so a dead gateway costs `patience` once, not each."""
+        started, pause = time.monotonic(), 0.1
+        while True:
+            try:
+                answer = await self._send_once(method, path, **request)
+            except _TryAgain as failure:
+                self._failing_since = self._failing_since or time.monotonic()
+                left = min(started, self._failing_since) + self._patience(patience) - time.monotonic()
+                if left <= 0:
+                    raise InfrastructureError(str(failure)) from None
+                await asyncio.sleep(min(left, failure.retry_after + pause * random.uniform(0.5, 1)))
+                pause = min(2 * pause, 5)
+            else:
+                self._failing_since = None
+                return answer
+
+    async def aclose(self) -> None:
+        if self._http is not None:
+            await self._http.close()
+            self._http = None
+
+    def _patience(self, limit: float | None) -> float:
+        # A gateway that has never answered is more likely a wrong URL than an outage.
+        patience = self.patience if self._has_answered else min(self.patience, FIRST_CONTACT_SECONDS)
+        return patience if limit is None else min(patience, limit)
+
+    async def _send_once(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        params: dict[str, str] | None = None,
+        accept: str = "application/json",
+    ) -> tuple[str, bytes]:
+        data = None if body is None else msgspec.json.encode(body)
+        headers = {"Accept": accept, "Content-Type": "application/json"}
+        if self.admin_key:
+            headers["Authorization"] = f"Bearer {self.admin_key}"
+        try:
+            async with self._connections().request(
+                method, self.url + path, data=data, params=params, headers=headers, allow_redirects=False
+            ) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = str(error) or type(error).__name__
+            raise _TryAgain(f"Cannot reach the gateway at {self.url} ({cause}). Is it running?") from None
+        self._has_answered = True
+        if response.status >= 300:
+            raise _failure(f"{method} {self.url}{path}", response, content)
+        return response.content_type, content
+
+    def _connections(self) -> aiohttp.ClientSession:
+        if self._http is None:
+            timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+            self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=128), timeout=timeout)
+        return self._http
+
+
+def http_url(url: str, name: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(f"{name} must look like http://127.0.0.1:8000, not {url!r}")
+    return url
+
+
+class _TryAgain(Exception):
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def _failure(request: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
+    try:
+        error = msgspec.json.decode(content)["error"]
+        message, code = error["message"], error["code"]
+    except (msgspec.DecodeError, LookupError, TypeError):
+        message, code = f"{content[:200]!r}. Is that the gateway's root URL?", None
+    message = f"{request} answered {response.status}: {message}"
+    if response.status not in TRY_AGAIN:
+        return GatewayRefusal(message, response.status, code)
+    retry_after = response.headers.get("Retry-After", "")
+    return _TryAgain(message, int(retry_after) if retry_after.isdecimal() else 0)

@@ -1,0 +1,125 @@
+"""The keyword options of sessions and episodes, checked before any work starts."""
+
+import hashlib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, Self, TypedDict
+
+import msgspec
+from msgspec import Struct, structs
+
+from client_sdk.adapters import RewardAdapter
+from client_sdk.records import Sampling, SessionOptions
+from client_sdk.result import finite
+from client_sdk.rewards import Scorer, from_numpy
+
+Select = Literal["main", "used", "all"]
+
+KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded")}
+# Trainers score tokens as if they came from the whole distribution at temperature 1.
+PINNED_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1}
+
+
+class SessionKeywords(TypedDict, total=False):
+    session_id: str | None
+    sampling: Mapping[str, Any] | Sampling | None
+    max_context_tokens: int | None
+    template_kwargs: Mapping[str, Any] | None
+    history: Literal["append", "template"] | None
+    on_abort: Literal["resume", "fail"] | None
+    cache_salt: str | None
+    ttl_seconds: int | None
+    metadata: Mapping[str, Any] | None
+
+
+class EpisodeOptions(SessionKeywords, total=False):
+    timeout: float | None
+    timeout_reward: float | None
+    retries: int
+    reward_adapter: RewardAdapter | Mapping[str, RewardAdapter] | None
+    scorer: Scorer | None
+    mask_unfinished_episode: bool
+    select: Select
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How each episode of a call is run."""
+
+    session: SessionOptions
+    timeout: float | None = None
+    timeout_reward: float | None = None
+    retries: int = 0
+    reward_adapter: RewardAdapter | Mapping[str, RewardAdapter] | None = None
+    scorer: Scorer | None = None
+    mask_unfinished_episode: bool = False
+    select: Select = "used"
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        _refuse_unknown(options, EpisodeOptions.__optional_keys__)
+        session = {
+            name: value for name, value in options.items() if name in SessionKeywords.__optional_keys__
+        }
+        rest = {name: value for name, value in options.items() if name not in session}
+        return cls(session=session_options(session), **rest)
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and finite(self.timeout, "timeout") <= 0:
+            raise ValueError(f"timeout must be above 0 seconds, or None, not {self.timeout}")
+        if self.timeout_reward is not None:
+            structs.force_setattr(self, "timeout_reward", finite(self.timeout_reward, "timeout_reward"))
+        if self.scorer is not None and not callable(self.scorer):
+            raise TypeError(f"scorer must be a function, not {self.scorer!r:.80}")
+        adapters = self.reward_adapter
+        for adapter in adapters.values() if isinstance(adapters, Mapping) else [adapters]:
+            if adapter is not None and (isinstance(adapter, type) or not hasattr(adapter, "reward")):
+                raise TypeError(f"reward_adapter must be an object with reward(result), not {adapter!r:.80}")
+        require_count(self.retries, "retries", least=0)
+        kinds_of(self.select)
+
+    def session_for(self, sample_index: int, repeat_index: int, attempt: int) -> SessionOptions:
+        session = self.session
+        if session.session_id and attempt > 1:
+            # The agent of the lost attempt may still be calling the old one.
+            session = structs.replace(session, session_id=f"{session.session_id}.{attempt}")
+        if (seed := session.sampling.seed) is None:
+            return session
+        # With one seed, a group would be n copies of one episode.
+        digest = hashlib.sha256(f"{seed} {sample_index} {repeat_index}".encode()).digest()
+        sampling = structs.replace(session.sampling, seed=int.from_bytes(digest[:4]) >> 1)
+        return structs.replace(session, sampling=sampling)
+
+
+def session_options(options: Mapping[str, Any]) -> SessionOptions:
+    _refuse_unknown(options, SessionKeywords.__optional_keys__)
+    try:
+        given = {name: value for name, value in options.items() if value is not None}
+        fields = msgspec.to_builtins(given, str_keys=True, enc_hook=_builtin)
+        if isinstance(sampling := fields.get("sampling", {}), dict):
+            fields["sampling"] = PINNED_SAMPLING | sampling
+        return msgspec.convert(fields, SessionOptions, str_keys=True)
+    except (msgspec.ValidationError, TypeError, RecursionError) as error:
+        raise ValueError(f"Bad session option: {error}") from None
+
+
+def kinds_of(select: str) -> tuple[str, ...]:
+    if select not in KINDS:
+        raise ValueError(f'select must be "main", "used" or "all", not {select!r}')
+    return KINDS[select]
+
+
+def require_count(value: int, name: str, least: int = 1) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _builtin(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else from_numpy(value)
+
+
+def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        name = min(unknown)
+        close = [f"sampling={{{name!r}: ...}}"] if name in Sampling.__struct_fields__ else []
+        close += get_close_matches(name, known)
+        raise TypeError(f"Unknown option {name!r}." + (f" Did you mean {close[0]}?" if close else ""))

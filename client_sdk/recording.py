@@ -1,0 +1,39 @@
+"""The work of `rollout-gateway session`: one command, in the user's terminal, recorded."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from client_sdk.batch import Batch
+from client_sdk.client import GatewayClient
+from client_sdk.episode import Group
+from client_sdk.records import Session
+from client_sdk.result import TaskResult
+from client_sdk.runners.environment import agent_environment
+
+
+async def record(gateway: GatewayClient, command: Sequence[str], **options: Any) -> Batch:
+    async with gateway:
+        vocabulary = await gateway.vocabulary()
+        episode = await gateway.run_episode({"command": list(command)}, _run_attached, **options)
+    return Batch.from_groups([Group([episode])], vocabulary)
+
+
+async def _run_attached(session: Session, command: list[str]) -> TaskResult:
+    """Signals end the command and not this process, which still has the rows to save."""
+    process = await asyncio.create_subprocess_exec(*command, env=agent_environment(session, {}, inherit=True))
+
+    def forward(number: signal.Signals) -> None:
+        # A terminal has sent Ctrl-C to the command as well, and agents take a second one as "quit".
+        if number != signal.SIGINT or not sys.stderr.isatty():
+            with suppress(ProcessLookupError):
+                process.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, forward, number)
+    status = await process.wait()
+    exit_status = status if status >= 0 else 128 - status
+    return TaskResult(finished=status == 0, extra_info={"exit_status": exit_status})

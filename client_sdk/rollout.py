@@ -1,0 +1,161 @@
+"""The one path of an episode: open a session, run the agent, take the rows, score."""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from client_sdk import rewards, sessions
+from client_sdk.adapters import RewardAdapter
+from client_sdk.calling import OutOfTime, call, supervised
+from client_sdk.control import Control
+from client_sdk.episode import Episode
+from client_sdk.errors import GatewayRefusal, InfrastructureError
+from client_sdk.options import Plan, kinds_of
+from client_sdk.records import Session
+from client_sdk.result import TaskResult, require_result
+from client_sdk.runners import environment
+from client_sdk.runners.base import Runners, is_infrastructure, own_copy, require_runners, runner_for
+
+NO_TURNS = "The agent got no reply from the model. Does it use the session's URL and key?"
+
+
+class Job(Struct, frozen=True):
+    """An episode that is yet to run."""
+
+    group_id: str
+    sample_index: int
+    repeat_index: int
+    sample: dict[str, Any]
+
+
+class Rollout:
+    def __init__(self, control: Control, runners: Runners, plan: Plan) -> None:
+        require_runners(runners)
+        self.control = control
+        self.runners = runners
+        self.plan = plan
+
+    async def run(self, job: Job) -> Episode:
+        """Raises only when the gateway refuses to create the session, as it would for every episode."""
+        started = time.monotonic()
+        episode = await self._run_with_retries(job)
+        if episode.status != "failed":
+            await self._score(episode)
+        self._label_rows(episode)
+        episode.seconds = round(time.monotonic() - started, 3)
+        return episode
+
+    async def _run_with_retries(self, job: Job) -> Episode:
+        for attempt in range(1, self.plan.retries + 2):
+            episode = Episode(
+                group_id=job.group_id,
+                sample_index=job.sample_index,
+                repeat_index=job.repeat_index,
+                sample=job.sample,
+                status="ok",
+                attempts=attempt,
+            )
+            options = self.plan.session_for(job.sample_index, job.repeat_index, attempt)
+            try:
+                async with sessions.opened(self.control, options) as session:
+                    episode.session_id = session.session_id
+                    lost = await self._run_agent(episode, session)
+                    await self._take_rows(episode)
+            except InfrastructureError as error:
+                lost = True
+                _fail(episode, str(error))
+            if not lost:
+                break
+        return episode
+
+    async def _run_agent(self, episode: Episode, session: Session) -> bool:
+        """Whether the episode was lost to the infrastructure."""
+        own = {"session": session, "sample_index": episode.sample_index, "repeat_index": episode.repeat_index}
+        token = environment.admin_key.set(self.control.admin_key)
+        try:
+            work = call(runner_for(episode.sample, self.runners), **own, **own_copy(episode.sample))
+            episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
+            episode.finished = episode.result.finished
+        except OutOfTime as error:
+            episode.status, episode.error, episode.finished = "timeout", str(error), False
+        except Exception as error:
+            _fail(episode, _describe(error))
+            return is_infrastructure(error)
+        finally:
+            environment.admin_key.reset(token)
+        return False
+
+    async def _take_rows(self, episode: Episode) -> None:
+        try:
+            answer = await sessions.rows_of(self.control, episode.session_id)
+        except GatewayRefusal as error:
+            if error.status == 404:
+                raise InfrastructureError(f"The session was lost. {error}") from None
+            return _fail(episode, str(error))
+        episode.model, episode.dropped = answer.model, answer.dropped
+        for row in answer.trajectories:
+            if row.kind in kinds_of(self.plan.select):
+                episode.trajectories.append(row.unpack())
+            else:
+                _count_dropped(episode, "unselected", row.response_mask.count(1))
+        if not episode.trajectories and episode.status == "ok":
+            _fail(episode, NO_TURNS)
+        return None
+
+    async def _score(self, episode: Episode) -> None:
+        if episode.result is None:
+            episode.reward_score = self.plan.timeout_reward if episode.trajectories else None
+            return
+        step = "reward adapter"
+        try:
+            reward = rewards.runner_reward(episode.result, self._adapter_for(episode.sample))
+            if scorer := self.plan.scorer:
+                step = "scorer"
+                row, sample = episode.trajectories[0], own_copy(episode.sample)
+                scoring = rewards.scorer_reward(scorer, sample, row, episode.result, reward)
+                reward = await supervised(scoring, self.plan.timeout)
+        except Exception as error:
+            _fail(episode, f"The {step} failed. {_describe(error)}")
+        else:
+            episode.reward_score, episode.reward_metrics = reward.score, reward.metrics
+            episode.reward_components = reward.components
+
+    def _adapter_for(self, sample: dict[str, Any]) -> RewardAdapter | None:
+        chosen = self.plan.reward_adapter
+        if isinstance(chosen, Mapping):
+            chosen = chosen.get(sample.get("data_source", ""))
+        return getattr(runner_for(sample, self.runners), "reward_adapter", None) if chosen is None else chosen
+
+    def _label_rows(self, episode: Episode) -> None:
+        result = episode.result or TaskResult(finished=episode.finished)
+        name = f"sample {episode.sample_index}, repeat {episode.repeat_index},"
+        episode.metadata = rewards.metadata_of(result, episode.reward_score, name)
+        for row in episode.trajectories:
+            row.finished, row.reward_score = episode.finished, episode.reward_score
+            row.reward_metrics = dict(episode.reward_metrics)
+            if self.plan.mask_unfinished_episode and episode.finished is False:
+                _count_dropped(episode, "unfinished", sum(row.response_mask))
+                row.response_mask = [0] * len(row.response_mask)
+                row.response_logprobs = [0.0] * len(row.response_mask)
+
+
+def _fail(episode: Episode, error: str) -> None:
+    episode.status = "failed"
+    episode.error = f"{error}\nBefore that: {episode.error}" if episode.error else error
+
+
+def _count_dropped(episode: Episode, reason: str, tokens: int) -> None:
+    episode.dropped = dict(Counter(episode.dropped) + Counter({reason: tokens}))
+
+
+def _describe(error: Exception) -> str:
+    """The cause on the first line, then the frames that are not the SDK's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
+    cause = "".join(traceback.format_exception_only(error))[:4000].rstrip()
+    return "\n".join([cause, "".join(traceback.format_list(theirs[:8]))]).rstrip()

@@ -1,0 +1,105 @@
+"""An agent that is a program."""
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from client_sdk.adapters import RewardAdapter
+from client_sdk.calling import call
+from client_sdk.plain import plain
+from client_sdk.records import Session
+from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result, require_result
+from client_sdk.runners.base import OWN_ARGUMENTS, AgentRunner
+from client_sdk.runners.process import Command, CommandOutcome, require_command, run_command
+
+PROMPT_FILE = "{prompt_file}"
+
+
+class CommandRunner:
+    """Gives the command the sample's prompt on standard input and in a file.
+
+    The result comes from `grader`, a function or a second command, or else from the agent's own result file.
+    An agent that has a grader is told of neither the sample file, which may hold the answer, nor that one.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        *,
+        grader: AgentRunner | Command | None = None,
+        prompt_key: str | None = "raw_prompt",
+        cwd: str | PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        inherit_env: bool = True,
+        reward_adapter: RewardAdapter | None = None,
+    ) -> None:
+        self.command = require_command(command)
+        self.grader = grader if grader is None or callable(grader) else require_command(grader)
+        self.prompt_key = prompt_key
+        self.cwd = cwd
+        self.env = dict(env or {})
+        self.inherit_env = inherit_env
+        self.reward_adapter = reward_adapter
+
+    async def __call__(self, /, **arguments: Any) -> TaskResult:
+        session: Session = arguments["session"]
+        prompt = self._prompt(arguments)
+        with _scratch() as folder:
+            workdir = Path(folder, "work")
+            workdir.mkdir()
+            Path(folder, "prompt.txt").write_bytes(prompt.encode())
+            env = {
+                "ROLLOUT_WORKDIR": str(workdir),
+                "ROLLOUT_PROMPT_FILE": str(Path(folder, "prompt.txt")),
+                "ROLLOUT_SAMPLE_INDEX": str(arguments["sample_index"]),
+                "ROLLOUT_REPEAT_INDEX": str(arguments["repeat_index"]),
+            }
+            if self.grader is None:
+                return await self._report(self.command, arguments, prompt, env) or TaskResult()
+            outcome = await self._run(self.command, session, prompt, env)
+            if callable(self.grader):
+                graded = await call(self.grader, **arguments | {"outcome": outcome, "workdir": workdir})
+                return require_result(graded, "The grader")
+            env["ROLLOUT_EXIT_STATUS"] = str(outcome.returncode)
+            if (result := await self._report(self.grader, arguments, outcome.stdout, env)) is None:
+                raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
+            return result
+
+    def _prompt(self, arguments: dict[str, Any]) -> str:
+        """One that is not text, such as a list of messages, goes as JSON."""
+        if self.prompt_key is None:
+            return ""
+        if (prompt := arguments.get(self.prompt_key)) is None:
+            raise ValueError(f"The sample has no {self.prompt_key!r}. Name its prompt with prompt_key.")
+        return prompt if isinstance(prompt, str) else json.dumps(plain(prompt), ensure_ascii=False)
+
+    async def _report(
+        self, command: Command, arguments: dict[str, Any], stdin: str, env: dict[str, str]
+    ) -> TaskResult | None:
+        """A result file stands whatever the exit status: test runners exit with 1 on a reward of 0."""
+        sample = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
+        with _scratch() as folder:
+            sample_file, result_file = Path(folder, "sample.json"), Path(folder, "result.json")
+            sample_file.write_text(json.dumps(plain(sample)))
+            files = {"ROLLOUT_SAMPLE_FILE": str(sample_file), "ROLLOUT_RESULT_FILE": str(result_file)}
+            outcome = await self._run(command, arguments["session"], stdin, env | files)
+            if not result_file.is_file():
+                outcome.check()
+                return None
+            with result_file.open("rb") as file:
+                return parse_result(file.read(MAX_RESULT_BYTES + 1), "$ROLLOUT_RESULT_FILE")
+
+    async def _run(
+        self, command: Command, session: Session, stdin: str, env: dict[str, str]
+    ) -> CommandOutcome:
+        filled = [word.replace(PROMPT_FILE, env["ROLLOUT_PROMPT_FILE"]) for word in require_command(command)]
+        return await run_command(
+            filled, session, stdin=stdin, cwd=self.cwd, env=self.env | env, inherit_env=self.inherit_env
+        )
+
+
+def _scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="rollout-", ignore_cleanup_errors=True)

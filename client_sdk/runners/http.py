@@ -1,0 +1,51 @@
+"""An agent behind an HTTP service."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from client_sdk.adapters import RewardAdapter
+from client_sdk.control import http_url
+from client_sdk.errors import InfrastructureError
+from client_sdk.plain import plain
+from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result
+from client_sdk.runners.base import OWN_ARGUMENTS, UNAVAILABLE
+
+
+class HttpRunner:
+    """POSTs `{session, sample_index, repeat_index, sample}`; the answer is a `TaskResult` as JSON."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        reward_adapter: RewardAdapter | None = None,
+    ) -> None:
+        self.url = http_url(url, "The service's URL")
+        self.headers = {"Content-Type": "application/json", **(headers or {})}
+        self.reward_adapter = reward_adapter
+
+    async def __call__(self, /, **arguments: Any) -> TaskResult:
+        own = {name: arguments.pop(name) for name in OWN_ARGUMENTS}
+        try:
+            status, body = await self._post(msgspec.json.encode(own | {"sample": plain(arguments)}))
+        except aiohttp.ClientError as error:
+            raise InfrastructureError(f"Cannot reach the agent service: {error}") from None
+        if status >= 300:
+            kind = InfrastructureError if status in UNAVAILABLE else RuntimeError
+            raise kind(f"The agent service answered {status}: {body[:500].decode(errors='replace')}")
+        return parse_result(body, "The agent service's answer")
+
+    async def _post(self, data: bytes) -> tuple[int, bytes]:
+        # An episode takes as long as it takes: its `timeout` hangs up.
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30)) as http,
+            http.post(self.url, data=data, headers=self.headers, allow_redirects=False) as response,
+        ):
+            body = bytearray()
+            while len(body) <= MAX_RESULT_BYTES and (chunk := await response.content.readany()):
+                body += chunk
+            return response.status, bytes(body)

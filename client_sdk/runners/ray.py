@@ -1,0 +1,50 @@
+"""Agents spread over a Ray cluster."""
+
+import asyncio
+from typing import Any
+
+from client_sdk.calling import call, supervised
+from client_sdk.errors import InfrastructureError
+from client_sdk.result import TaskResult, require_result
+from client_sdk.runners.base import AgentRunner, is_infrastructure
+
+
+class RayRunner:
+    """Runs `runner` as one Ray task an episode. `ray_options` are a task's: `num_cpus`, `resources`..."""
+
+    def __init__(self, runner: AgentRunner, **ray_options: Any) -> None:
+        try:
+            import ray
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError("RayRunner needs Ray. Run: pip install ray") from None
+        self.runner = runner
+        self.reward_adapter = getattr(runner, "reward_adapter", None)
+        # A retry by Ray would go on in the used session. The option `retries` starts a new one.
+        self._task = ray.remote(_run_episode).options(**ray_options, max_retries=0)
+
+    async def __call__(self, /, **arguments: Any) -> TaskResult:
+        import ray
+        from ray import exceptions
+
+        if not ray.is_initialized():
+            raise RuntimeError("Call ray.init() before running episodes on Ray")
+        reference = self._task.remote(self.runner, arguments)
+        try:
+            return require_result(await reference, "The runner")
+        except asyncio.CancelledError:
+            ray.cancel(reference)
+            raise
+        except exceptions.RayTaskError:
+            raise
+        except exceptions.RayError as error:
+            raise InfrastructureError(f"Ray lost the task: {error}") from None
+
+
+def _run_episode(runner: AgentRunner, arguments: dict[str, Any]) -> Any:
+    try:
+        return asyncio.run(supervised(call(runner, **arguments), None))
+    except Exception as error:
+        # The errors of API clients cannot be unpickled, so what they mean has to be decided here.
+        if is_infrastructure(error):
+            raise InfrastructureError(repr(error)) from None
+        raise

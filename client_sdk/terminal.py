@@ -1,0 +1,117 @@
+"""Batches and trajectories, for a terminal. What agents and models wrote is only ever shown as text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from client_sdk.batch import Batch
+from client_sdk.episode import Episode
+from client_sdk.plain import printable
+from client_sdk.records import Trajectory, Vocabulary
+
+LISTED_EPISODES = 32
+CONTEXT_TOKENS_AT_EACH_END = 100
+# Two shades, so that one can see where a token ends.
+TRAINED_STYLES = ("black on green", "black on bright_green")
+
+
+class Terminal:
+    """Unless `full`, long lists and long stretches of context are shortened."""
+
+    def __init__(self, *, stderr: bool = False, full: bool = False) -> None:
+        self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self.full = full
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def batch(self, batch: Batch) -> None:
+        """The episodes, the one with the highest advantage in full, and the summary."""
+        self.episodes(batch)
+        self.say()
+        ranks = [(bool(episode.trajectories), episode.advantage or 0.0) for episode in batch.episodes]
+        self.episode(batch, ranks.index(max(ranks)))
+        self.say()
+        self.summary(batch.summary())
+
+    def summary(self, figures: Mapping[str, float]) -> None:
+        for name, text in _summary_lines(figures):
+            self.say(f"{name:<9} {text}")
+
+    def episodes(self, batch: Batch) -> None:
+        headers = ("episode", "sample", "status", "reward", "advantage", "turns", "rows")
+        table = Table(*headers, box=None, pad_edge=False)
+        table.add_column("error" if any(episode.error for episode in batch.episodes) else "")
+        listed = batch.episodes if self.full else batch.episodes[:LISTED_EPISODES]
+        for index, episode in enumerate(listed):
+            table.add_row(str(index), *_cells(episode))
+        self.console.print(table)
+        if rest := len(batch.episodes) - len(listed):
+            self.say(f"... and {rest} more", "dim")
+
+    def episode(self, batch: Batch, index: int) -> None:
+        episode = batch.episodes[index]
+        self.say(
+            f"Episode {index}: sample {episode.sample_index}, {episode.status}, "
+            f"reward {_number(episode.reward_score)}, advantage {_number(episode.advantage, '+')}",
+            "bold",
+        )
+        if episode.error:
+            self.say(episode.error, "red")
+        for row in episode.trajectories:
+            self.trajectory(row, batch.vocabulary)
+
+    def trajectory(self, row: Trajectory, vocabulary: Vocabulary) -> None:
+        """Each line starts with its kind, so the mask shows without colour too, and no text can fake it."""
+        ids, mask = row.prompt_ids + row.response_ids, [0] * len(row.prompt_ids) + row.response_mask
+        self.say(f"{row.kind} row: {row.num_turns} turns, {len(ids)} tokens, {sum(mask)} trained", "bold")
+        for trained, run in groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
+            pieces = [_piece(token, vocabulary) for _, token in run]
+            text = _trained_text(pieces) if trained else self._context_text(pieces)
+            text.rstrip()
+            gutter = Text("trained ┃ ", "bold green") if trained else Text("context │ ", "dim")
+            for line in text.wrap(self.console, max(self.console.width - len(gutter), 10)):
+                self.console.print(Text.assemble(gutter, line), soft_wrap=True)
+
+    def _context_text(self, pieces: Sequence[str]) -> Text:
+        kept = CONTEXT_TOKENS_AT_EACH_END
+        if self.full or len(pieces) <= 3 * kept:
+            return Text("".join(pieces))
+        gap = (f"\n... {len(pieces) - 2 * kept} more tokens ...\n", "dim")
+        return Text.assemble("".join(pieces[:kept]), gap, "".join(pieces[-kept:]))
+
+
+def _trained_text(pieces: Sequence[str]) -> Text:
+    return Text.assemble(*((piece, TRAINED_STYLES[index % 2]) for index, piece in enumerate(pieces)))
+
+
+def _piece(token: int, vocabulary: Vocabulary) -> str:
+    return printable(vocabulary.pieces.get(token, f"<{token}>")).replace("\n", "↵\n")
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return "none" if value is None else f"{value:{sign}.3f}"
+
+
+def _cells(episode: Episode) -> list[str]:
+    turns = {turn.id for row in episode.trajectories for turn in row.turns}
+    error = printable((episode.error or "").partition("\n")[0][:100])
+    figures = [_number(episode.reward_score), _number(episode.advantage, "+"), len(turns)]
+    return [*map(str, [episode.sample_index, episode.status, *figures, len(episode.trajectories)]), error]
+
+
+def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+    def listed(*names: str) -> str:
+        return ", ".join(f"{name.rpartition('/')[2]} {round(figures[name], 3):,}" for name in names)
+
+    yield "Episodes", f"{figures['episodes']:,}: {listed('ok', 'failed', 'timeout', 'scored', 'unfinished')}"
+    if "reward/mean" in figures:
+        yield "Reward", listed("reward/mean", "reward/std", "reward/min", "reward/max")
+        yield "Groups", f"{figures['groups/mixed']:,} of {figures['groups/scored']:,} have mixed rewards"
+    if metrics := [name for name in figures if name.startswith("metrics/")]:
+        yield "Metrics", listed(*metrics)
+    yield "Turns", f"{figures['turns']:,}: {listed('rows', 'forks', 'truncations')}"
+    yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped")

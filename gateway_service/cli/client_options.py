@@ -1,0 +1,87 @@
+"""What the commands that call a gateway share."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise click.BadParameter("it must be a JSON object")
+    return value
+
+
+def client_options(command: F) -> F:
+    options = [
+        click.option(
+            "--gateway",
+            "url",
+            metavar="URL",
+            default="http://127.0.0.1:8000",
+            envvar="GATEWAY_URL",
+            help="The gateway. Also read from GATEWAY_URL.",
+        ),
+        click.option(
+            "--admin-key",
+            envvar="GATEWAY_ADMIN_KEY",
+            help="Better set GATEWAY_ADMIN_KEY: other processes can read a command line.",
+        ),
+        click.option(
+            "--sampling",
+            metavar="JSON",
+            callback=_json_object,
+            help="Such as '{\"max_tokens\": 512}'. Temperature 1, with no top_p or top_k, unless it says so.",
+        ),
+        click.option(
+            "--template-kwargs",
+            metavar="JSON",
+            callback=_json_object,
+            help="For the chat template, such as '{\"enable_thinking\": false}'.",
+        ),
+        click.option("--max-context-tokens", type=click.IntRange(1), help="A limit below the model's own."),
+        click.option(
+            "--history",
+            type=click.Choice(["append", "template"]),
+            default="append",
+            help="Keep every sampled token in context, or show what a fresh render gives.",
+        ),
+        click.option(
+            "--select",
+            type=click.Choice(["main", "used", "all"]),
+            default="used",
+            help="Rows to keep: the main one, with its branches, or with superseded ones too.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def withhold_admin_key() -> None:
+    """From the programs that a Python agent starts by itself. Call it once the options are read."""
+    os.environ.pop("GATEWAY_ADMIN_KEY", None)
+
+
+@contextmanager
+def plain_errors(*kinds: type[Exception]) -> Iterator[None]:
+    """One line in place of a traceback: for the SDK's errors, the file system's, and `kinds`."""
+    from client_sdk import RolloutError
+    from client_sdk.plain import printable
+
+    expected: tuple[type[Exception], ...] = (RolloutError, OSError, *kinds)
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except expected as error:
+        raise click.ClickException(printable(str(error))) from None

@@ -1,0 +1,91 @@
+"""`rollout-gateway run`"""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway_service.cli.client_options import client_options, plain_errors, withhold_admin_key
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command("run", short_help="Run an agent on a file of tasks, and save its trajectories.")
+@click.argument("tasks_file", metavar="TASKS.jsonl", type=FILE)
+@click.argument("agent", nargs=-1, required=True)
+@click.option("-o", "--out", type=FILE, default="trajectories.jsonl", help="Resumed if it exists.")
+@click.option("-n", "--n", type=click.IntRange(1), default=1, help="Episodes a task.")
+@click.option("--concurrency", type=click.IntRange(1), default=16, help="Episodes at once.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="The limit for an episode.")
+@click.option(
+    "--timeout-reward", type=float, help="For an episode that runs out of time. Else it is unscored."
+)
+@click.option("--retries", type=click.IntRange(0), default=0, help="For episodes lost to the infrastructure.")
+@click.option("--prompt-key", default="raw_prompt", help="The key of a command's prompt; '' for no prompt.")
+@click.option("--grader", help="Grades a command's work: another command, in quotes, or MODULE:FUNCTION.")
+@click.option("--reward-adapter", metavar="MODULE:NAME", help="Such as client_sdk:SubgoalFraction.")
+@click.option("--scorer", metavar="MODULE:FUNCTION", help="Has the last word on the reward.")
+@click.option("--mask-unfinished-episode", is_flag=True, help="Zero the mask where `finished` is false.")
+@client_options
+def command(
+    tasks_file: Path,
+    agent: tuple[str, ...],
+    out: Path,
+    n: int,
+    concurrency: int,
+    prompt_key: str,
+    grader: str | None,
+    url: str,
+    admin_key: str | None,
+    **options: Any,
+) -> None:
+    """Run AGENT on each line of TASKS.jsonl, saving episodes as they end.
+
+    \b
+    A task is a JSON object, such as {"raw_prompt": "Fix the bug"}. AGENT is
+      a function:  rollout-gateway run tasks.jsonl -n 8 agent.py:solve
+      a service:   rollout-gateway run tasks.jsonl http://127.0.0.1:9000/solve
+      a command:   rollout-gateway run tasks.jsonl -- python agent.py
+
+    A command gets the prompt on standard input, and its session in the OPENAI_* and ANTHROPIC_* variables.
+    It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
+
+    Run the same line again to go on after an interruption, and to try failed episodes again.
+    """
+    from client_sdk import loading, task_run
+    from client_sdk.control import PATIENCE_SECONDS, Control
+    from client_sdk.options import Plan
+    from client_sdk.rollout import Rollout
+    from client_sdk.tasks import read_tasks
+
+    withhold_admin_key()
+    with plain_errors(ValueError, TypeError):
+        runner = loading.load_runner(agent, grader, prompt_key)
+        tasks = read_tasks(tasks_file, loading.required_keys(runner))
+        options |= {
+            name: loading.load_instance(options[name])
+            for name in ("reward_adapter", "scorer")
+            if options[name]
+        }
+        rollout = Rollout(Control(url, admin_key, PATIENCE_SECONDS), runner, Plan.of(options))
+    with plain_errors():
+        try:
+            asyncio.run(_until_signal(task_run.run_tasks(rollout, tasks, out, n, concurrency)))
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            click.echo(
+                "Interrupted. Finished episodes are saved: run the same line again to go on.", err=True
+            )
+            raise SystemExit(130) from None
+        task_run.report(out)
+
+
+async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under nohup a hang-up is ignored, and must stay so.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await task

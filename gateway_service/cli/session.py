@@ -1,0 +1,59 @@
+"""`rollout-gateway session`"""
+
+import asyncio
+import os
+import shlex
+import time
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import click
+
+from gateway_service.cli.client_options import client_options, plain_errors
+
+
+@click.command(
+    "session",
+    short_help="Record one run of any agent's command.",
+    context_settings={"allow_interspersed_args": False},
+)
+@click.argument("agent", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Where to save the episode.  [default: session-TIME-PID.jsonl]",
+)
+@client_options
+def command(
+    agent: tuple[str, ...], out: Path | None, url: str, admin_key: str | None, **options: Any
+) -> None:
+    """Open a session, run COMMAND with the OPENAI_* and ANTHROPIC_* variables set, and save its trajectories.
+
+    \b
+      rollout-gateway session -- python agent.py
+      rollout-gateway session -o fix.jsonl -- claude --model policy
+
+    The command keeps the terminal, so it may be interactive. Its exit status is passed on.
+    """
+    from client_sdk import GatewayClient, loading, recording
+    from client_sdk.terminal import Terminal
+
+    out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
+    with plain_errors(ValueError):
+        # Found out now, and not after an hour's work.
+        out.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=out.parent).close()
+        batch = asyncio.run(
+            recording.record(GatewayClient(url, admin_key), loading.installed(agent), **options)
+        )
+        (episode,) = batch.episodes
+        terminal = Terminal(stderr=True)
+        if episode.trajectories:
+            batch.save(out)
+            terminal.summary(batch.summary())
+            terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
+        else:
+            terminal.say(f"Nothing was saved. {episode.error}", "red")
+    raise SystemExit(episode.metadata.get("exit_status") or int(episode.status != "ok"))
