@@ -1,0 +1,53 @@
+import asyncio
+import os
+
+import click
+
+from gateway_service.local_engine.process import DEFAULT_MODEL, exit_with_parent
+
+
+@click.command("engine")
+@click.option("--model", default=DEFAULT_MODEL, help="Hub id or folder.")
+@click.option("--host", default="127.0.0.1", help="Address to listen on.")
+@click.option("--port", default=30000, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@click.option("--context-length", type=click.IntRange(16), help="Default: the model's.")
+@click.option("--threads", type=click.IntRange(1, 1024), help="CPU threads. Default: one a core.")
+@click.option("--api-key", envvar="ENGINE_API_KEY", show_envvar=True, help="Guards generation.")
+@click.option(
+    "--admin-api-key",
+    envvar="ENGINE_ADMIN_API_KEY",
+    show_envvar=True,
+    help="Guards pauses and weight updates.",
+)
+@click.option("--child", is_flag=True, hidden=True)
+def command(
+    model: str,
+    host: str,
+    port: int,
+    context_length: int | None,
+    threads: int | None,
+    api_key: str | None,
+    admin_api_key: str | None,
+    child: bool,
+) -> None:
+    """Serve a transformers model behind SGLang's routes."""
+    from gateway_service.serving import listen
+
+    if child:
+        exit_with_parent()
+        api_key = admin_api_key = None
+    listener = listen(host, port)
+    # Threads that spin while they wait crawl as soon as another process wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from gateway_service.local_engine.server import run
+
+    asyncio.run(
+        run(
+            listener,
+            model,
+            context_length=context_length,
+            threads=threads,
+            api_key=api_key,
+            admin_key=admin_api_key,
+        )
+    )

@@ -1,0 +1,171 @@
+"""SGLang's routes over the embedded engine."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from gateway_service.decoding import decode
+from gateway_service.errors import InvalidRequest
+from gateway_service.local_engine import wire
+from gateway_service.local_engine.engine import Engine
+from gateway_service.local_engine.job import Job
+
+T = TypeVar("T")
+Handler = Callable[[Request], Awaitable[Response]]
+
+MAX_BODY_BYTES = 32 * 2**20
+
+
+def create_app(engine: Engine, *, api_key: str | None, admin_key: str | None, local: bool) -> Starlette:
+    """Beyond loopback, the routes that change the engine stay shut unless there is an admin key."""
+    routes = Routes(engine)
+    for_users = {
+        "/generate": routes.generate,
+        "/tokenize": routes.tokenize,
+        "/model_info": routes.info,
+        "/server_info": routes.info,
+        "/v1/models": routes.models,
+        "/v1/loads": routes.loads,
+    }
+    for_admins = {
+        "/pause_generation": routes.pause,
+        "/continue_generation": routes.resume,
+        "/update_weight_version": routes.relabel,
+        "/update_weights_from_disk": routes.load,
+        "/flush_cache": routes.flush,
+    }
+    if not admin_key and not local:
+        for_admins = dict.fromkeys(for_admins, _forbidden)
+    return Starlette(
+        routes=[
+            Route("/health", routes.ready),
+            Route("/ready", routes.ready),
+            *(Route(path, _guarded(to, api_key), methods=["GET", "POST"]) for path, to in for_users.items()),
+            *(
+                Route(path, _guarded(to, admin_key or api_key), methods=["POST"])
+                for path, to in for_admins.items()
+            ),
+        ]
+    )
+
+
+class Routes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+
+    async def generate(self, request: Request) -> Response:
+        job = await self._engine.job(await _read(request, wire.GenerateRequest))
+        if job.request.stream:
+            return StreamingResponse(self._stream(job), media_type="text/event-stream")
+        self._scheduler.submit(job)
+        answer, hang_up = asyncio.create_task(job.events.get()), asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait((answer, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            return _json(answer.result()) if answer.done() else Response(status_code=499)
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+            self._scheduler.cancel(job)
+
+    async def _stream(self, job: Job) -> AsyncIterator[bytes]:
+        self._scheduler.submit(job)
+        try:
+            while True:
+                event = await job.events.get()
+                yield b"data: %b\n\n" % msgspec.json.encode(event)
+                if event["meta_info"]["finish_reason"]:
+                    break
+            yield b"data: [DONE]\n\n"
+        finally:
+            self._scheduler.cancel(job)
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await _read(request, wire.TokenizeRequest)
+        encode = self._engine.tokenizer.encode
+        return _json({"tokens": await asyncio.to_thread(encode, body.prompt, None, body.add_special_tokens)})
+
+    async def ready(self, request: Request) -> Response:
+        return Response(status_code=503 if self._scheduler.paused else 200)
+
+    async def info(self, request: Request) -> Response:
+        engine = self._engine
+        return _json(
+            {
+                "model_path": engine.name,
+                "tokenizer_path": engine.name,
+                "weight_version": self._scheduler.version,
+                "max_req_input_len": engine.longest_prompt,
+                "incremental_streaming_output": True,
+            }
+        )
+
+    async def models(self, request: Request) -> Response:
+        model = {"id": self._engine.name, "object": "model", "max_model_len": self._engine.context_length}
+        return _json({"object": "list", "data": [model]})
+
+    async def loads(self, request: Request) -> Response:
+        running, waiting = len(self._scheduler.running), len(self._scheduler.waiting)
+        return _json({"loads": [{"num_running_reqs": running, "num_waiting_reqs": waiting}]})
+
+    async def pause(self, request: Request) -> Response:
+        body = await _read(request, wire.PauseRequest)
+        await self._scheduler.pause(abort=body.mode == "abort")
+        return _json({"status": "ok"})
+
+    async def resume(self, request: Request) -> Response:
+        self._scheduler.resume()
+        return _json({"status": "ok"})
+
+    async def relabel(self, request: Request) -> Response:
+        body = await _read(request, wire.VersionRequest)
+        await self._scheduler.relabel(body.new_version, abort=body.abort_all_requests)
+        return _json({"success": True, "new_version": body.new_version})
+
+    async def load(self, request: Request) -> Response:
+        body = await _read(request, wire.WeightsRequest)
+        try:
+            await self._scheduler.load(body.model_path, body.weight_version, abort=body.abort_all_requests)
+        except InvalidRequest as error:
+            return _json({"success": False, "message": str(error)}, 400)
+        return _json({"success": True, "message": "The weights are loaded."})
+
+    async def flush(self, request: Request) -> Response:
+        await self._scheduler.flush()
+        return _json({"success": True})
+
+
+def _guarded(handler: Handler, key: str | None) -> Handler:
+    async def guarded(request: Request) -> Response:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if key and not hmac.compare_digest(given, f"Bearer {key}".encode()):
+            return _json({"error": "Unauthorized"}, 401)
+        try:
+            return await handler(request)
+        except InvalidRequest as error:
+            return _json({"error": {"message": str(error)}}, 400)
+
+    return guarded
+
+
+async def _forbidden(request: Request) -> Response:
+    return _json({"error": "Start the engine with --admin-api-key to use this route."}, 403)
+
+
+async def _read(request: Request, shape: type[T]) -> T:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise InvalidRequest(f"The request body is over {MAX_BODY_BYTES} bytes.")
+    return decode(bytes(body) or b"{}", shape)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")

@@ -1,0 +1,52 @@
+"""A model and its tokenizer, and the checks that a request must pass to reach them."""
+
+import asyncio
+
+from gateway_service.errors import InvalidRequest, StartupError
+from gateway_service.local_engine.job import Job
+from gateway_service.local_engine.loading import load_tokenizer
+from gateway_service.local_engine.model import Model
+from gateway_service.local_engine.sampler import Grammars, Sampler
+from gateway_service.local_engine.scheduler import Scheduler
+from gateway_service.local_engine.wire import GenerateRequest
+
+
+class Engine:
+    def __init__(self, name: str, context_length: int | None) -> None:
+        self.name = name
+        self.tokenizer, model = load_tokenizer(name), Model(name)
+        if not (length := context_length or model.context_length):
+            raise StartupError(
+                f"The model {name!r} does not state its context length. Give --context-length."
+            )
+        if length > (model.context_length or length):
+            raise StartupError(f"--context-length is above the {model.context_length} tokens of {name!r}.")
+        self.context_length = length
+        # SGLang's margin, from which the gateway works out the context length.
+        self.longest_prompt = length - 6
+        self.scheduler = Scheduler(model)
+        self._eos_ids = {*model.eos_ids, self.tokenizer.eos_token_id}
+        self._grammars = Grammars(self.tokenizer, model.vocab_size)
+
+    async def job(self, request: GenerateRequest) -> Job:
+        self._check(request)
+        params, matcher = request.sampling_params, None
+        if params.json_schema is not None:
+            matcher = await asyncio.to_thread(self._grammars.matcher, params.json_schema)
+        return Job(request, Sampler(params, matcher), self._eos_ids, self.tokenizer.decode)
+
+    def _check(self, request: GenerateRequest) -> None:
+        params, size = request.sampling_params, len(request.input_ids)
+        if size > self.longest_prompt:
+            raise InvalidRequest(
+                f"Input length ({size} tokens) exceeds the maximum ({self.longest_prompt} tokens)."
+            )
+        if size + params.max_new_tokens > self.context_length:
+            raise InvalidRequest(
+                f"This model's maximum context length is {self.context_length} tokens. "
+                f"You requested a total of {size + params.max_new_tokens} tokens."
+            )
+        vocab_size = self.scheduler.model.vocab_size
+        for name, ids in (("input_ids", request.input_ids), ("logit_bias", params.logit_bias)):
+            if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+                raise InvalidRequest(f"{name} holds an id outside the vocabulary of {vocab_size} tokens.")

@@ -1,0 +1,111 @@
+"""One forward pass for many sequences: their new tokens lie end to end, and only attention parts them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from gateway_service.errors import StartupError
+from gateway_service.local_engine.cache import Memory
+from gateway_service.local_engine.loading import load_model
+
+ATTENTION = "rollout_gateway_packed"
+
+
+class Segment(NamedTuple):
+    memory: Memory
+    ids: list[int]
+    wanted: int
+    """How many of the last positions need logits."""
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        self._network = load_model(name)
+        config = self._network.config.get_text_config()
+        self.vocab_size: int = self._network.get_input_embeddings().num_embeddings
+        self.context_length: int | None = getattr(config, "max_position_embeddings", None)
+        ends = (getattr(config, "eos_token_id", None), self._network.generation_config.eos_token_id)
+        self.eos_ids = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if kinds - {"full_attention", "sliding_attention"} or not self._switch_attention():
+            raise StartupError(
+                f"The embedded engine cannot run the layers of {name!r}. Use SGLang, with --engine."
+            )
+
+    @torch.inference_mode()
+    def forward(self, segments: Sequence[Segment]) -> Sequence[torch.Tensor]:
+        """Adds each segment to its memory, and gives its wanted logits."""
+        ids: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for segment in segments:
+            ids += segment.ids
+            positions += range(len(segment.memory.ids), len(segment.memory.ids) + len(segment.ids))
+            wanted += range(len(ids) - segment.wanted, len(ids))
+        device = self._network.device
+        output = self._network(
+            input_ids=torch.tensor([ids], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=device),
+            use_cache=False,
+            segments=segments,
+        )
+        for segment in segments:
+            segment.memory.ids += segment.ids
+        logits: Sequence[torch.Tensor] = output.logits[0].cpu().split([part.wanted for part in segments])
+        return logits
+
+    @torch.inference_mode()
+    def _switch_attention(self) -> bool:
+        """Whether the model gives the same logits with our attention, in two steps, as with its own."""
+        ids, memory = [1, 2, 3, 4, 5], Memory()
+        expected = self._network(torch.tensor([ids], device=self._network.device)).logits[0, -1].cpu()
+        AttentionInterface.register(ATTENTION, _attend)
+        try:
+            self._network.set_attn_implementation(ATTENTION)
+            self.forward([Segment(memory, ids[:-1], 0)])
+            _, logits = self.forward([Segment(Memory(), [6, 7], 1), Segment(memory, ids[-1:], 1)])
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return False
+        return torch.allclose(logits[0].log_softmax(-1), expected.log_softmax(-1), atol=1e-3)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    segments: Sequence[Segment],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if options.get("softcap") or options.get("s_aux") is not None:
+        raise NotImplementedError("attention with a soft cap or with sinks")
+    lengths = [len(segment.ids) for segment in segments]
+    parts = zip(segments, query.split(lengths, 2), torch.stack((key, value)).split(lengths, 3), strict=True)
+    outputs = [
+        _attend_one(queries, segment.memory.extend(module.layer_idx, new), scaling, sliding_window)
+        for segment, queries, new in parts
+    ]
+    return torch.cat(outputs, 2).transpose(1, 2), None
+
+
+def _attend_one(
+    query: torch.Tensor, past: torch.Tensor, scale: float | None, window: int | None
+) -> torch.Tensor:
+    new, total = query.shape[2], past.shape[3]
+    if new == 1:
+        keys, values = past[:, :, :, -window:] if window else past
+        # Heads that share keys go in as positions of one head, so that the keys are read once.
+        grouped = query.reshape(1, keys.shape[1], -1, keys.shape[3])
+        return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(query.shape)
+    mask = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
+    if window:
+        mask = mask.triu(total - new - window + 1)
+    return scaled_dot_product_attention(query, past[0], past[1], mask, scale=scale, enable_gqa=True)
