@@ -1,0 +1,71 @@
+"""What the trainers' hooks share."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack, cast
+
+import msgspec
+
+from client_sdk.client import GatewayClient
+from client_sdk.options import EpisodeOptions, Plan
+from client_sdk.runners.base import Runners, require_runners
+
+# Pinned on each session, so that an agent's own settings cannot reshape the distribution either.
+NEUTRAL = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
+
+
+class HookOptions:
+    """A hook's episode options, checked when it is made, and joined with the trainer's on each call."""
+
+    def __init__(self, runner: Runners, options: EpisodeOptions) -> None:
+        require_runners(runner)
+        Plan.of(options)
+        if options.get("session_id") is not None:
+            raise TypeError("session_id names one session, and a hook opens many.")
+        self.options = options
+        self.sampling: dict[str, Any] = msgspec.to_builtins(options.get("sampling") or {}, enc_hook=dict)
+        if taken := self.sampling.keys() & {"temperature", *NEUTRAL}:
+            raise ValueError(f"The hook takes {min(taken)} from the trainer. Set it there, not in sampling.")
+
+    def joined(self, sampling: Mapping[str, Any], **defaults: Any) -> EpisodeOptions:
+        """`sampling` and `defaults` come from the trainer's settings. The hook's own options win."""
+        given = {name: value for name, value in sampling.items() if value is not None}
+        return cast(EpisodeOptions, {**defaults, **self.options, "sampling": NEUTRAL | given | self.sampling})
+
+
+def require_plain_sampling(settings: Mapping[str, Any]) -> None:
+    for name, neutral in NEUTRAL.items():
+        value = settings.get(name)
+        if value not in (None, neutral) and (name, value) != ("top_k", 0):
+            raise ValueError(
+                f"The trainer samples with {name}={value}, but scores tokens as if they came from "
+                f"the whole distribution. Set it to {neutral:g} for training."
+            )
+
+
+class AsyncHook:
+    """The base of hooks that run in the trainer's event loop, against workers that the trainer started."""
+
+    def __init__(self, gateway: GatewayClient, runner: Runners, **options: Unpack[EpisodeOptions]) -> None:
+        if not isinstance(gateway, GatewayClient):
+            raise TypeError(f"The first argument must be a GatewayClient, not {gateway!r:.80}")
+        self._gateway = gateway
+        self._runner = runner
+        self._options = HookOptions(runner, options)
+        self._engines: set[str] = set()
+        self._registering = asyncio.Lock()
+
+    async def _use_engines(self, addresses: Iterable[str]) -> None:
+        """Adds the trainer's workers to the gateway, and removes those that it has taken back."""
+        urls = {f"http://{address}" for address in addresses}
+        async with self._registering:
+            await asyncio.gather(*map(self._gateway.add_engine, urls - self._engines))
+            await asyncio.gather(*map(self._gateway.remove_engine, self._engines - urls))
+            self._engines = urls

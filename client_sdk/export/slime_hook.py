@@ -1,0 +1,143 @@
+"""Plugs a runner into slime or miles: a generate function, reward post-processing and a group filter."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import copy
+from statistics import stdev
+from typing import Any
+
+from client_sdk.episode import Episode
+from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_plain_sampling
+from client_sdk.export.rows import Limits, entries_of, exact_mean
+from client_sdk.export.slime import METADATA_KEY, sample_fields
+from client_sdk.plain import printable
+
+__all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards"]
+
+POLL_SECONDS = 0.25
+SCALED_ESTIMATORS = ("grpo", "gspo", "cispo")
+CENTERED_ESTIMATORS = (*SCALED_ESTIMATORS, "reinforce_plus_plus_baseline")
+REFUSED_FLAGS = {
+    "apply_chat_template": "the agent needs the plain prompt, and the gateway applies the template",
+    "group_rm": "it would replace the episodes' rewards",
+    "reward_key": "an episode's reward is a number",
+    "use_rollout_routing_replay": "rows do not hold the routed experts",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class _Generate(AsyncHook):
+    async def _generate(
+        self, args: Any, state: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool
+    ) -> Any:
+        if not evaluation:
+            _check(args, sampling_params)
+        await self._use_engines([f"{args.sglang_router_ip}:{args.sglang_router_port}"])
+        task = asyncio.create_task(self._episode(args, sample, sampling_params))
+        try:
+            # With enough groups, the trainer aborts its workers and waits. The gateway would resume.
+            while not task.done() and not state.aborted:
+                await asyncio.wait([task], timeout=POLL_SECONDS)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        episode = _cancelled() if task.cancelled() else task.result()
+        # Evaluation averages over samples, and the buffer of partial rollouts takes no lists.
+        main_only = evaluation or args.partial_rollout
+        (entry,) = entries_of([episode], Limits(), main_only=main_only)
+        samples = [_filled(sample, sample_fields(entry, row)) for row in entry.rows]
+        return samples[0] if main_only else samples
+
+    async def _episode(self, args: Any, sample: Any, sampling_params: Mapping[str, Any]) -> Episode:
+        sampling = {name: sampling_params.get(name) for name in ("temperature", "stop", *NEUTRAL)}
+        sampling["max_tokens"] = sampling_params.get("max_new_tokens")
+        sampling["seed"] = sampling_params.get("sampling_seed")
+        metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
+        fields = {"raw_prompt": sample.prompt, "ground_truth": sample.label, "extra_info": metadata}
+        episode = await self._gateway.run_episode(
+            fields | {"data_source": metadata.get("data_source")},
+            self._runner,
+            sample_index=sample.index if sample.group_index is None else sample.group_index,
+            repeat_index=0 if sample.group_index is None else sample.index % args.n_samples_per_prompt,
+            **self._options.joined(sampling, max_context_tokens=args.rollout_max_context_len),
+        )
+        if episode.status == "failed":
+            logger.warning(
+                "The episode of sample %s failed. %s", sample.index, printable(episode.error or "")
+            )
+        return episode
+
+
+class SlimeGenerate(_Generate):
+    """Name an instance in slime's `--custom-generate-function-path`."""
+
+    async def __call__(
+        self, args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool = False
+    ) -> Any:
+        from slime.rollout.sglang_rollout import GenerateState
+
+        return await self._generate(args, GenerateState(args), sample, sampling_params, evaluation)
+
+
+class MilesGenerate(_Generate):
+    """Name an instance in miles' `--custom-generate-function-path`."""
+
+    async def __call__(self, input: Any) -> Any:
+        from miles.rollout.base_types import GenerateFnOutput
+
+        call = (input.args, input.state, input.sample, input.sampling_params, input.evaluation)
+        return GenerateFnOutput(samples=await self._generate(*call))
+
+
+def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
+    """Raw rewards and advantages. An episode counts once in its group, and an unscored one not at all."""
+    groups: dict[int, dict[int, float]] = defaultdict(dict)
+    for sample in filter(_is_scored, samples):
+        groups[sample.group_index][sample.index] = sample.reward
+    means = {group: exact_mean(list(rewards.values())) for group, rewards in groups.items()}
+    raw = [sample.reward if _is_scored(sample) else means.get(sample.group_index, 0.0) for sample in samples]
+    if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
+        return raw, raw
+    scaled = args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization
+    scales = {key: stdev(found.values()) + 1e-6 for key, found in groups.items() if scaled and len(found) > 1}
+    return raw, [
+        (reward - means.get(sample.group_index, 0.0)) / scales.get(sample.group_index, 1.0)
+        for sample, reward in zip(samples, raw, strict=True)
+    ]
+
+
+def keep_group(args: Any, group: list[Any], **_: Any) -> bool:
+    """The filter of dynamic sampling: keeps a group whose scored episodes differ in reward."""
+    samples = [episode[-1] if isinstance(episode, list) else episode for episode in group]
+    return len({sample.reward for sample in samples if _is_scored(sample)}) > 1
+
+
+def _is_scored(sample: Any) -> bool:
+    return bool(sample.status.value != "aborted")
+
+
+def _check(args: Any, sampling_params: Mapping[str, Any]) -> None:
+    require_plain_sampling(sampling_params)
+    for name, reason in REFUSED_FLAGS.items():
+        if getattr(args, name, None):
+            raise ValueError(f"Leave out --{name.replace('_', '-')}: {reason}.")
+    if not args.custom_reward_post_process_path:
+        raise ValueError(
+            f"Add --custom-reward-post-process-path {__name__}.post_process_rewards. Without it, a failed "
+            "episode counts in its group's baseline, and slime takes one baseline for the whole batch."
+        )
+
+
+def _cancelled() -> Episode:
+    error = "The trainer had enough groups, and aborted the rollout."
+    return Episode(group_id="", sample_index=0, repeat_index=0, status="failed", error=error)
+
+
+def _filled(sample: Any, fields: dict[str, Any]) -> Any:
+    filled = copy(sample)
+    vars(filled).update(fields, rollout_id=sample.index, status=type(sample).Status(fields["status"]))
+    filled.metadata = (sample.metadata or {}) | fields["metadata"]
+    return filled

@@ -1,0 +1,142 @@
+"""Plugs a runner into TRL's `GRPOTrainer`. This module needs TRL's environment."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+from accelerate.utils import gather_object, is_peft_model  # type: ignore[import-untyped]
+from transformers import TrainerCallback
+
+from client_sdk.batch import Batch
+from client_sdk.blocking import SyncGatewayClient
+from client_sdk.client import DEFAULT_CONCURRENCY
+from client_sdk.errors import BatchFailed, RolloutError
+from client_sdk.export.hooks import HookOptions, require_plain_sampling
+from client_sdk.export.trl import to_trl
+from client_sdk.export.weights import engine_urls, push_weights
+from client_sdk.options import EpisodeOptions
+from client_sdk.runners.base import Runners, Sample
+
+__all__ = ["TrlRollout", "WeightSync", "episode_reward"]
+
+
+class TrlRollout:
+    """A `rollout_func`. TRL gives it no column but the prompt, so `to_sample` makes the runner's sample.
+
+    `check_weights` refuses rows from any weights but the current step's, as `WeightSync` labels them.
+    """
+
+    def __init__(
+        self,
+        gateway: SyncGatewayClient,
+        runner: Runners,
+        *,
+        to_sample: Callable[[Any], Sample] = lambda prompt: {"raw_prompt": prompt},
+        concurrency: int = DEFAULT_CONCURRENCY,
+        check_weights: bool = True,
+        **options: Unpack[EpisodeOptions],
+    ) -> None:
+        if not isinstance(gateway, SyncGatewayClient):
+            raise TypeError(f"The first argument must be a SyncGatewayClient, not {gateway!r:.80}")
+        self._gateway = gateway
+        self._runner = runner
+        self._to_sample = to_sample
+        self._concurrency = concurrency
+        self._check_weights = check_weights
+        self._options = HookOptions(runner, options)
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        config = trainer.args
+        require_plain_sampling(vars(config))
+        options = self._options.joined(
+            {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs
+        )
+        # The prompts come already repeated `num_generations` times, so each gets one episode.
+        batch = self._run([self._to_sample(prompt) for prompt in prompts], options)
+        if self._check_weights and trainer.state.global_step > 0:
+            _require_version(batch, str(trainer.state.global_step))
+        return to_trl(batch)
+
+    def _run(self, samples: list[Sample], options: EpisodeOptions) -> Batch:
+        """A process may hold only a few episodes of the batch, so it has failed only if all have."""
+        try:
+            batch = self._gateway.run_batch(samples, self._runner, concurrency=self._concurrency, **options)
+        except BatchFailed as failure:
+            if all(gather_object([True])) or failure.batch is None:
+                raise
+            return failure.batch
+        gather_object([False])
+        return batch
+
+
+def episode_reward(
+    *,
+    episode_reward: list[float | None],
+    episode_metrics: list[dict[str, float]],
+    left_out_tokens: list[int],
+    log_metric: Callable[[str, float], None],
+    **_: Any,
+) -> list[float | None]:
+    """The reward function that hands TRL each episode's reward, and logs its metrics."""
+    for reward, metrics, left_out in zip(episode_reward, episode_metrics, left_out_tokens, strict=True):
+        log_metric("episodes/unscored", float(reward is None))
+        log_metric("episodes/left_out_tokens", left_out)
+        for name, value in metrics.items():
+            log_metric(f"episodes/metrics/{name}", value)
+    return episode_reward
+
+
+class WeightSync(TrainerCallback):
+    """Gives the SGLang workers the trainer's weights when training begins, and after each step.
+
+    The workers must see `folder` (default: `weights` in the trainer's `output_dir`) at the same path.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        engines: str | Sequence[str],
+        *,
+        admin_key: str | None = None,
+        folder: str | PathLike[str] | None = None,
+    ) -> None:
+        if is_peft_model(trainer.model):
+            raise ValueError("WeightSync pushes whole models, and a PEFT model saves only its adapter.")
+        self._trainer = trainer
+        self._engines = engine_urls(engines)
+        self._admin_key = admin_key
+        self._folder = Path(folder or Path(trainer.args.output_dir, "weights"))
+        self._loaded: Path | None = None
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        # The trainer may have resumed from a checkpoint, or the workers may have served another run.
+        self._push()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._push()
+
+    def _push(self) -> None:
+        trainer = self._trainer
+        version = str(trainer.state.global_step)
+        # A new folder each time, since a worker may still have the last one's files mapped.
+        folder = self._folder / f"step-{version}"
+        # Without the flag, `push_to_hub=True` would upload every step.
+        trainer.save_model(str(folder), _internal_call=True)
+        if trainer.accelerator.is_main_process:
+            push_weights(self._engines, folder, version, admin_key=self._admin_key)
+            if self._loaded and self._loaded != folder:
+                shutil.rmtree(self._loaded)
+            self._loaded = folder
+        trainer.accelerator.wait_for_everyone()
+
+
+def _require_version(batch: Batch, expected: str) -> None:
+    versions = {version for episode in batch.episodes for version in episode.weight_versions}
+    if stale := versions - {expected}:
+        raise RolloutError(
+            f"The trainer is at step {expected}, but the engine sampled from the weights {min(stale)!r}. "
+            "Call trainer.add_callback(WeightSync(trainer, urls)) with every worker's URL, or pass "
+            "check_weights=False if you update them in another way."
+        )

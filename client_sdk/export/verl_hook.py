@@ -1,0 +1,123 @@
+"""Plugs a runner into verl, as an agent loop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, Unpack
+
+from msgspec import Struct
+
+from client_sdk.batch import Batch
+from client_sdk.client import GatewayClient
+from client_sdk.episode import Episode
+from client_sdk.errors import BatchFailed
+from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_plain_sampling
+from client_sdk.export.rows import Entry, Limits, entries_of
+from client_sdk.export.verl import extra_fields, num_turns, trainable
+from client_sdk.grouping import report_failures
+from client_sdk.options import EpisodeOptions
+from client_sdk.runners.base import Runners
+
+__all__ = ["VerlLoop"]
+
+
+class AgentLoop(Struct):
+    """All that verl uses of an agent loop."""
+
+    run: Callable[..., Awaitable[list[Any]]]
+
+
+class _Group(Struct):
+    episodes: list[asyncio.Task[Episode]]
+    entries: asyncio.Task[list[Entry]]
+
+
+class VerlLoop(AsyncHook):
+    """Name an instance as `_target_` in verl's agent loop file. verl calls it for each episode's loop."""
+
+    def __init__(self, gateway: GatewayClient, runner: Runners, **options: Unpack[EpisodeOptions]) -> None:
+        super().__init__(gateway, runner, **options)
+        self._groups: dict[str, _Group] = {}
+
+    def __call__(self, *, trainer_config: Any, server_manager: Any, **_: Any) -> AgentLoop:
+        config = trainer_config.config
+        rollout = config.actor_rollout_ref.rollout
+        if not config.trainer.get("use_v1"):
+            raise ValueError("VerlLoop needs trainer.use_v1=True. For the older trainer, use to_verl.")
+        if rollout.name != "sglang":
+            raise ValueError(f"VerlLoop needs actor_rollout_ref.rollout.name=sglang, not {rollout.name}.")
+        require_plain_sampling(rollout)
+        return AgentLoop(partial(self._run, config, server_manager))
+
+    async def _run(
+        self, config: Any, servers: Any, sampling_params: Mapping[str, Any], /, **fields: Any
+    ) -> list[Any]:
+        """Waits for the whole group, since what an episode gives depends on how the others ended."""
+        uid = fields["uid"]
+        if uid not in self._groups:
+            self._groups[uid] = _Group([], asyncio.create_task(self._settle(uid)))
+        group = self._groups[uid]
+        position = len(group.episodes)
+        group.episodes.append(asyncio.create_task(self._episode(config, servers, sampling_params, fields)))
+        return _outputs((await group.entries)[position], fields["global_steps"])
+
+    async def _settle(self, uid: str) -> list[Entry]:
+        # verl starts a group's episodes together in one worker, so all have joined before the first ends.
+        tasks = self._groups[uid].episodes
+        try:
+            await tasks[0]
+            batch = Batch([await task for task in tasks])
+        finally:
+            del self._groups[uid]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        # Raising makes verl tag the group `failure`. A `finished` group with no rows would break its filter.
+        report_failures(batch)
+        if not any(episode.scored for episode in batch.episodes):
+            raise BatchFailed(
+                f"No episode of the group has a reward. The first: {batch.episodes[0]!r}", batch
+            )
+        return trainable(entries_of(batch, Limits(), main_only=False))
+
+    async def _episode(
+        self, config: Any, servers: Any, sampling_params: Mapping[str, Any], fields: dict[str, Any]
+    ) -> Episode:
+        # An agent loop has no public way to learn the workers' addresses.
+        await self._use_engines(await servers._load_balancer.get_all_servers.remote())
+        rollout = config.actor_rollout_ref.rollout
+        options = self._options.joined(
+            {name: sampling_params.get(name) for name in ("temperature", *NEUTRAL)},
+            max_context_tokens=rollout.prompt_length + rollout.response_length,
+            template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
+        )
+        sample = dict(fields)
+        repeat_index = sample.pop("session_id")
+        sample.setdefault("ground_truth", (sample.get("reward_model") or {}).get("ground_truth"))
+        index = str(sample.get("index"))
+        return await self._gateway.run_episode(
+            sample,
+            self._runner,
+            group_id=sample["uid"],
+            sample_index=int(index) if index.isdecimal() else 0,
+            repeat_index=repeat_index,
+            **options,
+        )
+
+
+def _outputs(entry: Entry, global_steps: int) -> list[Any]:
+    from verl.experimental.agent_loop import AgentLoopOutput
+
+    return [
+        AgentLoopOutput(
+            prompt_ids=row.prompt_ids,
+            response_ids=row.response_ids,
+            response_mask=row.response_mask,
+            response_logprobs=row.response_logprobs,
+            reward_score=entry.reward,
+            num_turns=num_turns(row),
+            metrics={"generate_sequences": entry.episode.seconds},
+            extra_fields=extra_fields(entry, global_steps),
+        )
+        for row in entry.rows
+    ]
