@@ -1,0 +1,110 @@
+"""Messages rewritten so that a template shows all of them. Each change to what was sent leaves a note."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway_service.codec.dialect import Dialect
+from gateway_service.conversation import Message, ToolCall, Tools
+from gateway_service.decoding import MAX_DEPTH, limit_depth
+from gateway_service.errors import InvalidRequest
+
+TOOL_PROMPT = """# Tools
+
+You can call these tools:
+<tools>
+{schemas}
+</tools>
+
+To call one, write its name and arguments in this form:
+{example}"""
+
+
+def hermes_call(name: str, arguments: str) -> str:
+    quoted = json.dumps(name, ensure_ascii=False)
+    return f'<tool_call>\n{{"name": {quoted}, "arguments": {arguments}}}\n</tool_call>'
+
+
+def tool_prompt(dialect: Dialect, tools: Tools, escape: Callable[[str], str]) -> str:
+    schemas = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in tools.schemas)
+    example = dialect.call_example or hermes_call("tool_name", '{"argument_name": "value"}')
+    return TOOL_PROMPT.format(schemas=escape(schemas), example=example)
+
+
+class Adapter:
+    """Takes a conversation's messages in order."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.messages: list[Message] = []
+        self.notes: set[str] = set()
+        self._dialect = dialect
+        self._begun = False
+        self._previous_role = ""
+
+    def add(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            adapted = self._adapt(message)
+            if self.messages and self._joins(self.messages[-1], adapted, message.role):
+                last = self.messages[-1]
+                content = f"{last.content}\n\n{adapted.content}"
+                self.messages[-1] = replace(last, content=content, tool_calls=adapted.tool_calls)
+                self.notes.add("messages_merged")
+            else:
+                self.messages.append(adapted)
+            self._begun = self._begun or message.role != "system"
+            self._previous_role = message.role
+
+    def _adapt(self, message: Message) -> Message:
+        dialect = self._dialect
+        if message.tool_calls:
+            return self._adapt_calls(message)
+        if message.role == "system" and not (dialect.late_system if self._begun else dialect.system):
+            self.notes.add("system_as_user")
+            return Message("user", message.content)
+        if message.role == "tool" and not dialect.bare_results and not self._follows_call():
+            self.notes.add("tool_result_as_user")
+            return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        return message
+
+    def _follows_call(self) -> bool:
+        return any(last.role == "tool" or last.tool_calls for last in self.messages[-1:])
+
+    def _joins(self, last: Message, message: Message, sent_role: str) -> bool:
+        dialect = self._dialect
+        if last.role == "tool":
+            return message.role == "user" and not dialect.user_after_result
+        if last.role != message.role or last.tool_calls:
+            return False
+        if message.role == "system":
+            return not dialect.late_system
+        return not dialect.repeated_roles or sent_role == self._previous_role == "tool"
+
+    def _adapt_calls(self, message: Message) -> Message:
+        dialect = self._dialect
+        calls = tuple(map(self._with_object, message.tool_calls))
+        if not dialect.calls:
+            parts = [message.content, *(hermes_call(call.name, call.arguments) for call in calls)]
+            return replace(message, content="\n".join(filter(None, parts)), tool_calls=())
+        if len(calls) > 1 and not dialect.parallel_calls:
+            raise InvalidRequest("The model's chat template takes one tool call in a message.", "messages")
+        if message.content and message.reasoning and not dialect.reasoning_beside_text:
+            self.notes.add("text_as_reasoning")
+            message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
+        return replace(message, tool_calls=calls)
+
+    def _with_object(self, call: ToolCall) -> ToolCall:
+        try:
+            arguments = msgspec.json.decode(call.arguments)
+        except msgspec.DecodeError:
+            arguments = None
+        except RecursionError:
+            problem = f"A tool call's arguments are nested more than {MAX_DEPTH} levels deep."
+            raise InvalidRequest(problem, "messages") from None
+        if isinstance(arguments, dict):
+            limit_depth(arguments, "messages")
+            return call
+        self.notes.add("arguments_wrapped")
+        wrapped = {"input": call.arguments} if call.arguments.strip() else {}
+        return replace(call, arguments=json.dumps(wrapped, ensure_ascii=False))

@@ -1,0 +1,231 @@
+"""One model's way from a conversation to token ids, and from sampled ids to a reply."""
+
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from client_sdk.records import Vocabulary
+from gateway_service.codec import samples
+from gateway_service.codec.cache import Cache
+from gateway_service.codec.dialect import probe_dialect
+from gateway_service.codec.endings import Endings, stub
+from gateway_service.codec.files import ModelFiles, read_model
+from gateway_service.codec.following import follow
+from gateway_service.codec.joints import Joints
+from gateway_service.codec.openings import Opening, dictated
+from gateway_service.codec.rendering import Renderer
+from gateway_service.codec.replies.choice import choose_style
+from gateway_service.codec.replies.parser import Parser
+from gateway_service.codec.replies.symbols import Symbols
+from gateway_service.codec.template import Template
+from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.windows import Reach, Windows
+from gateway_service.conversation import Conversation, Message, ToolCall, digest
+from gateway_service.decoding import limit_depth
+from gateway_service.errors import InvalidRequest, StartupError
+
+CACHE_BYTES = 32 * 2**20
+
+
+class Context(Struct, frozen=True):
+    ids: list[int]
+    """The ids to append. Sampling starts after them."""
+    opening: str = ""
+    """The part of the reply that is in the prompt: reasoning opened, a prefill, a forced call's start."""
+    drops_last_id: bool = False
+    """The parent's last sampled id is left out, because it opens another role's message than came."""
+    json_schema: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+    """Each way in which the model sees something other than what the agent sent."""
+
+
+class Codec:
+    """Every method may be called from any thread."""
+
+    @classmethod
+    def load(
+        cls,
+        model: str,
+        *,
+        chat_template: Path | None = None,
+        reply_format: str | None = None,
+        escape_special_tokens: bool = True,
+    ) -> "Codec":
+        files = read_model(model, chat_template)
+        return cls(files, reply_format=reply_format, escape_special_tokens=escape_special_tokens)
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        tokenizer: Tokenizer | None = None,
+        *,
+        reply_format: str | None = None,
+        escape_special_tokens: bool = True,
+    ) -> None:
+        template = Template(files)
+        dialect = probe_dialect(template)
+        tokenizer = tokenizer or Tokenizer(
+            files.tokenizer, frame=dialect.between_turns, vocab_size=files.vocab_size
+        )
+        eos_ids = [*files.eos_ids, tokenizer.token_id(files.named_tokens.get("eos_token", ""))]
+        self.tokenizer = tokenizer
+        self.renderer = Renderer(template, dialect, tokenizer.escape if escape_special_tokens else str)
+        self.endings = Endings(self.renderer, tokenizer, {token for token in eos_ids if token is not None})
+        self.stop_ids = self.endings.stop_ids
+        if not self.stop_ids:
+            raise StartupError(
+                "No token ends a reply. Set `eos_token_id` in the model's generation_config.json."
+            )
+        symbols = Symbols(tokenizer, self.stop_ids)
+        self.style, self._reads_calls = choose_style(self.renderer, symbols, self.endings, reply_format)
+        self._windows = Windows(self.renderer)
+        self._joints = Joints(tokenizer, self.endings, self.style)
+        self._roots = Cache(CACHE_BYTES)
+        self._is_dated = "strftime_now" in template.source
+        self.vocab_size = tokenizer.vocab_size
+        self.context_length = files.context_length
+        self.reply_format = self.style.format.name
+        self.fingerprint = digest(
+            (
+                files.tokenizer,
+                template.source,
+                files.named_tokens,
+                self.stop_ids,
+                self.reply_format,
+                escape_special_tokens,
+            )
+        ).hex()
+        self.remarks = self._remarks()
+
+    def start(self, conversation: Conversation) -> Context:
+        """The context of a new root. The episodes of a group share theirs, so it is kept."""
+        key = self._key(conversation)
+        if kept := self._roots.get(key):
+            return msgspec.msgpack.decode(kept, type=Context)
+        render = self.renderer.render(conversation)
+        text, opening = self._open(conversation, render.text)
+        context = self._context(self._encode_root(conversation, text), opening, render.notes)
+        if context.json_schema is None:
+            self._roots.put(key, msgspec.msgpack.encode(context))
+        return context
+
+    def extend(
+        self,
+        conversation: Conversation,
+        first_new: int,
+        *,
+        opening: str,
+        sampled: Sequence[int],
+        reply: Message,
+    ) -> Context | None:
+        """What follows a recorded reply, of which the message before `first_new` is the agent's echo.
+
+        None where the template cannot go on from the sampled ids.
+        """
+        calls = _as_echoed(reply.tool_calls, conversation.messages[first_new - 1].tool_calls)
+        render = self._windows.after(conversation, first_new, stub(calls))
+        joint = render and self._joints.join(render.text, opening, sampled, called=bool(calls))
+        if render is None or joint is None:
+            return None
+        text, next_opening = self._open(conversation, joint.text)
+        ids = self.tokenizer.encode(text, inside=True)
+        if joint.has_first_id:
+            del ids[0]
+        return self._context(ids, next_opening, render.notes, drops_last_id=joint.drops_last_id)
+
+    def follow(self, conversation: Conversation, turns: Sequence[Sequence[int]]) -> tuple[int, Context]:
+        """How many of the leading turns (each its context, then its sampled ids) a fresh render extends.
+
+        With that comes the rest of the render.
+        """
+        fresh = self.start(conversation)
+        count, rest = follow(self.tokenizer, fresh.ids, turns)
+        return count, replace(fresh, ids=rest)
+
+    def parser(self, conversation: Conversation, context: Context, stop: Sequence[str] = ()) -> Parser:
+        return self.style.parser(conversation, context.opening, stop)
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens in the text become their ids, and none is added."""
+        return self.tokenizer.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.pieces.join(ids).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self.tokenizer.pieces[token_id]
+
+    def vocabulary(self) -> Vocabulary:
+        pieces = {token_id: self.decode([token_id]) for token_id in range(self.tokenizer.pieces.size)}
+        return Vocabulary(pieces, sorted(self.tokenizer.control_ids.values()))
+
+    def _key(self, conversation: Conversation) -> bytes:
+        limit_depth(conversation.tools.schemas, "tools")
+        self.renderer.checked_kwargs(conversation)
+        return msgspec.json.encode(
+            replace(conversation, date=conversation.date // 1 if self._is_dated else 0.0)
+        )
+
+    def _encode_root(self, conversation: Conversation, text: str) -> list[int]:
+        """The system prompt and tools are shared even where tasks differ."""
+        task = next((message.content for message in conversation.messages if message.role == "user"), "")
+        cut = self.tokenizer.last_break(text, text.rfind(task.strip()[:200]))
+        key = b"head:" + text[:cut].encode()
+        if (kept := self._roots.get(key)) is None:
+            kept = array("I", self.tokenizer.encode(text[:cut])).tobytes()
+            self._roots.put(key, kept)
+        return array("I", kept).tolist() + self.tokenizer.encode(text[cut:])
+
+    def _open(self, conversation: Conversation, prompt: str) -> tuple[str, Opening]:
+        if conversation.tools.schemas and not self._reads_calls:
+            problem = "The gateway cannot read this model's tool calls. Start it with --reply-format."
+            raise InvalidRequest(problem, "tools")
+        own = self.style.opening(prompt)
+        opening = dictated(conversation, self.style, self.endings, self.renderer.escape)
+        return (
+            (prompt, Opening(own)) if opening is None else (prompt.removesuffix(own) + opening.text, opening)
+        )
+
+    def _context(
+        self, ids: list[int], opening: Opening, notes: tuple[str, ...], *, drops_last_id: bool = False
+    ) -> Context:
+        if self.tokenizer.pieces.size > self.vocab_size and max(ids, default=0) >= self.vocab_size:
+            raise InvalidRequest(
+                f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
+            )
+        return Context(ids, self.tokenizer.unescape(opening.text), drops_last_id, opening.json_schema, notes)
+
+    def _remarks(self) -> list[str]:
+        dialect = self.renderer.dialect
+        style = "tools" if dialect.calls else "Hermes-style tools"
+        remarks = {
+            f"the template shows no tools, so {style} go into the system prompt": not dialect.tools,
+            "no reply format reads the template's tool calls, so tools are refused": not self._reads_calls,
+            "the template needs the whole history rendered each turn": self._windows.reach(b"{}", False)
+            is Reach.HISTORY,
+            "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
+        }
+        if forks := [name for name, messages in samples.CONTINUATIONS.items() if self._forks(messages)]:
+            remarks[f"the template cannot be extended, so a session forks at: {'; '.join(forks)}"] = True
+        return [remark for remark, holds in remarks.items() if holds]
+
+    def _forks(self, continuation: list[Message]) -> bool:
+        conversation = Conversation(messages=[*samples.HISTORY, *continuation])
+        try:
+            return not self.extend(
+                conversation, len(samples.HISTORY) + 1, opening="", sampled=[], reply=continuation[0]
+            )
+        except InvalidRequest:
+            return False
+
+
+def _as_echoed(calls: Sequence[ToolCall], echoed: Sequence[ToolCall]) -> Sequence[ToolCall]:
+    """The sampled calls under the ids that the agent's tool results use."""
+    if len(calls) != len(echoed) or {call.id for call in calls} == {call.id for call in echoed}:
+        return calls
+    return [replace(call, id=echo.id) for call, echo in zip(calls, echoed, strict=True)]

@@ -1,0 +1,81 @@
+"""How a template ends a reply, and so where sampling stops."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from gateway_service.codec import samples
+from gateway_service.codec.rendering import Renderer
+from gateway_service.codec.samples import FOLLOW_UP, MARK, QUESTION
+from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.conversation import Conversation, Message, ToolCall
+from gateway_service.errors import InvalidRequest
+
+
+class Ending(Struct, frozen=True):
+    closers: str
+    """What the model itself writes between the mark and its stop token."""
+    stop: int | None
+    """None where nothing ends a reply but the next message."""
+    boundary: int | None
+    """What follows the closers in mid-conversation: the stop token, a stand-in for it, or a role's opener."""
+
+
+def stub(calls: Sequence[ToolCall] = ()) -> Message:
+    """Stands for a recorded reply in a render, with the mark as near to its end as can be."""
+    if not calls:
+        return Message("assistant", MARK)
+    bare = [ToolCall(call.id, call.name, "{}") for call in calls[:-1]]
+    return samples.calling(*bare, ToolCall(calls[-1].id, calls[-1].name, f'{{"text": "{MARK}"}}'))
+
+
+class Endings:
+    def __init__(self, renderer: Renderer, tokenizer: Tokenizer, eos_ids: Collection[int]) -> None:
+        self._renderer = renderer
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self.text = self._probe(stub(), FOLLOW_UP)
+        self.call = self._probe(stub([samples.WRITE]), samples.WRITTEN)
+        both = self.text, self.call
+        self.openers = {one.boundary for one in both if one.stop is None and one.boundary is not None}
+        """Stop tokens that belong to the next message, which the model can only guess."""
+        self.stop_ids = tuple(
+            sorted({*eos_ids, *self.openers, *(one.stop for one in both if one.stop is not None)})
+        )
+
+    def leading_token(self, text: str, at: int = 0) -> int | None:
+        token = self._tokenizer.control.match(text, at)
+        return self._tokenizer.control_ids[token[0]] if token else None
+
+    def before_stop(self, text: str) -> str:
+        """As much of a text as a model could sample."""
+        tokens = self._tokenizer.control.finditer(text)
+        stop = next(
+            (token for token in tokens if self._tokenizer.control_ids[token[0]] in self.stop_ids), None
+        )
+        return text[: stop.start()] if stop else text
+
+    def _probe(self, reply: Message, following: Message) -> Ending:
+        last, middle = (
+            self._after_mark([reply], prompt=False),
+            self._after_mark([reply, following], prompt=True),
+        )
+        ids = self._tokenizer.control_ids
+        tokens = list(self._tokenizer.control.finditer(last))
+        # A model's files may name no token that ends a turn: then a text's ending tells which it is.
+        if reply.tool_calls:
+            stops = [token for token in tokens if ids[token[0]] in (*self._eos_ids, self.text.stop)]
+        else:
+            kept = [token for token in tokens if middle.startswith(last[: token.end()])]
+            stops = [token for token in kept if ids[token[0]] in self._eos_ids] or tokens
+        closers, stop = (last[: stops[0].start()], ids[stops[0][0]]) if stops else (last, None)
+        return Ending(
+            closers, stop, self.leading_token(middle, len(closers)) if middle.startswith(closers) else None
+        )
+
+    def _after_mark(self, messages: list[Message], *, prompt: bool) -> str:
+        with suppress(InvalidRequest):
+            conversation = Conversation(messages=[QUESTION, *messages], tools=samples.TOOLS)
+            return self._renderer.render(conversation, prompt=prompt).text.partition(MARK)[2]
+        return ""

@@ -1,0 +1,107 @@
+"""What a model's folder says about its tokens. `transformers` is not asked: it is slow to import."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gateway_service.errors import StartupError
+
+CONFIGS = ["config", "generation_config", "tokenizer_config", "special_tokens_map", "chat_template"]
+HUB_FILES = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+LENGTH_KEYS = ["max_position_embeddings", "n_positions", "max_sequence_length", "seq_length"]
+
+
+class ModelFiles(Struct, frozen=True, kw_only=True):
+    tokenizer: str
+    """The text of `tokenizer.json`."""
+    template: str
+    tool_template: str | None
+    """Some models have a second template, for conversations with tools."""
+    named_tokens: dict[str, str]
+    """`bos_token` and its kin."""
+    eos_ids: list[int]
+    vocab_size: int | None
+    context_length: int | None
+    response_template: dict[str, Any] | None
+
+
+def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
+    folder = Path(model) if Path(model).is_dir() else _download(model)
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(
+            f"{model} has no tokenizer.json. Give a folder with one: `save_pretrained` writes it."
+        )
+    config, generation, settings, tokens, processor = (_json(folder / f"{name}.json") for name in CONFIGS)
+    config |= config.get("text_config") or {}
+    templates = (
+        {"default": _text(chat_template)} if chat_template else _templates(folder, processor | settings)
+    )
+    if "default" not in templates:
+        raise StartupError(
+            f"{model} has no chat template. Use an instruct model, or pass --chat-template FILE."
+        )
+    return ModelFiles(
+        tokenizer=_text(folder / "tokenizer.json"),
+        template=templates["default"],
+        tool_template=templates.get("tool_use"),
+        named_tokens=_named_tokens(tokens) | _named_tokens(settings),
+        eos_ids=_eos_ids(generation) + _eos_ids(config),
+        vocab_size=config.get("vocab_size"),
+        context_length=next((config[key] for key in LENGTH_KEYS if config.get(key)), None),
+        response_template=settings.get("response_template"),
+    )
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            patterns = HUB_FILES + [f"{name}.json" for name in CONFIGS]
+            return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        raise StartupError(
+            f"{model!r} is not a folder, and the Hugging Face Hub does not give it ({type(error).__name__}). "
+            "Check --model; a gated model needs HF_TOKEN."
+        ) from None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        # Python's own writer leaves `Infinity` in some configs, which only its own reader takes.
+        return msgspec.convert(json.loads(_text(path)), dict[str, Any]) if path.is_file() else {}
+    except (ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path} is not a JSON object: {error}.") from None
+
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    if (default := folder / "chat_template.jinja").is_file():
+        others = folder.glob("additional_chat_templates/*.jinja")
+        return {"default": _text(default)} | {path.stem: _text(path) for path in others}
+    inline = settings.get("chat_template") or []
+    return (
+        {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
+    )
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    texts = {name: one.get("content") if isinstance(one, dict) else one for name, one in settings.items()}
+    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _eos_ids(config: dict[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else list(ids or ())

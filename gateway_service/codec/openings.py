@@ -1,0 +1,74 @@
+"""The start of a reply that a request dictates: a prefill, a forced call, or text under a grammar."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway_service.codec import samples
+from gateway_service.codec.endings import Endings
+from gateway_service.codec.replies.style import Style
+from gateway_service.codec.samples import MARK
+from gateway_service.conversation import Conversation, Message
+from gateway_service.errors import InvalidRequest
+
+# The model is left to open the first argument, since a call may have none.
+_FIRST_ARGUMENT = re.compile(r'(?: ?\{"|<[^<>]*"|<parameter=|<arg_key>)\Z')
+
+
+class Opening(Struct, frozen=True):
+    text: str
+    json_schema: dict[str, Any] | None = None
+
+
+def dictated(
+    conversation: Conversation, style: Style, endings: Endings, escape: Callable[[str], str]
+) -> Opening | None:
+    """It takes the place of the template's own opening, so the model does not reason first."""
+    prefill, schema = conversation.prefill, conversation.json_schema
+    if conversation.tool_choice == "required":
+        if prefill:
+            raise InvalidRequest("A prefill cannot be combined with a forced `tool_choice`.", "tool_choice")
+        return _forced_call(conversation, style, endings)
+    if prefill and schema is not None:
+        raise InvalidRequest("A prefill cannot be combined with a schema for the reply.", "response_format")
+    thinking = style.format.thinking
+    if thinking and prefill.startswith(thinking.open):
+        return Opening(thinking.open + escape(prefill.removeprefix(thinking.open)))
+    if prefill or schema is not None:
+        lead, _ = _around_mark(conversation, style, Message("assistant", MARK), "messages")
+        return Opening(lead + escape(prefill), schema)
+    return None
+
+
+def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> Opening:
+    tools = conversation.tools.by_name
+    name = conversation.forced_tool or (next(iter(tools)) if len(tools) == 1 else None)
+    if not tools or (name is not None and name not in tools):
+        raise InvalidRequest("`tool_choice` asks for a tool that is not among `tools`.", "tool_choice")
+    reply = samples.calling(samples.call(MARK, {}) if name is None else samples.call(name, {MARK: 0}))
+    lead, rest = _around_mark(conversation, style, reply, "tool_choice")
+    text = lead if name is None else _FIRST_ARGUMENT.sub("", lead)
+    if not style.parser(conversation, text).scanner.in_call:
+        raise InvalidRequest(
+            "This model can only be made to call a tool that `tool_choice` names.", "tool_choice"
+        )
+    # A grammar ends the reply with the arguments, so it suits only a format that has nothing after them.
+    if name is not None and endings.before_stop(rest) == '": 0}':
+        return Opening(text, tools[name].get("parameters") or {"type": "object"})
+    return Opening(text)
+
+
+def _around_mark(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:
+    after_result = (
+        [samples.calling(samples.WRITE), samples.WRITTEN] if conversation.messages[-1].role == "tool" else []
+    )
+    sample = replace(conversation, messages=[samples.QUESTION, *after_result], tools=samples.TOOLS)
+    lead, mark, rest = style.written(sample, reply).partition(MARK)
+    if not mark:
+        raise InvalidRequest(
+            "The model's chat template cannot start a reply in the way that is asked for.", param
+        )
+    return lead, rest

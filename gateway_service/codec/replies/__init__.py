@@ -1,0 +1,1 @@
+"""Sampled ids to reasoning, text and tool calls."""

@@ -1,0 +1,117 @@
+"""Walks a reply through its format's sections, in time linear in its length however it is cut."""
+
+from collections.abc import Callable
+
+from gateway_service.codec.replies.cursor import SPACE, Cursor
+from gateway_service.codec.replies.formats import Format, Place, Section
+from gateway_service.codec.replies.symbols import SYMBOL, Symbols
+from gateway_service.codec.replies.writer import Writer
+from gateway_service.codec.strings import Markers
+
+
+class Exits(Markers):
+    def __init__(self, section: Section, symbols: Symbols) -> None:
+        self.places = {symbols.mark(marker): place for marker, place in section.exits.items()}
+        self.otherwise = section.otherwise
+        super().__init__(self.places)
+
+
+class Grammar:
+    """A format in the symbols of one tokenizer."""
+
+    def __init__(self, format: Format, symbols: Symbols) -> None:
+        self.format = format
+        self.symbols = symbols
+        sections = {**format.sections, "raw": Section({})}
+        self.exits = {place: Exits(section, symbols) for place, section in sections.items()}
+
+
+class Scanner:
+    """From the first call on, text is held to the end: only then is it known whether a call is whole.
+
+    `read_calls` takes the calls at a cursor. Where it refuses, the rest of the reply is raw text, since
+    what looks like a later call may lie inside the broken one's arguments.
+    """
+
+    def __init__(self, grammar: Grammar, writer: Writer, read_calls: Callable[[Cursor], bool] | None) -> None:
+        self.place: Place = "start"
+        self._grammar = grammar
+        self._writer = writer
+        self._read_calls = read_calls
+        self._undecided = ""
+        self._held: list[str] = []
+        self._given = 0
+
+    @property
+    def in_call(self) -> bool:
+        return any(self._held)
+
+    def feed(self, text: str) -> None:
+        if self.place == "call":
+            self._held.append(text)
+        else:
+            self._scan(self._undecided + text, final=False)
+
+    def pass_prefill(self) -> None:
+        """All that was fed so far is the agent's own text, and is not given back."""
+        if self._undecided:
+            self.place = "reasoning" if self.place == "reasoning" else "content"
+            self._writer.write("content", self._undecided)
+        self._undecided = ""
+        self._given = sum(map(len, self._held))
+        self._writer.forget()
+
+    def finish(self, *, cut: bool) -> None:
+        in_header = self.place != "call" and self._grammar.exits[self.place].otherwise == "call"
+        if not (cut and in_header):
+            self._scan("".join(self._held) + self._undecided, final=True)
+
+    def _scan(self, text: str, *, final: bool) -> None:
+        at, self._undecided = 0, ""
+        while at < len(text):
+            if self.place != "call":
+                at = self._cross(text, at, final)
+            elif self._read_calls is None:
+                self.place = "raw"
+            elif final:
+                at = self._call(text, at, self._read_calls)
+            else:
+                self._held.append(text[at:])
+                return
+
+    def _cross(self, text: str, at: int, final: bool) -> int:
+        """Goes through the current section, and returns how far it got."""
+        exits = self._grammar.exits[self.place]
+        end = len(text) if final else exits.undecided(text, at)
+        if exits.otherwise:
+            space = SPACE.match(text, at)
+            assert space
+            marker = exits.pattern.match(text, space.end())
+            if not marker and space.end() < end:
+                self.place = exits.otherwise
+                return at
+        else:
+            marker = exits.pattern.search(text, at)
+        if marker is None or marker.start() >= end:
+            self._write(text[at:end])
+            self._undecided = text[end:]
+            return len(text)
+        self._write(text[at : marker.start()])
+        self.place = exits.places[marker[0]]
+        if self.place == "call":
+            return marker.start()
+        self._writer.pass_marker()
+        return marker.end()
+
+    def _call(self, text: str, at: int, read_calls: Callable[[Cursor], bool]) -> int:
+        cursor = Cursor(text, at, self._grammar.symbols.literal)
+        if read_calls(cursor):
+            self.place = self._grammar.format.after_call
+            return cursor.at
+        self.place = "raw"
+        return max(at, self._given)
+
+    def _write(self, text: str) -> None:
+        if not text.isascii():
+            text = self._grammar.symbols.spell(text) if self.place == "raw" else SYMBOL.sub("", text)
+        self._writer.write("reasoning" if self.place == "reasoning" else "content", text)

@@ -1,0 +1,65 @@
+"""How a template writes a reply, and the parsers that read one."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gateway_service.codec import samples
+from gateway_service.codec.rendering import Renderer
+from gateway_service.codec.replies.formats import Format
+from gateway_service.codec.replies.parser import Parser
+from gateway_service.codec.replies.scanner import Grammar
+from gateway_service.codec.replies.writer import Writer
+from gateway_service.codec.samples import MARK
+from gateway_service.codec.strings import shared_start
+from gateway_service.conversation import Conversation, Message
+from gateway_service.errors import InvalidRequest
+
+ASKED = Conversation(messages=[samples.QUESTION], tools=samples.TOOLS)
+LONGEST_OPENING = 64
+
+
+class Style:
+    def __init__(self, renderer: Renderer, grammar: Grammar, closers: str) -> None:
+        self.format: Format = grammar.format
+        self._renderer = renderer
+        self._grammar = grammar
+        thinking = self.format.thinking
+        opened, closed = map(re.escape, (thinking.open, thinking.close)) if thinking else ("(?!)", "(?!)")
+        self._opening = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{closed}\s*)\Z")
+        lead = self._probe(Message("assistant", MARK)).partition(MARK)[0]
+        self._lead = lead if lead.isspace() else ""
+        self._trail = closers if closers.isspace() else ""
+        thought = self._probe(replace(samples.THOUGHT, reasoning=MARK)).partition(MARK)[2]
+        self.reasoning_end = thought.partition(samples.THOUGHT.content)[0] or (
+            thinking.close if thinking else ""
+        )
+        """What stands between reasoning and text."""
+
+    def parser(self, conversation: Conversation, opening: str, stop: Sequence[str] = ()) -> Parser:
+        return Parser(self._grammar, Writer(self._lead, self._trail), conversation, opening, stop)
+
+    def opening(self, prompt: str) -> str:
+        """The part of a prompt that is already reply: reasoning that the template opens, or skips."""
+        found = self._opening.search(prompt, max(0, len(prompt) - LONGEST_OPENING))
+        return found[0] if found else ""
+
+    def written(self, conversation: Conversation, reply: Message) -> str:
+        """The template's own text for a reply to the conversation, from its opening on."""
+        prompt = self._renderer.render(conversation).text
+        prompt = prompt.removesuffix(self.opening(prompt))
+        answered = replace(conversation, messages=[*conversation.messages, reply])
+        text = self._renderer.render(answered, prompt=False).text
+        if text.startswith(prompt):
+            return text[len(prompt) :]
+        # The template has rewritten what came earlier, so the reply is found by the last message.
+        last = conversation.messages[-1].content
+        after_last, reply_on = prompt.rpartition(last)[2], text.rpartition(last)[2]
+        return reply_on[len(shared_start(after_last, reply_on)) :]
+
+    def _probe(self, reply: Message) -> str:
+        with suppress(InvalidRequest):
+            return self.written(ASKED, reply)
+        return ""

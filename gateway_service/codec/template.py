@@ -1,0 +1,130 @@
+"""A chat template, run as `transformers` runs it: in a sandbox, since it comes from the Hub."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from gateway_service.codec.files import ModelFiles
+from gateway_service.errors import InvalidRequest, StartupError
+
+# What the gateway gives a template, and the arguments of `apply_chat_template` that never reach one.
+RESERVED = frozenset(
+    {"messages", "tools", "documents", "add_generation_prompt", "strftime_now", "bos_token", "eos_token"}
+    | {"chat_template", "continue_final_message", "conversation", "tokenize", "self"}
+)
+DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Template:
+    def __init__(self, files: ModelFiles) -> None:
+        sandbox = Sandbox()
+        self.source = files.template + (files.tool_template or "")
+        self._plain = sandbox.load(files.template)
+        self._with_tools = sandbox.load(files.tool_template) if files.tool_template else self._plain
+        self._given = {**sandbox.globals, **files.named_tokens, "documents": None}
+        self.reserved = RESERVED.union(self._given)
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[dict[str, Any]],
+        kwargs: dict[str, Any],
+        *,
+        date: float = 0.0,
+        prompt: bool = True,
+    ) -> str:
+        """`prompt` asks for the text that starts the next reply."""
+        template = self._with_tools if tools else self._plain
+        variables = kwargs | self._given
+        variables["messages"] = messages
+        variables["tools"] = tools or None
+        variables["add_generation_prompt"] = prompt
+        variables["strftime_now"] = lambda form: datetime.fromtimestamp(date, UTC).strftime(form)
+        try:
+            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+        except Exception as error:  # A template is a program, and may fail in any way.
+            reason = " ".join(str(error)[:300].split()) or type(error).__name__
+            raise InvalidRequest(
+                f"The model's chat template refuses this request: {reason}", "messages"
+            ) from None
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
+        self.filters["tojson"] = _to_json
+        self.globals |= {"raise_exception": _refuse, "namespace": PublicNamespace, "dict": _dict}
+
+    def load(self, source: str) -> jinja2.Template:
+        try:
+            return self.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template is broken at line {error.lineno}: {error.message}"
+            ) from None
+        except (RecursionError, SyntaxError):
+            raise StartupError("The chat template is nested too deeply to compile.") from None
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja reaches `message.role` by way of an exception, which is most of a short render's time.
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, PublicNamespace, LoopContext):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
+class Generation(Extension):
+    """`{% generation %}` marks the trained text for other tools, and changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class PublicNamespace(Namespace):
+    """Holds no name such as `__html__`, by which a template could get its own code called unchecked."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            _refuse(f"a namespace cannot hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+    return dict(*args, **kwargs)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,170 @@
+"""Text to ids. `tokenizers` is the reference; `fastokens` does the work where it agrees."""
+
+import re
+import secrets
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import takewhile
+
+import fastokens
+import tokenizers
+from tokenizers import AddedToken
+
+from gateway_service.codec.pieces import Pieces
+from gateway_service.codec.strings import any_of
+from gateway_service.errors import StartupError
+
+PROBES = [
+    "Hello, world! It's 2024; we'LL pay $1,234,567.89 for  12 CamelCase_items.",
+    "def f(x):\n\tif x:\r\n        return {'a': [1,  2]}  \n\n\n   # done \n ",
+    " é e\u0301 ß İ 世界 こんにちは 한국어 مرحبا ١٢٣ ² हिन्दी 👩\u200d💻 \u00a0\u2028\x00\x1b[0m\x85\ufeff",
+    "=" * 300 + " " * 300 + "a" * 300,
+]
+
+
+class Tokenizer:
+    """A control token is one that only the template and the model may write.
+
+    `escape` breaks up its spelling with a guard of secret digits, which passes through a template unchanged.
+    `encode` puts an alias for each intact control token, takes the guards out, and reads the rest as text.
+    """
+
+    def __init__(self, definition: str, *, frame: str = "", vocab_size: int | None = None) -> None:
+        """Added tokens that occur in `frame`, or that the model has no row for, are control tokens too."""
+        with ThreadPoolExecutor(1) as pool:
+            fast = pool.submit(_load_fast, definition)
+            self._reference = _load_reference(definition)
+        self._fast = fast.result()
+        self.pieces = Pieces(self._reference)
+        self.vocab_size = vocab_size or self.pieces.size
+        added = self._reference.get_added_tokens_decoder()
+        control = {
+            token_id: token
+            for token_id, token in sorted(added.items())
+            if len(token.content) > 1
+            and (token.special or token_id >= self.vocab_size or _frames(token.content, frame))
+        }
+        self.control_ids = {token.content: token_id for token_id, token in control.items()}
+        self.control = any_of(self.control_ids)
+        self._breaks = {
+            token.content
+            for token in control.values()
+            if not (token.lstrip or token.normalized or token.single_word)
+        }
+        self._guard = f"{secrets.randbits(96):030d}"
+        secret = secrets.token_hex(12)
+        self._anchor = f"\ue000{secret}\ue001"
+        self._aliases = {
+            text: f"\ue000{secret}.{token_id}\ue001" for text, token_id in self.control_ids.items()
+        }
+        probes = [
+            *PROBES,
+            *(f"a {token.content} b\n{token.content}\n" for token in list(added.values())[:32]),
+        ]
+        expected = [self._reference.encode(probe, add_special_tokens=False).ids for probe in probes]
+        self._real_ids = self._add_aliases(control.values())
+        if not self._fast_agrees(probes, expected):
+            self._fast = None
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._reference.token_to_id(token)
+        return token_id
+
+    def escape(self, text: str) -> str:
+        # Again, since one control token may overlap another.
+        while self.control.search(text):
+            text = self.control.sub(self._break, text)
+        return text
+
+    def unescape(self, text: str) -> str:
+        return text.replace(self._guard, "")
+
+    def encode(self, text: str, *, inside: bool = False) -> list[int]:
+        """`inside` says that other tokens come first: some tokenizers put a space at the start of a text."""
+        if inside and not self.control.match(text):
+            return self._encode_escaped(self._anchor, text, self._fast)[1:]
+        if self._fast is not None and self._guard not in text:
+            with suppress(ValueError):  # Its regex engine gives up on megabytes of spaces.
+                ids: list[int] = self._fast.encode(text).ids
+                return ids
+        return self._encode_escaped("", text, self._fast)
+
+    def last_break(self, text: str, before: int) -> int:
+        """A place shortly before `before` where a text can be cut with no change to its ids, or else 0."""
+        tokens = self.control.finditer(text, max(0, before - 200))
+        starts = [
+            token.start()
+            for token in takewhile(lambda token: token.start() < before, tokens)
+            if token[0] in self._breaks
+        ]
+        return starts[-1] if starts else 0
+
+    def encode_slowly(self, text: str) -> list[int]:
+        return self._encode_escaped("", text, None)
+
+    def _encode_escaped(self, anchor: str, text: str, fast: fastokens.Tokenizer | None) -> list[int]:
+        text = anchor + self.unescape(self.control.sub(lambda token: self._aliases[token[0]], text))
+        ids = None
+        if fast is not None:
+            with suppress(ValueError):
+                ids = fast.encode(text, split_special_tokens=True).ids
+        if ids is None:
+            # Unlike `encode`, this lets other threads run.
+            ids = self._reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return list(map(self._real_ids.get, ids, ids))
+
+    def _break(self, token: re.Match[str]) -> str:
+        return token[0][0] + self._guard + token[0][1:]
+
+    def _add_aliases(self, control: Collection[AddedToken]) -> dict[int, int]:
+        marked = [_copy(token, token.content, special=True) for token in control if not token.special]
+        aliases = [_copy(token, self._aliases[token.content], special=False) for token in control]
+        tokens = [*marked, *aliases, AddedToken(self._anchor, normalized=False)]
+        self._reference.add_tokens(tokens)
+        self._reference.encode_special_tokens = True
+        if self._fast is not None:
+            self._fast.add_tokens(tokens)
+        return {
+            self._reference.token_to_id(alias): self.control_ids[text]
+            for text, alias in self._aliases.items()
+        }
+
+    def _fast_agrees(self, probes: list[str], expected: list[list[int]]) -> bool:
+        mixed = "".join(probe + self.escape(probe) for probe in probes)
+        if list(map(self.encode, probes)) != expected:
+            return False
+        return self.encode(mixed) == self.encode_slowly(mixed)
+
+
+def _frames(token: str, frame: str) -> bool:
+    return token in frame and token[0] in "<["
+
+
+def _copy(token: AddedToken, content: str, *, special: bool) -> AddedToken:
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+    return AddedToken(content, special=special, **flags)
+
+
+def _load_reference(definition: str) -> tokenizers.Tokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises no narrower type.
+        raise StartupError(f"The model's tokenizer.json cannot be read: {error}.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _load_fast(definition: str) -> fastokens.Tokenizer | None:
+    try:
+        tokenizer = fastokens.Tokenizer.from_json_str(definition)
+    except ValueError:
+        return None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,91 @@
+"""What a template writes after a recorded reply, from as short a render as gives the same text."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway_service.codec import samples
+from gateway_service.codec.endings import stub
+from gateway_service.codec.rendering import Render, Renderer
+from gateway_service.codec.samples import MARK
+from gateway_service.conversation import Conversation, Message, Tools
+from gateway_service.errors import InvalidRequest
+
+NO_TOOLS = Tools()
+LONGEST_PROBED_KWARGS = 4096
+# An agent may write replies of its own among the new messages.
+WITH_OWN_REPLIES = [
+    [samples.ANSWER, samples.FOLLOW_UP, samples.THOUGHT, samples.QUESTION],
+    [samples.ANSWER, samples.FOLLOW_UP, samples.calling(samples.READ), samples.FOUND],
+    [samples.calling(samples.WRITE), samples.WRITTEN, samples.calling(samples.READ), samples.FOUND],
+    [samples.calling(samples.WRITE), samples.WRITTEN, samples.THOUGHT, samples.FOLLOW_UP],
+]
+
+
+class Reach(IntEnum):
+    """How much comes before the reply in a render."""
+
+    WINDOW = 0
+    """The system prompt and the last user message, where switches such as `/no_think` stand."""
+    TOOLS = 1
+    HISTORY = 2
+
+
+class Windows:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self.reach = lru_cache(maxsize=64)(self._probe)
+
+    def after(self, conversation: Conversation, first_new: int, reply: Message) -> Render | None:
+        """The text after the mark in `reply`, a stub. None if the template does not show the mark once."""
+        kwargs = msgspec.json.encode(self._renderer.checked_kwargs(conversation))
+        if len(kwargs) <= LONGEST_PROBED_KWARGS:
+            own_replies = any(message.role == "assistant" for message in conversation.messages[first_new:])
+            # A template may refuse a window and still take the whole conversation.
+            with suppress(InvalidRequest):
+                return self._render(conversation, first_new, reply, self.reach(kwargs, own_replies))
+        return self._render(conversation, first_new, reply, Reach.HISTORY)
+
+    def _render(
+        self, conversation: Conversation, first_new: int, reply: Message, reach: Reach
+    ) -> Render | None:
+        messages = conversation.messages
+        before = messages[: first_new - 1] if reach is Reach.HISTORY else _window(messages, first_new - 1)
+        tools = NO_TOOLS if reach is Reach.WINDOW else conversation.tools
+        shortened = replace(conversation, messages=[*before, reply, *messages[first_new:]], tools=tools)
+        render = self._renderer.render(shortened, first_new=len(before) + 1)
+        _, *after = render.text.split(MARK)
+        return Render(after[0], render.notes) if len(after) == 1 else None
+
+    def _probe(self, kwargs: bytes, own_replies: bool) -> Reach:
+        base = Conversation(messages=(), tools=samples.TOOLS, template_kwargs=msgspec.json.decode(kwargs))
+        reach = Reach.WINDOW
+        for continuation in WITH_OWN_REPLIES if own_replies else samples.CONTINUATIONS.values():
+            # The reply follows a user's message, then a tool's result.
+            for history in samples.HISTORY, samples.HISTORY[:4]:
+                conversation = replace(base, messages=[*history, *continuation])
+                whole = self._try(conversation, len(history) + 1, Reach.HISTORY)
+                while (
+                    whole
+                    and reach < Reach.HISTORY
+                    and self._try(conversation, len(history) + 1, reach) != whole
+                ):
+                    reach = Reach(reach + 1)
+        return reach
+
+    def _try(self, conversation: Conversation, first_new: int, reach: Reach) -> Render | None:
+        with suppress(InvalidRequest):
+            return self._render(
+                conversation, first_new, stub(conversation.messages[first_new - 1].tool_calls), reach
+            )
+        return None
+
+
+def _window(messages: Sequence[Message], end: int) -> Sequence[Message]:
+    start = next((index for index in range(end) if messages[index].role != "system"), end)
+    last_user = next((index for index in range(end - 1, -1, -1) if messages[index].role == "user"), None)
+    return [*messages[:start], samples.QUESTION if last_user is None else messages[last_user]]
