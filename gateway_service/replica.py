@@ -1,7 +1,7 @@
 """A replica's copies of sessions. Turns never change, so a copy can be behind but never wrong."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -30,7 +30,7 @@ class SessionCopy:
     seen: dict[Any, Any] = field(default_factory=dict)
     """Messages that have been decoded already, for the protocols' `Reader`."""
     seen_bytes: int = 0
-    _draws: count[int] = field(default_factory=count)
+    _draws: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def from_whole(cls, session_id: str, tail: Tail) -> "SessionCopy":

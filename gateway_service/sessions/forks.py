@@ -32,18 +32,17 @@ def _difference(tree: Tree, other: Turn, turn: Turn) -> Fork:
     if other.request == turn.request:
         return Fork("repeat", other.id)
     index = _shared(other, turn)
+    before, after = [*other.messages, other.reply][index : index + 1], turn.messages[index : index + 1]
     # Another system prompt is another agent, which says more than that its tools differ too.
-    if turn.frame and other.frame and index > 0:
+    other_agent = turn.frame and index == 0 and any(message.role == "system" for message in (*before, *after))
+    if turn.frame and other.frame and not other_agent:
         if turn.frame.tools != other.frame.tools:
             return _setting("tools", other, other.frame.tools, turn.frame.tools)
         if turn.frame.template_kwargs != other.frame.template_kwargs:
             return _setting("template_kwargs", other, other.frame.template_kwargs, turn.frame.template_kwargs)
-    before, after = [*other.messages, other.reply][index : index + 1], turn.messages[index : index + 1]
-    cause: ForkCause = "message"
-    if index == len(other.messages):
-        cause = "reply"
-    elif index == 0 and turn.frame and any(message.role == "system" for message in (*before, *after)):
-        cause = "system_prompt"
+    cause: ForkCause = (
+        "system_prompt" if other_agent else "reply" if index == len(other.messages) else "message"
+    )
     offset = sum(len(ancestor.messages) + 1 for ancestor in tree.path(turn)[:-1])
     return Fork(cause, other.id, offset + index, *_excerpts(_spelled(before), _spelled(after)))
 

@@ -81,7 +81,7 @@ class GatewayUnderTest:
         return ids
 
     async def request(self, method, path, body=None, *, key=None, headers=None):
-        """A `body` of bytes is sent as it is, and anything else as JSON. The key is the admin's by default."""
+        """A `body` of bytes is sent as it is, and anything else as JSON. The default key is the admin's."""
         key = self.admin_key if key is None else key
         headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

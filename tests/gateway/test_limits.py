@@ -1,0 +1,73 @@
+"""Each stated limit gives a quick refusal, and leaves the session as it was."""
+
+import asyncio
+
+import openai
+import pytest
+
+from tests.gateway.agents import talk
+from tests.support.gateway import user
+
+
+async def test_a_large_body_is_refused_before_it_is_sent(gateway, session):
+    reader, writer = await asyncio.open_connection(*gateway.url.removeprefix("http://").split(":"))
+    request = (
+        f"POST {session.path}/v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {2**25 + 1}\r\n\r\n"
+    )
+    writer.write(request.encode())
+    assert b" 413 " in await reader.readline()
+    writer.close()
+
+
+async def test_a_client_that_sends_all_before_it_reads_still_gets_the_refusal(start_gateway):
+    async with start_gateway(max_body_bytes=1000) as gateway:
+        session = await gateway.session()
+        with pytest.raises(openai.APIStatusError, match="limit of 1000 bytes") as caught:
+            await session.openai.chat.completions.create(model="policy", messages=[user("x" * 20_000_000)])
+        assert caught.value.status_code == 413
+
+
+async def test_a_body_with_no_stated_length_is_cut_off_at_the_limit(start_gateway):
+    async def pieces():
+        for _ in range(100):
+            yield b" " * 100
+
+    async with start_gateway(max_body_bytes=1000) as gateway:
+        session = await gateway.session()
+        async with gateway.http.post(f"{session.base_url}/chat/completions", data=pieces()) as response:
+            assert response.status == 413
+
+
+async def test_turns_and_tokens_of_a_session_are_limited(start_gateway):
+    async with start_gateway(max_session_turns=2, max_session_tokens=100) as gateway:
+        session = await gateway.session()
+        assert "100 stored tokens" in (await session.ask([user("word " * 100)])).error["message"]
+        await talk(session, [user("Hi.")], "One.", "Two.")
+        refused = await session.ask([user("Hi.")])
+        assert (refused.status, refused.error["code"]) == (400, "session_limit_exceeded")
+        assert (await session.rows())[0].num_turns == 2
+
+
+async def test_load_past_the_limit_is_told_to_retry(start_gateway):
+    async with start_gateway(max_requests=1) as gateway:
+        session = await gateway.session()
+        gateway.say("One.", hold=(hold := asyncio.Event()))
+        first = asyncio.create_task(session.chat([user("Hi.")]))
+        await gateway.engine.asked()
+        refused = await session.ask([user("Hi.")])
+        assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+        assert (await gateway.request("GET", "/healthz")).status == 200
+        hold.set()
+        await talk(session, [user("Hi."), await first, user("More.")], "Two.")
+        assert await gateway.metric('gateway_errors_total{code="too_many_requests"}') == 1
+
+
+async def test_large_prompts_give_the_same_rows(gateway, session):
+    text = " ".join(map(str, range(20_000)))
+    history = await talk(session, [user("Hi.")], "One.")
+    padding = {"user": "x" * 2**20}
+    await talk(session, [*history, user(text)], "Two.", **padding)
+    [row] = await session.rows()
+    assert gateway.decode(row.response_ids) == (
+        f"One.<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\nTwo.<|im_end|>"
+    )

@@ -1,0 +1,109 @@
+"""The `serve` command, as real processes."""
+
+import asyncio
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.gateway.agents import talk
+from tests.support.gateway import connect, user
+from tests.support.ledger import assert_exact_and_once
+from tests.support.models import model_folder
+from tests.support.processes import COMMAND, ServeProcess, free_port
+from tests.support.scripted_engine import ScriptedEngine
+
+
+@pytest.fixture
+async def engine():
+    async with ScriptedEngine(model=str(model_folder("smollm2")), api_key="engine-secret") as engine:
+        yield engine
+
+
+def replica(engine, *flags, **env):
+    return ServeProcess("--engine", engine.url, *flags, env={"GATEWAY_ENGINE_API_KEY": "engine-secret"} | env)
+
+
+async def test_kill_9_between_turns_loses_nothing_and_logs_hold_no_secret(engine, redis_url):
+    async with (
+        replica(engine, GATEWAY_REDIS=redis_url, GATEWAY_ADMIN_KEY="admin-secret") as process,
+        connect(process.url, engine, "smollm2", "admin-secret") as gateway,
+    ):
+        session = await gateway.session()
+        history = await talk(session, [user("A private prompt.")], "One.", "Two.")
+        await process.kill()
+        await process.start()
+        await talk(session, [*history, user("More.")], "Three.")
+        assert (await session.ask([{"role": "private", "content": ""}])).status == 400
+
+        [row] = await session.rows()
+        assert_exact_and_once([row], engine.log)
+        logged = [
+            (event["session_id"], event["turn_id"]) for event in process.events() if event["event"] == "turn"
+        ]
+        assert logged == [(session.session_id, turn.id) for turn in row.turns]
+        assert not any(word in process.log.read_text() for word in ("secret", "private", session.api_key))
+
+
+async def test_sigterm_lets_a_turn_finish(engine):
+    async with replica(engine) as process, connect(process.url, engine, "smollm2") as gateway:
+        assert "in memory" in process.events()[0]["sessions"]
+        session = await gateway.session()
+        gateway.say("One.", hold=(hold := asyncio.Event()))
+        asking = asyncio.create_task(session.chat([user("Hi.")]))
+        await engine.asked()
+        process.process.send_signal(signal.SIGTERM)
+        await asyncio.sleep(0.3)
+        hold.set()
+        assert (await asking)["content"] == "One."
+        assert await process.ended() == 0
+
+
+async def test_metrics_add_up_over_workers_and_all_stop_together(engine, redis_url):
+    async with replica(engine, "--redis", redis_url, "--workers", 2) as process:
+        async with asyncio.timeout(120):
+            while len(process.events()) < 2:
+                await asyncio.sleep(0.05)
+        workers = [
+            child
+            for child in psutil.Process(process.process.pid).children()
+            if "spawn_main" in str(child.cmdline())
+        ]
+        for sleeper in workers:
+            sleeper.suspend()
+            async with connect(process.url, engine, "smollm2") as gateway:
+                await talk(await gateway.session(), [user("Hi.")], "One.")
+                turns = await gateway.metric("gateway_turns_total")
+            sleeper.resume()
+        assert turns == 2
+        process.process.terminate()
+        assert await process.ended() == 0
+        assert not any(worker.is_running() for worker in workers)
+
+
+async def refusal(*flags):
+    run = await asyncio.to_thread(
+        subprocess.run, [*COMMAND, "serve", *map(str, flags)], capture_output=True, timeout=120
+    )
+    assert run.returncode == 1
+    [line] = run.stderr.decode().splitlines()
+    return line
+
+
+async def test_start_up_faults_take_one_line(tmp_path):
+    shutil.copy(model_folder("smollm2") / "tokenizer.json", tmp_path)
+    quiet = ["--engine", "none", "--port", 0]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in await refusal("--port", taken.getsockname()[1])
+    assert "no-such-model" in await refusal(*quiet, "--model", tmp_path / "no-such-model")
+    assert "chat template" in await refusal(*quiet, "--model", tmp_path)
+    assert "--model" in await refusal(*quiet)
+    assert "--admin-key" in await refusal(*quiet, "--host", "0.0.0.0")
+    assert "--redis" in await refusal(*quiet, "--workers", 2)
+    assert "--engine" in await refusal("--port", 0, "--engine", f"http://127.0.0.1:{free_port()}")
+    line = await refusal(*quiet, "--redis", f"redis://:hunter2@127.0.0.1:{free_port()}")
+    assert "--redis" in line
+    assert "hunter2" not in line

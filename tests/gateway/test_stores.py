@@ -1,0 +1,112 @@
+"""One contract for every store. `tests/full/redis` runs it on the other topologies."""
+
+import asyncio
+import secrets
+
+import pytest
+
+from gateway_service.errors import SessionClosed, UnknownSession
+from gateway_service.stores.base import Counts, Entry
+from gateway_service.stores.memory import MemoryStore
+from gateway_service.stores.redis import open_redis
+
+
+def entry(name, parent=None):
+    return Entry(id=name, parent_id=parent, data=f"\0{name}".encode(), context_tokens=10, sampled_tokens=3)
+
+
+class StoreContract:
+    @pytest.fixture
+    async def name(self, store):
+        name = secrets.token_hex(8)
+        assert await store.create(name, "secret", b"header", 600)
+        return name
+
+    @pytest.fixture
+    async def start(self, store, name):
+        return (await store.read(name, b"")).mark
+
+    async def test_an_id_is_taken_once(self, store, name):
+        assert not await store.create(name, "another", b"other", 600)
+        assert (await store.read(name, b"")).header == b"header"
+        assert name in await store.session_ids()
+
+    async def test_a_read_gives_what_lies_past_the_mark(self, store, name, start):
+        after_a, _ = await store.append(name, "secret", start, entry("a"))
+        after_b, missed = await store.append(name, "secret", start, entry("b", "a"))
+        assert list(missed) == [b"\0a"]
+        for mark, header, entries in [
+            (b"", b"header", [b"\0a", b"\0b"]),
+            (start, None, [b"\0a", b"\0b"]),
+            (after_a, None, [b"\0b"]),
+            (after_b, None, []),
+        ]:
+            tail = await store.read(name, mark)
+            assert (tail.status, tail.mark, tail.header, list(tail.entries)) == (
+                "active",
+                after_b,
+                header,
+                entries,
+            )
+
+    async def test_a_repeated_commit_is_stored_once_even_after_closing(self, store, name, start):
+        first, _ = await store.append(name, "secret", start, entry("a"))
+        await store.append(name, "secret", start, entry("b"))
+        assert (await store.append(name, "secret", start, entry("a")))[0] == first
+        await store.close(name, "finalized")
+        assert (await store.append(name, "secret", start, entry("a")))[0] == first
+        assert await store.counts(name) == Counts("finalized", b"header", 2, 20, 6, 1)
+
+    async def test_commits_side_by_side_are_all_kept(self, store, name, start):
+        await asyncio.gather(*(store.append(name, "secret", start, entry(str(n))) for n in range(200)))
+        assert len(set((await store.read(name, start)).entries)) == 200
+
+    async def test_a_closed_session_keeps_its_first_status_and_takes_nothing(self, store, name, start):
+        assert [await store.close(name, status) for status in ("aborted", "finalized")] == [
+            "active",
+            "aborted",
+        ]
+        with pytest.raises(SessionClosed, match="aborted"):
+            await store.append(name, "secret", start, entry("a"))
+
+    async def test_a_later_session_with_the_same_id_is_another(self, store, name, start):
+        await store.delete(name)
+        assert name not in await store.session_ids()
+        await store.create(name, "later", b"new header", 600)
+        assert (await store.read(name, start)).header == b"new header"
+        with pytest.raises(UnknownSession):
+            await store.append(name, "secret", start, entry("a"))
+
+    async def test_an_unknown_session_is_named_so(self, store):
+        for call in (store.read("no", b""), store.counts("no"), store.close("no", "aborted")):
+            with pytest.raises(UnknownSession):
+                await call
+
+    async def test_the_time_to_live_runs_from_the_last_activity(self, store):
+        idle, busy = secrets.token_hex(8), secrets.token_hex(8)
+        await store.create(busy, "secret", b"header", 2)
+        await store.create(idle, "secret", b"header", 2)
+        async with asyncio.timeout(30):
+            while idle in await store.session_ids():
+                await store.read(busy, b"")
+                await asyncio.sleep(0.05)
+        assert (await store.counts(busy)).status == "active"
+
+    async def test_workers(self, store):
+        for url in ("http://a", "http://b", "http://a"):
+            await store.add_worker(url)
+        await store.remove_worker("http://b")
+        assert await store.workers() == {"http://a"}
+
+
+class TestMemory(StoreContract):
+    @pytest.fixture
+    def store(self):
+        return MemoryStore()
+
+
+class TestRedis(StoreContract):
+    @pytest.fixture
+    async def store(self, own_redis):
+        async with open_redis(own_redis.url) as store:
+            yield store
