@@ -1,0 +1,163 @@
+"""Neither slime nor miles can be installed from an index, so their few classes are stood in for."""
+
+import asyncio
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, field
+from enum import Enum
+from types import SimpleNamespace
+
+import pytest
+
+from client_sdk import GatewayClient
+from client_sdk.export.slime_hook import MilesGenerate, SlimeGenerate, keep_group, post_process_rewards
+from tests.export.support import agent
+
+SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "max_new_tokens": 32, "stop": None}
+
+
+@dataclass
+class Sample:
+    Status = Enum("Status", {name.upper(): name for name in ("pending", "completed", "truncated", "aborted")})
+
+    prompt: str
+    index: int
+    group_index: int | None = 0
+    label: str | None = None
+    metadata: dict = field(default_factory=dict)
+    status: Enum = Status.PENDING
+
+
+@pytest.fixture
+async def slime(start_gateway, monkeypatch):
+    async with start_gateway(engines=()) as gateway, GatewayClient(gateway.url) as client:
+        reply = gateway.encode("Fine<|im_end|>")
+        gateway.engine.script = lambda _: reply
+        state = SimpleNamespace(aborted=False)
+        for name, module in {
+            "slime.rollout.sglang_rollout": SimpleNamespace(GenerateState=lambda _: state),
+            "miles.rollout.base_types": SimpleNamespace(GenerateFnOutput=SimpleNamespace),
+        }.items():
+            monkeypatch.setitem(sys.modules, name, module)
+        args = Namespace(
+            sglang_router_ip="127.0.0.1",
+            sglang_router_port=gateway.engine.port,
+            n_samples_per_prompt=3,
+            rollout_max_context_len=None,
+            partial_rollout=False,
+            custom_reward_post_process_path="client_sdk.export.slime_hook.post_process_rewards",
+            advantage_estimator="grpo",
+            rewards_normalization=True,
+            grpo_std_normalization=False,
+        )
+        generate = SlimeGenerate(client, agent)
+
+        def run(prompt, index=0, sampling=SAMPLING, **options):
+            return generate(args, Sample(prompt, index, index // 3, metadata={"a": 1}), sampling, **options)
+
+        yield SimpleNamespace(
+            run=run,
+            generate=generate,
+            args=args,
+            state=state,
+            client=client,
+            engine=gateway.engine,
+            reply=reply,
+        )
+
+
+async def test_an_episode_counts_once_in_its_own_group_and_a_failure_not_at_all(slime):
+    prompts = ["fork 0 fail"] * 3 + ["4 none 4"] * 3
+    episodes = await asyncio.gather(*(slime.run(prompt, index) for index, prompt in enumerate(prompts)))
+    samples = [sample for episode in episodes for sample in episode]
+    assert [sample.rollout_id for sample in samples] == [0, 0, 1, 2, 3, 4, 5]
+    assert [sample.remove_sample for sample in samples] == [False, False, False, True, False, True, False]
+    raw, advantages = post_process_rewards(slime.args, samples)
+    assert (raw, advantages) == ([1, 1, 0, 0.5, 4, 4, 4], [0.5, 0.5, -0.5, 0, 0, 0, 0])
+    assert (keep_group(slime.args, episodes[:3]), keep_group(slime.args, episodes[3:])) == (True, False)
+
+    slime.args.grpo_std_normalization = True
+    assert post_process_rewards(slime.args, samples)[1][1:4] == pytest.approx([0.7071, -0.7071, 0], abs=1e-4)
+    slime.args.advantage_estimator = "ppo"
+    assert post_process_rewards(slime.args, samples) == (raw, raw)
+
+
+async def test_the_sample_holds_what_the_trainers_router_sampled_with_the_trainers_settings(slime):
+    [sample] = await slime.run("1")
+    first, second = slime.engine.log
+    assert sample.tokens == second.prompt + second.ids
+    assert sample.tokens[: -sample.response_length] == first.prompt
+    kept = [value for value, bit in zip(sample.rollout_log_probs, sample.loss_mask, strict=True) if bit]
+    assert kept == first.logprobs + second.logprobs
+    assert (sample.status, sample.response, sample.metadata["a"]) == (Sample.Status.COMPLETED, "Fine", 1)
+    for exchange in (first, second):
+        sent = [
+            exchange.sampling[name]
+            for name in ("temperature", "top_p", "frequency_penalty", "max_new_tokens")
+        ]
+        assert sent == [0.7, 1, 0, 32]
+
+
+async def test_an_aborted_rollout_ends_its_episodes_and_their_samples_can_run_again(slime):
+    slime.args.partial_rollout = True
+    waiting = asyncio.create_task(slime.run("hang"))
+    await slime.engine.asked(2)
+    slime.state.aborted = True
+    sample = await waiting
+    assert (sample.status, sample.remove_sample, sample.loss_mask) == (Sample.Status.ABORTED, True, [0])
+    assert await slime.client.list_sessions() == []
+
+    slime.state.aborted, sample.prompt = False, "1"
+    again = await slime.generate(slime.args, sample, SAMPLING)
+    assert (again.status, again.remove_sample, again.reward) == (Sample.Status.COMPLETED, False, 1)
+
+
+async def test_evaluation_gets_one_sample_an_episode_and_may_cut_the_distribution(slime):
+    sample = await slime.run("fork", sampling=SAMPLING | {"top_p": 0.9}, evaluation=True)
+    assert (sample.reward, sample.metadata["episode"]["left_out_tokens"]) == (1, len(slime.reply))
+    assert slime.engine.log[0].sampling["top_p"] == 0.9
+
+
+async def test_miles_takes_one_input(slime):
+    call = SimpleNamespace(
+        args=slime.args,
+        state=slime.state,
+        sample=Sample("fork", 2),
+        sampling_params=SAMPLING,
+        evaluation=False,
+    )
+    output = await MilesGenerate(slime.client, agent)(call)
+    assert [(sample.rollout_id, sample.reward) for sample in output.samples] == [(2, 1), (2, 1)]
+
+
+async def test_settings_that_would_train_wrongly_are_refused(slime, monkeypatch):
+    with pytest.raises(ValueError, match=r"top_p=0\.9"):
+        await slime.run("1", sampling=SAMPLING | {"top_p": 0.9})
+    for name, value in [
+        ("apply_chat_template", True),
+        ("group_rm", True),
+        ("custom_reward_post_process_path", None),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(slime.args, name, value, raising=False)
+            with pytest.raises(ValueError, match=name.replace("_", "-")):
+                await slime.run("1")
+    assert slime.engine.log == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"timeot": 5}, "Did you mean timeout"),
+        ({"sampling": {"temperature": 0.5}}, "from the trainer"),
+        ({"session_id": "one"}, "opens many"),
+    ],
+)
+def test_bad_options_are_refused_when_the_hook_is_made(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        SlimeGenerate(GatewayClient(), agent, **options)
+
+
+def test_a_url_is_not_a_client():
+    with pytest.raises(TypeError, match="must be a GatewayClient"):
+        SlimeGenerate("http://127.0.0.1:8000", agent)
