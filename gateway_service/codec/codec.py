@@ -129,8 +129,10 @@ class Codec:
         """
         calls = _as_echoed(reply.tool_calls, conversation.messages[first_new - 1].tool_calls)
         render = self._windows.after(conversation, first_new, stub(calls))
-        joint = render and self._joints.join(render.text, opening, sampled, called=bool(calls))
-        if render is None or joint is None:
+        if render is None:
+            return None
+        joint = self._joints.join(render.text, opening, sampled, called=bool(calls))
+        if joint is None:
             return None
         text, next_opening = self._open(conversation, joint.text)
         ids = self.tokenizer.encode(text, inside=True)

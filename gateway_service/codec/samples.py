@@ -41,14 +41,14 @@ def calling(*calls: ToolCall) -> Message:
 
 
 TOOLS = Tools([_tool("write_note"), _tool("read_note")])
-WRITE, READ = call("write_note", {"text": "milk"}, 1), call("read_note", {"count": 2}, 2)
+WRITE, READ = call("write_note", {"text": "milk"}, 1), call("read_note", {"text": "eggs"}, 2)
 HARD_CALL = call("write_note", HARD_ARGUMENTS, 3)
 
 SYSTEM = Message("system", "Keep my notes.")
 REMINDER = Message("system", "Time is short.")
 QUESTION = Message("user", "What do I need?")
 FOLLOW_UP = Message("user", "And after that?")
-ANSWER = Message("assistant", "You need bread.")
+ANSWER = Message("assistant", "You need bread")
 THOUGHT = Message("assistant", ANSWER.content, reasoning="The notes will say.")
 WRITTEN, FOUND = result(WRITE, "Saved as 17."), result(READ, "Found two lines.")
 

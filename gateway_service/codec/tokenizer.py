@@ -129,10 +129,10 @@ class Tokenizer:
         self._reference.encode_special_tokens = True
         if self._fast is not None:
             self._fast.add_tokens(tokens)
-        return {
-            self._reference.token_to_id(alias): self.control_ids[text]
-            for text, alias in self._aliases.items()
+        added = {
+            token.content: token_id for token_id, token in self._reference.get_added_tokens_decoder().items()
         }
+        return {added[alias]: self.control_ids[text] for text, alias in self._aliases.items()}
 
     def _fast_agrees(self, probes: list[str], expected: list[list[int]]) -> bool:
         mixed = "".join(probe + self.escape(probe) for probe in probes)

@@ -31,6 +31,10 @@ class Format(Struct, frozen=True, kw_only=True):
     after_call: Place
     thinking: Thinking | None = None
 
+    @property
+    def has_reasoning(self) -> bool:
+        return "reasoning" in self.sections["start"].exits.values()
+
 
 class Inline(Struct, frozen=True):
     """Reasoning comes first, between two markers; calls stand in the text."""

@@ -1,0 +1,35 @@
+"""What a check finds, and how that is printed."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from gateway_service.codec import Codec
+
+Verdict = Literal["ok", "note", "FAIL"]
+SHOWN_TOKENS = 8
+
+
+class Finding(Struct, frozen=True):
+    name: str
+    verdict: Verdict
+    detail: str
+
+    def __str__(self) -> str:
+        # A template's own words may be in the detail, and must not drive the terminal.
+        detail = "".join(char if char.isprintable() else repr(char)[1:-1] for char in self.detail)
+        return f"{self.verdict:<4}  {self.name:<25} {detail}"
+
+
+def first_difference(codec: Codec, expected: Sequence[int], got: Sequence[int]) -> str:
+    pairs = enumerate(zip(expected, got, strict=False))
+    at = next((index for index, (one, other) in pairs if one != other), min(len(expected), len(got)))
+
+    def shown(ids: Sequence[int]) -> str:
+        return (
+            " ".join(f"{token}={codec.decode([token])!r}" for token in ids[at : at + SHOWN_TOKENS])
+            or "no more"
+        )
+
+    return f"from token {at}, expected {shown(expected)}; got {shown(got)}"

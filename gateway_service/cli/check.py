@@ -1,0 +1,47 @@
+import asyncio
+from pathlib import Path
+
+import click
+
+
+@click.command("check")
+@click.option("--model", required=True, help="Hub id or folder with the tokenizer and chat template.")
+@click.option("--engine", metavar="URL", help="Also run a short episode on this engine, and score it again.")
+@click.option(
+    "--engine-api-key", metavar="KEY", envvar="GATEWAY_ENGINE_API_KEY", help="The engine's API key."
+)
+@click.option(
+    "--chat-template",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Overrides the model's chat template.",
+)
+@click.option("--reply-format", help="Overrides the detected format of reasoning and tool calls.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    default=0.5,
+    help="Largest logprob difference that passes. The default leaves room for bfloat16; use 0.001 for float32.",
+)
+def command(
+    model: str,
+    engine: str | None,
+    engine_api_key: str | None,
+    chat_template: Path | None,
+    reply_format: str | None,
+    tolerance: float,
+) -> None:
+    """Check that a model is safe to train. Exits with 1 if it is not."""
+    from gateway_service.check.episode import check_engine
+    from gateway_service.check.model import check_model
+    from gateway_service.codec import Codec
+
+    codec = Codec.load(model, chat_template=chat_template, reply_format=reply_format)
+    findings = list(check_model(codec))
+    click.echo("\n".join(map(str, findings)))
+    if engine is not None:
+        on_engine = asyncio.run(check_engine(codec, engine, engine_api_key, tolerance))
+        click.echo("\n".join(map(str, on_engine)))
+        findings += on_engine
+    if failed := [finding.name for finding in findings if finding.verdict == "FAIL"]:
+        raise click.ClickException(f"Not safe to train. Failed: {'; '.join(failed)}.")
+    click.echo("Safe to train.")
