@@ -5,8 +5,10 @@ import contextvars
 import inspect
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -99,3 +101,11 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     if cancelled:
         raise cancelled
     return task.result()
+
+
+def describe(error: Exception) -> str:
+    """The cause on the first line, then the frames that are not the SDK's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
+    cause = "".join(traceback.format_exception_only(error))[:4000].rstrip()
+    return "\n".join([cause, "".join(traceback.format_list(theirs[:8]))]).rstrip()

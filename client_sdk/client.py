@@ -142,9 +142,8 @@ class GatewayClient:
         """Closes the session without rows. Its agent's next request is refused."""
         await self._control.send("POST", f"{sessions.path_of(session)}/abort")
 
-    async def list_engines(self) -> Any:
-        """The gateway's workers, as `GET /engines` lists them."""
-        return await self._control.read(object, "GET", "/engines")
+    async def list_engines(self) -> list[dict[str, Any]]:
+        return (await self._control.read(dict[str, list[dict[str, Any]]], "GET", "/engines"))["engines"]
 
     async def add_engine(self, url: str) -> None:
         await self._control.send("POST", "/engines", body={"url": url})

@@ -1,6 +1,5 @@
 """The keyword options of sessions and episodes, checked before any work starts."""
 
-import hashlib
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, Self, TypedDict
@@ -77,17 +76,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         require_count(self.retries, "retries", least=0)
         kinds_of(self.select)
 
-    def session_for(self, sample_index: int, repeat_index: int, attempt: int) -> SessionOptions:
-        session = self.session
-        if session.session_id and attempt > 1:
-            # The agent of the lost attempt may still be calling the old one.
-            session = structs.replace(session, session_id=f"{session.session_id}.{attempt}")
-        if (seed := session.sampling.seed) is None:
-            return session
-        # With one seed, a group would be n copies of one episode.
-        digest = hashlib.sha256(f"{seed} {sample_index} {repeat_index}".encode()).digest()
-        sampling = structs.replace(session.sampling, seed=int.from_bytes(digest[:4]) >> 1)
-        return structs.replace(session, sampling=sampling)
+    def session_for(self, attempt: int) -> SessionOptions:
+        if self.session.session_id is None or attempt == 1:
+            return self.session
+        # The agent of the lost attempt may still be calling the old one.
+        return structs.replace(self.session, session_id=f"{self.session.session_id}.{attempt}")
 
 
 def session_options(options: Mapping[str, Any]) -> SessionOptions:

@@ -1,17 +1,15 @@
 """The one path of an episode: open a session, run the agent, take the rows, score."""
 
 import time
-import traceback
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from client_sdk import rewards, sessions
 from client_sdk.adapters import RewardAdapter
-from client_sdk.calling import OutOfTime, call, supervised
+from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.control import Control
 from client_sdk.episode import Episode
 from client_sdk.errors import GatewayRefusal, InfrastructureError
@@ -60,9 +58,8 @@ class Rollout:
                 status="ok",
                 attempts=attempt,
             )
-            options = self.plan.session_for(job.sample_index, job.repeat_index, attempt)
             try:
-                async with sessions.opened(self.control, options) as session:
+                async with sessions.opened(self.control, self.plan.session_for(attempt)) as session:
                     episode.session_id = session.session_id
                     lost = await self._run_agent(episode, session)
                     await self._take_rows(episode)
@@ -84,7 +81,7 @@ class Rollout:
         except OutOfTime as error:
             episode.status, episode.error, episode.finished = "timeout", str(error), False
         except Exception as error:
-            _fail(episode, _describe(error))
+            _fail(episode, describe(error))
             return is_infrastructure(error)
         finally:
             environment.admin_key.reset(token)
@@ -120,7 +117,7 @@ class Rollout:
                 scoring = rewards.scorer_reward(scorer, sample, row, episode.result, reward)
                 reward = await supervised(scoring, self.plan.timeout)
         except Exception as error:
-            _fail(episode, f"The {step} failed. {_describe(error)}")
+            _fail(episode, f"The {step} failed. {describe(error)}")
         else:
             episode.reward_score, episode.reward_metrics = reward.score, reward.metrics
             episode.reward_components = reward.components
@@ -151,11 +148,3 @@ def _fail(episode: Episode, error: str) -> None:
 
 def _count_dropped(episode: Episode, reason: str, tokens: int) -> None:
     episode.dropped = dict(Counter(episode.dropped) + Counter({reason: tokens}))
-
-
-def _describe(error: Exception) -> str:
-    """The cause on the first line, then the frames that are not the SDK's own."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
-    cause = "".join(traceback.format_exception_only(error))[:4000].rstrip()
-    return "\n".join([cause, "".join(traceback.format_list(theirs[:8]))]).rstrip()

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from client_sdk.calling import call, supervised
+from client_sdk.calling import call, describe, supervised
 from client_sdk.errors import InfrastructureError
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners.base import AgentRunner, is_infrastructure
@@ -34,8 +34,8 @@ class RayRunner:
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
-        except exceptions.RayTaskError:
-            raise
+        except exceptions.RayTaskError as error:
+            raise error.cause from None
         except exceptions.RayError as error:
             raise InfrastructureError(f"Ray lost the task: {error}") from None
 
@@ -44,7 +44,6 @@ def _run_episode(runner: AgentRunner, arguments: dict[str, Any]) -> Any:
     try:
         return asyncio.run(supervised(call(runner, **arguments), None))
     except Exception as error:
-        # The errors of API clients cannot be unpickled, so what they mean has to be decided here.
-        if is_infrastructure(error):
-            raise InfrastructureError(repr(error)) from None
-        raise
+        # The errors of API clients cannot be unpickled, so only their meaning and their text travel.
+        kind = InfrastructureError if is_infrastructure(error) else RuntimeError
+        raise kind(describe(error)) from None

@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 import click
@@ -70,6 +72,18 @@ def client_options(command: F) -> F:
 def withhold_admin_key() -> None:
     """From the programs that a Python agent starts by itself. Call it once the options are read."""
     os.environ.pop("GATEWAY_ADMIN_KEY", None)
+
+
+def require_writable(out: Path) -> None:
+    """So that it is found out now, and not after an hour's work."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if out.is_file() or not out.exists():
+            TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise click.BadParameter(
+            f"cannot write in {out.parent}: {error.strerror}", param_hint="--out"
+        ) from None
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def command(
     with plain_errors():
         try:
             asyncio.run(_until_signal(task_run.run_tasks(rollout, tasks, out, n, concurrency)))
-        except (KeyboardInterrupt, asyncio.CancelledError):
+        except asyncio.CancelledError:
             click.echo(
                 "Interrupted. Finished episodes are saved: run the same line again to go on.", err=True
             )
@@ -84,8 +84,8 @@ def command(
 
 async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
     task = asyncio.create_task(work)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        # Under nohup a hang-up is ignored, and must stay so.
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    # Under nohup a hang-up is ignored, and must stay so.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     await task

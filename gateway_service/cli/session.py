@@ -5,12 +5,11 @@ import os
 import shlex
 import time
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import click
 
-from gateway_service.cli.client_options import client_options, plain_errors
+from gateway_service.cli.client_options import client_options, plain_errors, require_writable
 
 
 @click.command(
@@ -42,9 +41,7 @@ def command(
 
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     with plain_errors(ValueError):
-        # Found out now, and not after an hour's work.
-        out.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=out.parent).close()
+        require_writable(out)
         batch = asyncio.run(
             recording.record(GatewayClient(url, admin_key), loading.installed(agent), **options)
         )

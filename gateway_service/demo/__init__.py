@@ -1,0 +1,1 @@
+"""`rollout-gateway demo`: the whole job on a small real model, with nothing to set up."""

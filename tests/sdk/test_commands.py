@@ -1,0 +1,167 @@
+import json
+import signal
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from client_sdk import Batch
+from gateway_service.cli import main
+from tests.sdk.agents import CHATTING, is_running, until
+
+AGENT = """
+import os, pathlib, time
+from client_sdk import TaskResult
+from tests.sdk.agents import chat_blocking
+
+def solve(*, session, raw_prompt, repeat_index):
+    assert "GATEWAY_ADMIN_KEY" not in os.environ
+    chat_blocking(session)
+    while pathlib.Path(f"hold-{raw_prompt}-{repeat_index}").exists():
+        time.sleep(0.05)
+    assert not pathlib.Path(f"fail-{raw_prompt}").exists()
+    return TaskResult(extra_info={"subgoals": [True, repeat_index == 1]})
+"""
+RUN = ("run", "tasks.jsonl", "agent.py:solve", "-n", 2, "--reward-adapter", "client_sdk:SubgoalFraction")
+
+
+@pytest.fixture
+def project(cli, pytestconfig, tmp_path):
+    cli.env["PYTHONPATH"] = str(pytestconfig.rootpath)
+    (tmp_path / "agent.py").write_text(AGENT)
+    (tmp_path / "tasks.jsonl").write_bytes(b'\xef\xbb\xbf{"raw_prompt": "a"}\r\n\r\n{"raw_prompt": "b"}')
+    return tmp_path
+
+
+def outcomes(path):
+    episodes = Batch.load(path).episodes
+    return [(one.sample["raw_prompt"], one.reward_score, one.advantage) for one in episodes]
+
+
+ALL_DONE = [("a", 0.5, -0.25), ("a", 1, 0.25), ("b", 0.5, -0.25), ("b", 1, 0.25)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_run_saves_as_it_goes_and_resumes(cli, project, client, gateway, number):
+    out = project / "trajectories.jsonl"
+    (project / "hold-a-0").touch()
+    process = cli.start(*RUN)
+    await until(lambda: out.exists() and out.read_bytes().count(b"\n") == 3 and len(gateway.engine.log) == 4)
+    process.send_signal(number)
+    status, output = await cli.ended(process)
+    if number == signal.SIGKILL:
+        (orphan,) = await client.list_sessions()
+        await gateway.request("DELETE", f"/sessions/{orphan.session_id}")
+        out.write_bytes(out.read_bytes() + b'{"format_version":1,"gro')
+    else:
+        assert (status, await client.list_sessions()) == (130, []), output
+    (project / "hold-a-0").unlink()
+    status, output = await cli(*RUN)
+    assert (status, outcomes(out), len(gateway.engine.log)) == (0, ALL_DONE, 5), output
+    assert "already has 3 episodes; 1 are left" in output
+
+
+async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):
+    out = project / "trajectories.jsonl"
+    (project / "fail-a").touch()
+    status, output = await cli(*RUN)
+    assert (status, outcomes(out)) == (0, [("a", None, None)] * 2 + ALL_DONE[2:]), output
+    assert "on task 1: AssertionError" in output
+    (project / "fail-a").unlink()
+    await cli(*RUN)
+    assert outcomes(out) == ALL_DONE
+    (project / "tasks.jsonl").write_text('{"raw_prompt": "b"}')
+    status, output = await cli(*RUN)
+    assert (status, outcomes(out)) == (1, ALL_DONE)
+    assert "another task" in output
+
+
+async def test_run_a_command_and_stop_it_with_ctrl_c(cli, project):
+    code = """
+if sys.stdin.read() == "b":
+    open("pid", "w").write(str(os.getpid()))
+    import time; time.sleep(600)
+report(reward=1)
+"""
+    words = ("run", "tasks.jsonl", "--concurrency", 1, "--", sys.executable, "-S", "-c", CHATTING + code)
+    process, pid = cli.start(*words), project / "pid"
+    await until(lambda: pid.exists() and pid.read_text())
+    assert "Another run is writing" in (await cli(*words))[1]
+    process.send_signal(signal.SIGINT)
+    assert (await cli.ended(process))[0] == 130
+    assert outcomes(project / "trajectories.jsonl") == [("a", 1, 0)]
+    assert not is_running(int(pid.read_text()))
+
+
+async def test_run_fails_when_every_episode_does_and_never_writes_over_another_file(cli, project):
+    status, output = await cli("run", "tasks.jsonl", "--", "false")
+    assert status == 1 and "Every episode failed" in output
+    tasks = (project / "tasks.jsonl").read_bytes()
+    status, output = await cli("run", "tasks.jsonl", "--out", "tasks.jsonl", "--", "false")
+    assert (status, (project / "tasks.jsonl").read_bytes()) == (1, tasks)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"raw_prompt": "a"', "is not JSON"),
+        (b'["a"]', "must be a mapping"),
+        (b'{"prompt": "a"}', "has no 'raw_prompt'"),
+        (b'{"raw_prompt": "a", "session": 1}', "has the key 'session'"),
+        (b'{"raw_prompt": "\xe9"}', "is not UTF-8"),
+        (b'{"raw_prompt": "\\ud83d"}', "holds half of a surrogate pair"),
+        (b"[" * 100_000, "is nested too deeply"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_task_is_named_before_any_work(tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tasks.jsonl").write_bytes(b'{"raw_prompt": "a"}\n\n' + line)
+    result = CliRunner().invoke(main, ["run", "tasks.jsonl", "--", "true"])
+    assert result.output.startswith(f"Error: Line 3 of tasks.jsonl {message}")
+    assert not (tmp_path / "trajectories.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["no-such-program"], "not on the PATH"),
+        (["absent.py:solve"], "there is no file absent.py"),
+        (["json:absent"], "has no attribute 'absent'"),
+        (["--sampling", "{temperature: 1}", "true"], "it is not JSON"),
+        (["--sampling", '{"temperature": -1}', "true"], "sampling.temperature"),
+        (["--gateway", "localhost:8000", "true"], "must look like http"),
+    ],
+)
+def test_a_bad_argument_gives_a_message(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "tasks.jsonl").write_text('{"raw_prompt": "a"}')
+    result = CliRunner().invoke(main, ["run", "tasks.jsonl", *words])
+    assert result.exit_code != 0 and message in result.output
+
+
+async def test_session_records_a_command_and_passes_on_its_status(cli, tmp_path):
+    code = (
+        "print(json.dumps([name for name in os.environ if 'KEY' in name and 'GATEWAY' in name])); sys.exit(3)"
+    )
+    status, output = await cli("session", "--", sys.executable, "-S", "-c", CHATTING + code)
+    assert (status, json.loads(output.splitlines()[0])) == (3, [])
+    (path,) = tmp_path.glob("session-*.jsonl")
+    (episode,) = Batch.load(path).episodes
+    assert (episode.status, episode.finished, sum(episode.main.response_mask)) == ("ok", False, 3)
+
+
+async def test_session_saves_when_it_is_told_to_stop(cli, tmp_path):
+    code = "open('ready', 'w'); import time; time.sleep(600)"
+    process = cli.start("session", "-o", "out.jsonl", sys.executable, "-S", "-c", CHATTING + code)
+    await until((tmp_path / "ready").exists)
+    process.terminate()
+    assert (await cli.ended(process))[0] == 128 + signal.SIGTERM
+    assert Batch.load(tmp_path / "out.jsonl").episodes[0].main.num_turns == 1
+
+
+async def test_session_says_so_when_the_command_never_called(cli, tmp_path):
+    status, output = await cli("session", "--", "true")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "no reply from the model" in output
