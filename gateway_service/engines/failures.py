@@ -7,7 +7,7 @@ import msgspec
 from gateway_service.errors import ContextOverflow, InvalidRequest
 
 _OVERFLOWS = (
-    r"context length is (?P<limit>\d+) tokens.*?(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
+    r"context length is (?P<limit>\d+) tokens.*(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
     r"[(\s](?P<tokens>\d+)(?: tokens)?\) (?:exceeds|is longer than) the \D+(?P<limit>\d+)",
 )
 

@@ -74,7 +74,7 @@ class Job:
         if not self.finish and not (self.request.stream and len(self._sampled) > start):
             return
         self._published = len(self._sampled)
-        meta = {
+        meta: dict[str, Any] = {
             "finish_reason": self.finish,
             "prompt_tokens": len(self.request.input_ids),
             "completion_tokens": len(self._sampled),

@@ -28,7 +28,9 @@ class Model:
         self.vocab_size: int = self._network.get_input_embeddings().num_embeddings
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         ends = (getattr(config, "eos_token_id", None), self._network.generation_config.eos_token_id)
-        self.eos_ids = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
+        self.eos_ids: set[int] = {
+            token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
+        }
         kinds = set(getattr(config, "layer_types", None) or ())
         if kinds - {"full_attention", "sliding_attention"} or not self._switch_attention():
             raise StartupError(
@@ -63,6 +65,8 @@ class Model:
         """Whether the model gives the same logits with our attention, in two steps, as with its own."""
         ids, memory = [1, 2, 3, 4, 5], Memory()
         expected = self._network(torch.tensor([ids], device=self._network.device)).logits[0, -1].cpu()
+        if expected.isnan().any():
+            raise StartupError("The model's logits hold a NaN: its weights are broken.")
         AttentionInterface.register(ATTENTION, _attend)
         try:
             self._network.set_attn_implementation(ATTENTION)
@@ -88,7 +92,8 @@ def _attend(
     if options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("attention with a soft cap or with sinks")
     lengths = [len(segment.ids) for segment in segments]
-    parts = zip(segments, query.split(lengths, 2), torch.stack((key, value)).split(lengths, 3), strict=True)
+    pairs = torch.split(torch.stack((key, value)), lengths, 3)
+    parts = zip(segments, torch.split(query, lengths, 2), pairs, strict=True)
     outputs = [
         _attend_one(queries, segment.memory.extend(module.layer_idx, new), scaling, sliding_window)
         for segment, queries, new in parts

@@ -1,9 +1,14 @@
 import asyncio
 from contextlib import aclosing
+from functools import cache
+
+from huggingface_hub import hf_hub_download
 
 from client_sdk.records import Sampling
 from gateway_service.engines.base import Chunk, Generation
+from tests.support.models import SMOLLM2, model_folder
 
+CONTEXT_LENGTH = 256
 NEUTRAL = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -15,6 +20,15 @@ NEUTRAL = {
     "max_tokens": 100,
 }
 STOP_ID = 2
+
+
+@cache
+def real_model():
+    """SmolLM2's folder, with its weights."""
+    folder = model_folder("smollm2")
+    if not (folder / "model.safetensors").exists():
+        hf_hub_download(SMOLLM2, "model.safetensors", revision=folder.name)
+    return str(folder)
 
 
 def generation(prompt=(1, 3, 4), **options):

@@ -99,6 +99,8 @@ class ScriptedEngine:
         self.tokenize, self.server_info, self.router = tokenize, server_info or {}, router
         self.script, self.keep_log, self.port = script, keep_log, port
         self.version = "default"
+        self.keep_rests = True
+        """Whether a request that goes on from a cut reply gets its rest, or the next reply."""
         self.queue = deque()
         self.log = []
         self._unfinished = {}
@@ -177,6 +179,7 @@ class ScriptedEngine:
             web.get("/ready", self._ready),
             web.get("/model_info", self._model_info),
             web.get("/v1/models", self._models),
+            web.get("/v1/loads", self._loads),
             web.post("/pause_generation", self._pause),
             web.post("/continue_generation", self._continue),
             web.post("/update_weight_version", self._update_version),
@@ -201,6 +204,9 @@ class ScriptedEngine:
     async def _models(self, request):
         model = {"id": self.model, "owned_by": "sglang", "max_model_len": self.context_length}
         return json_response({"object": "list", "data": [model]})
+
+    async def _loads(self, request):
+        return json_response({"loads": [{"num_running_reqs": self.in_flight, "num_waiting_reqs": 0}]})
 
     async def _server_info(self, request):
         info = {
@@ -316,8 +322,10 @@ class ScriptedEngine:
     async def _next_reply(self, exchange):
         if not self.budget_of(exchange):
             return Scripted([0])
-        if self._unfinished and (rest := self._unfinished.pop(hash(tuple(exchange.prompt)), None)):
-            return rest
+        if self._unfinished and (rests := self._unfinished.pop(key := hash(tuple(exchange.prompt)), None)):
+            if rests[1:]:
+                self._unfinished[key] = rests[1:]
+            return rests[0]
         if self.queue:
             return self.queue.popleft()
         reply = self.script(exchange.body) if self.script else None
@@ -359,10 +367,12 @@ class ScriptedEngine:
             exchange.versions.append({"version": self.version, "start": start, "end": end})
 
     def _keep_rest(self, exchange, reply):
+        if not self.keep_rests:
+            return
         done = len(exchange.ids)
         rest = replace(reply, ids=reply.ids[done:], logprobs=reply.logprobs and reply.logprobs[done:])
         rest.abort_after = rest.die_after = rest.hold = None
-        self._unfinished[hash((*exchange.prompt, *exchange.ids))] = rest
+        self._unfinished.setdefault(hash((*exchange.prompt, *exchange.ids)), []).append(rest)
 
     def _encode(self, exchange, reply, start):
         encoded = msgspec.json.encode(self.event_of(exchange, reply, start))

@@ -1,0 +1,72 @@
+"""Real SGLang, and its router, on loopback."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.engines.support import CONTEXT_LENGTH, real_model
+from tests.full.sglang.install import HERE, PYTHON, install
+from tests.support.processes import free_port
+
+START_SECONDS = 420
+ON_CPU = (
+    "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
+    "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16"
+)
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",
+    # Or the first request with a penalty compiles for a minute.
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+def sglang(*flags):
+    command = [HERE / "launch.py", "--model-path", real_model(), "--context-length", CONTEXT_LENGTH]
+    return _serving([*command, *ON_CPU.split(), *flags], "/health")
+
+
+def router(worker_url):
+    metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command = ["-m", "sglang_router.launch_router", "--worker-urls", worker_url, "--policy", "manual"]
+    return _serving([*command, *metrics], "/readiness")
+
+
+@contextmanager
+def _serving(arguments, ready_path):
+    install()
+    port = free_port()
+    command = [PYTHON, *map(str, [*arguments, "--host", "127.0.0.1", "--port", port])]
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
+        # By default, torch's processes would meet on a port of every interface.
+        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/meeting"}
+        environment = os.environ | ENVIRONMENT | meeting
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+        try:
+            url = f"http://127.0.0.1:{port}"
+            _wait_for(url + ready_path, process, log)
+            yield url
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _wait_for(url, process, log):
+    deadline = time.monotonic() + START_SECONDS
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), direct.open(url, timeout=30):
+            return
+        time.sleep(0.5)
+    raise RuntimeError(f"The server did not start:\n{log.read_text()[-5000:]}")
