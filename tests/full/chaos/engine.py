@@ -1,0 +1,70 @@
+"""A scripted engine as a process, which writes each token to a journal before sending it.
+
+Replies and logprobs are random, so nothing but the journal can tell what they were.
+"""
+
+import asyncio
+import random
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from tests.full.chaos.evidence import Step, prefix_of
+from tests.support.gateway import tokenizer_of
+from tests.support.scripted_engine import Scripted, ScriptedEngine
+
+MODEL = "smollm2"
+
+
+class JournalledEngine(ScriptedEngine):
+    def __init__(self, journal, port, api_key, reply_seconds):
+        super().__init__(script=self._make_up, keep_log=False, port=port, api_key=api_key)
+        self._journal, self._reply_seconds = journal, reply_seconds
+        vocabulary = tokenizer_of(MODEL).get_vocab()
+        # Pieces of words, side by side: their text would almost never be encoded as the same ids.
+        self._pieces = [token for piece, token in vocabulary.items() if piece.isascii() and piece.isalpha()]
+        self._stop = vocabulary["<|im_end|>"]
+        self._requests = count(time.time_ns())
+
+    def exchange_of(self, body, headers):
+        exchange = super().exchange_of(body, headers)
+        exchange.number = next(self._requests)
+        return exchange
+
+    async def _answer(self, request, exchange):
+        self._write(exchange, "began")
+        try:
+            return await super()._answer(request, exchange)
+        finally:
+            self._write(exchange, exchange.finish["type"] if exchange.finish else "hung_up")
+
+    def _make_up(self, _):
+        ids = [*random.choices(self._pieces, k=random.randint(20, 60)), self._stop]
+        logprobs = [-random.random() for _ in ids]
+        return Scripted(ids, per_event=8, delay=self._reply_seconds / 40, logprobs=logprobs)
+
+    def _sample(self, exchange, reply, start, end):
+        prefix = prefix_of(exchange.prompt + exchange.ids)
+        super()._sample(exchange, reply, start, end)
+        self._write(
+            exchange, "sampled", prefix, exchange.ids[start:], exchange.logprobs[start:], self.version
+        )
+
+    def _write(self, exchange, event, *tokens):
+        self._journal.write(msgspec.json.encode(Step(exchange.number, time.time(), event, *tokens)) + b"\n")
+
+
+async def main(journal, port, key_file, reply_seconds):
+    with Path(journal).open("ab", buffering=0) as file:
+        async with JournalledEngine(
+            file, int(port), Path(key_file).read_text().strip(), float(reply_seconds)
+        ):
+            await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

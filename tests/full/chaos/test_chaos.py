@@ -1,0 +1,117 @@
+"""A small run, and then its own evidence with a fault planted in it."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+from msgspec import structs
+
+from client_sdk.records import VersionSpan
+from tests.full.chaos.engine import MODEL
+from tests.full.chaos.report import report
+from tests.full.chaos.run import run_chaos
+from tests.support.gateway import tokenizer_of
+
+
+@pytest.fixture(scope="module")
+async def outcome(tmp_path_factory):
+    return await run_chaos(tmp_path_factory.mktemp("chaos"), 100, redis_away_seconds=1, limit_seconds=900)
+
+
+def test_every_fault_hits_turns_and_nothing_is_lost_wrong_or_trained_twice(outcome):
+    text, problems = report(outcome)
+    assert problems == [], text
+    assert len(outcome.receipts) == 1000
+
+
+def lose_the_session(rows):
+    rows.clear()
+
+
+def lose_the_last_turn(rows):
+    row, start = rows[0], rows[0].turns.pop().start
+    del row.response_ids[start:], row.response_mask[start:], row.response_logprobs[start:]
+
+
+def mask_out_a_reply(rows):
+    turn = rows[0].turns[4]
+    rows[0].response_mask[turn.start : turn.end] = [0] * (turn.end - turn.start)
+
+
+def file_as_superseded(rows):
+    rows[0].kind = "superseded"
+
+
+def change_a_sampled_id(rows):
+    rows[0].response_ids[-2] += 1
+
+
+def change_a_prompt_id(rows):
+    rows[0].prompt_ids[1] += 1
+
+
+def encode_the_last_reply_from_its_text(rows):
+    row, turn, tokenizer = rows[0], rows[0].turns[-1], tokenizer_of(MODEL)
+    ids = tokenizer.encode(tokenizer.decode(row.response_ids[turn.start :], False)).ids
+    row.response_ids[turn.start :] = ids
+    row.response_mask[turn.start :] = [1] * len(ids)
+    row.response_logprobs[turn.start :] = (row.response_logprobs[turn.start :] * 3)[: len(ids)]
+    turn.end = len(row.response_ids)
+
+
+def change_a_logprob(rows):
+    rows[0].response_logprobs[3] += 1e-9
+
+
+def mask_out_one_token(rows):
+    rows[0].response_mask[3] = 0
+
+
+def train_on_context(rows):
+    rows[0].response_mask[rows[0].turns[0].end] = 1
+
+
+def change_a_weight_version(rows):
+    turn = rows[0].turns[0]
+    turn.weight_versions = [VersionSpan("step-9", turn.start, turn.end)]
+
+
+def swap_two_replies(rows):
+    first, second = rows[0].turns[:2]
+    first.id, second.id = second.id, first.id
+
+
+def repeat_a_row(rows):
+    rows.append(copy.deepcopy(rows[0]))
+
+
+def store_a_reply_again_under_another_id(rows):
+    row = copy.deepcopy(rows[0])
+    last = row.turns[-1]
+    row.response_mask[: last.start] = [0] * last.start
+    row.turns[-1] = structs.replace(last, id="again")
+    rows.append(row)
+
+
+PLANTED = {
+    "Lost": [lose_the_session, lose_the_last_turn, mask_out_a_reply, file_as_superseded],
+    "Wrong": [
+        *(change_a_sampled_id, change_a_prompt_id, encode_the_last_reply_from_its_text, change_a_logprob),
+        *(mask_out_one_token, train_on_context, change_a_weight_version, swap_two_replies),
+    ],
+    "Trained twice": [repeat_a_row, store_a_reply_again_under_another_id],
+}
+
+
+@pytest.mark.parametrize(("kind", "plant"), [(kind, plant) for kind in PLANTED for plant in PLANTED[kind]])
+def test_the_checker_finds_a_planted_fault(outcome, kind, plant):
+    session_id = next(id for id, rows in outcome.rows.items() if len(rows) == 1)
+    rows = copy.deepcopy(outcome.rows[session_id])
+    plant(rows)
+    _, problems = report(replace(outcome, rows=outcome.rows | {session_id: rows}))
+    assert [problem.partition(":")[0] for problem in problems] == [kind]
+
+
+def test_an_agent_that_gave_up_fails_the_run(outcome):
+    _, problems = report(replace(outcome, receipts=outcome.receipts[:-1]))
+    assert problems == ["Agents got 999 of 1000 replies; see agents.log."]
