@@ -14,6 +14,7 @@ from gateway_service.gateway import Gateway
 from gateway_service.http.admin import admin_routes
 from gateway_service.http.agent import agent_routes
 from gateway_service.http.exchange import Refusal, gateway_of
+from gateway_service.http.ui import ui_routes
 from gateway_service.protocols import anthropic_messages, openai_chat
 from gateway_service.protocols.base import WireProtocol
 
@@ -25,7 +26,7 @@ def create_app(gateway: Gateway) -> Starlette:
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
     return Starlette(
-        routes=[*agent_routes(), *admin_routes(), *open_routes],
+        routes=[*agent_routes(), *admin_routes(), *ui_routes(), *open_routes],
         exception_handlers={404: _no_route, 405: _wrong_method},
         lifespan=lifespan,
     )

@@ -1,0 +1,77 @@
+"""A batch as one HTML file.
+
+Each record is a line of base64, so no text in it can end its element. The page unpacks an episode only
+when it is opened.
+"""
+
+import zlib
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from client_sdk import storage
+from client_sdk.batch import Batch
+from client_sdk.episode import Episode
+from client_sdk.plain import plain
+from client_sdk.records import Vocabulary
+from client_sdk.summary import summarize
+from client_sdk.viewer.page import Page
+
+EPISODES_PER_BLOCK = 100
+PREVIEW_CHARS = 200
+
+
+def save_html(batch: Batch, path: str | PathLike[str], *, title: str = "batch") -> None:
+    """Writes the viewer and all of `batch` to one file, which needs no server and no network."""
+    storage.replace_file(Path(path), Page(live=False).html(_blocks(batch, title)))
+
+
+def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
+    for start in range(0, len(batch.episodes), EPISODES_PER_BLOCK):
+        episodes = batch.episodes[start : start + EPISODES_PER_BLOCK]
+        yield from _block("episodes", (storage.encode_line(episode, Vocabulary()) for episode in episodes))
+    index = {
+        "title": title,
+        "episodes_per_block": EPISODES_PER_BLOCK,
+        "summary": batch.summary(),
+        "episodes": [_listing(episode) for episode in batch.episodes],
+    }
+    yield from _block("vocabulary", [msgspec.json.encode(batch.vocabulary)])
+    yield from _block("index", [msgspec.json.encode(plain(index))])
+
+
+def _block(name: str, records: Iterable[bytes]) -> Iterator[bytes]:
+    yield f'<script type="text/plain" data-block="{name}">'.encode()
+    for record in records:
+        yield b64encode(zlib.compress(record, 3)) + b"\n"
+    yield b"</script>\n"
+
+
+def _listing(episode: Episode) -> dict[str, Any]:
+    figures = summarize([episode])
+    messages = episode.trajectories[0].messages if episode.trajectories else []
+    return {
+        "group_id": episode.group_id,
+        "session_id": episode.session_id,
+        "sample": episode.sample_index,
+        "status": episode.status,
+        "reward": episode.reward_score,
+        "advantage": episode.advantage,
+        "metrics": episode.reward_metrics,
+        "turns": figures["turns"],
+        "forks": figures["forks"],
+        "tokens": figures["tokens/total"],
+        "trained": figures["tokens/trained"],
+        "seconds": episode.seconds,
+        "prompt": _preview(messages, "user"),
+        "outcome": (episode.error or "")[:PREVIEW_CHARS] or _preview(reversed(messages), "assistant"),
+    }
+
+
+def _preview(messages: Iterable[dict[str, Any]], role: str) -> str:
+    contents = (message.get("content") for message in messages if message.get("role") == role)
+    return str(next(contents, None) or "")[:PREVIEW_CHARS]

@@ -1,0 +1,125 @@
+// Picks the view that the URL names, and draws the frame around it.
+// A view is `{ title, content, keys?, mounted?, self?, parent? }`; the last two are links.
+
+import { fill, h } from "./dom.js";
+import { episodeView, sessionView } from "./detail.js";
+import { episodesView } from "./episodes.js";
+import { groupView } from "./group.js";
+import { groupsView } from "./groups.js";
+import { dispatchKey, showKeys } from "./keys.js";
+import { LiveGateway } from "./live.js";
+import { Route, link } from "./route.js";
+import { SavedBatch } from "./saved.js";
+import { sessionsView } from "./sessions.js";
+import { spelledOut } from "./text.js";
+import { unlockView } from "./unlock.js";
+
+export function start({ live }) {
+  const app = new App(live);
+  addEventListener("hashchange", () => app.show());
+  addEventListener("keydown", (event) => dispatchKey(event, app.keys));
+  addEventListener("click", () => app.route.flush(), { capture: true });
+  app.show();
+}
+
+class App {
+  /** The last list seen: the link back to it, and the links in it. */
+  trail = { back: "#", links: [] };
+  /** The last episode or session, and the last group, that were opened. */
+  opened = [];
+  view = {};
+
+  constructor(isLive) {
+    this.isLive = isLive;
+    this.source = isLive ? new LiveGateway() : new SavedBatch();
+    this.bar = h("header.bar");
+    this.main = h("main");
+    document.body.append(this.bar, this.main);
+  }
+
+  async show() {
+    this.route?.flush();
+    const route = (this.route = new Route());
+    this.view = {};
+    this.progress("Loading…");
+    try {
+      const view = await this.build(route.params);
+      if (route === this.route) this.mount(view);
+    } catch (error) {
+      if (route === this.route) this.mount(error.status === 401 ? unlockView(this) : failureView(error));
+    }
+  }
+
+  async build(params) {
+    if (this.isLive) return "session" in params ? sessionView(this) : sessionsView(this);
+    await this.source.load();
+    if ("episode" in params) return episodeView(this);
+    if ("group" in params) return groupView(this);
+    return params.list === "groups" ? groupsView(this) : episodesView(this);
+  }
+
+  progress(text) {
+    if (!this.view.content) fill(this.main, h("p.empty.loading", text));
+  }
+
+  mount(view) {
+    this.view = view;
+    if (view.self) this.opened = [this.opened.find((href) => href.split("=")[0] !== view.self.split("=")[0]), view.self];
+    document.title = spelledOut(`${view.title} · ${this.source.title ?? "rollout-gateway"}`);
+    this.drawBar();
+    fill(this.main, view.content);
+    view.mounted?.();
+  }
+
+  get keys() {
+    const { keys = [], self, parent } = this.view;
+    const place = this.trail.links.indexOf(self);
+    const step = (by) => () => this.trail.links[place + by] && this.route.go(this.trail.links[place + by]);
+    return [
+      ...keys,
+      place >= 0 && [["n"], "Next in the list", step(1)],
+      place >= 0 && [["p"], "Previous in the list", step(-1)],
+      parent && [["Escape", "u"], "Back to the list", () => this.route.go(place >= 0 ? this.trail.back : parent)],
+      this.isLive ? [["r"], "Refresh", () => this.show()] : [["g"], "Groups", () => this.route.go(link({ list: "groups" }))],
+      !this.isLive && [["e"], "Episodes", () => this.route.go("#")],
+      [["t"], "Light or dark", switchTheme],
+      [["?"], "These keys", () => showKeys(this.keys)],
+    ].filter(Boolean);
+  }
+
+  drawBar() {
+    const { list, group } = this.route.params;
+    const inGroups = list === "groups" || group !== undefined;
+    const tab = (label, href, current) => h("a", { href, "aria-current": current }, label);
+    const tabs = this.isLive
+      ? tab("Sessions", "#", true)
+      : [tab("Episodes", "#", !inGroups), tab("Groups", link({ list: "groups" }), inGroups)];
+    const action = (label, onclick) => h("button.quiet", { onclick }, label);
+    fill(
+      this.bar,
+      h("b", "rollout-gateway"),
+      h("nav", tabs),
+      h("span.source", this.source.title),
+      this.isLive && action("Refresh", () => this.show()),
+      this.isLive && this.source.key !== null && action("Forget key", () => this.forgetKey()),
+      action("Theme", switchTheme),
+      action("Keys", () => showKeys(this.keys)),
+    );
+  }
+
+  forgetKey() {
+    this.source.key = null;
+    location.reload();
+  }
+}
+
+function failureView(error) {
+  const content = h("div.empty", h("p.error", { role: "alert" }, error.message), h("a", { href: "#" }, "Back to the list"));
+  return { title: "Error", content, parent: "#" };
+}
+
+function switchTheme() {
+  const { style } = document.documentElement;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  style.colorScheme = isDark ? "light" : "dark";
+}

@@ -1,0 +1,91 @@
+// The page of one saved episode, or of one live session.
+
+import { fill, h, longText } from "./dom.js";
+import { Explorer } from "./explorer.js";
+import { link } from "./route.js";
+import { rowsOf } from "./row.js";
+import { localTime } from "./sessions.js";
+import { counted, decimal, signed } from "./text.js";
+import { badge, facts, figure, panel } from "./widgets.js";
+
+const POLL_MS = 3000;
+
+export async function episodeView({ source, route }) {
+  const index = route.index("episode", source.episodes.length);
+  if (index === null) throw new Error(`This batch has no episode ${route.params.episode}.`);
+  const [episode, vocabulary] = await Promise.all([source.episode(index), source.vocabulary()]);
+  const { group } = source.groups.find((group) => group.episodes[0].group_id === episode.group_id);
+  const { session_id: session, model, finished, attempts, dropped, reward_components: components } = episode;
+  return detailView(route, rowsOf(episode.trajectories, vocabulary), {
+    title: `Episode ${index}`,
+    self: link({ episode: index }),
+    heading: [
+      badge(episode.status),
+      figure("reward", decimal(episode.reward_score)),
+      figure("advantage", signed(episode.advantage)),
+      figure("sample", episode.sample_index),
+      h("a", { href: link({ group }) }, "Compare with its group"),
+      episode.reward_score === null && h("p.note", "Not scored, so it is not trained on, whatever its mask."),
+    ],
+    aside: [
+      panel("Error", episode.error && h("pre.error", longText(episode.error))),
+      panel("Metrics", facts(episode.reward_metrics)),
+      panel("Episode", facts({ session, model, finished, attempts, seconds: episode.seconds?.toFixed(1), components, dropped })),
+      panel("Metadata", facts(episode.metadata)),
+      panel("Sample", facts(episode.sample)),
+    ],
+  });
+}
+
+export async function sessionView(app) {
+  const { source, route } = app;
+  const { session } = route.params;
+  const summary = await source.summary(session);
+  const { trajectories, model, dropped } = await source.rows(session);
+  const news = h("p.note", { role: "status" });
+  if (summary.status === "active") watch(app, route, summary, news);
+  return detailView(route, rowsOf(trajectories, await source.vocabulary(model)), {
+    title: `Session ${session}`,
+    self: link({ session }),
+    heading: [badge(summary.status), news],
+    aside: [
+      panel("Session", facts({ model, created: localTime(summary.created_at), dropped })),
+      panel("Metadata", facts(summary.metadata)),
+    ],
+  });
+}
+
+/** Says what has changed, but never moves what somebody is reading. */
+async function watch(app, route, shown, news) {
+  for (let status = shown.status; status === "active"; ) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    if (app.route !== route) return;
+    if (document.hidden) continue;
+    try {
+      const now = await app.source.summary(shown.session_id);
+      status = now.status;
+      const changes = [now.turns > shown.turns && counted(now.turns - shown.turns, "new turn"), status !== "active" && `Now ${status}`];
+      fill(news, changes.some(Boolean) && `${changes.filter(Boolean).join(". ")}. Press r to refresh.`);
+    } catch (error) {
+      fill(news, error.status === 404 ? "This session is gone from the gateway. This is its last view." : error.message);
+      if (error.status < 500) return;
+    }
+  }
+}
+
+function detailView(route, rows, { title, self, heading, aside }) {
+  const view = { title, self, parent: "#", content: [h("div.overview.compact", h("h1", title), heading)] };
+  if (!rows.length) {
+    view.content.push(h("div.scroll", h("p.empty", "No rows: no reply of the model was recorded."), aside));
+    return view;
+  }
+  const explorer = new Explorer(route, rows, aside);
+  view.content.push(explorer.element);
+  return {
+    ...view,
+    mounted: () => explorer.mounted(),
+    get keys() {
+      return explorer.keys;
+    },
+  };
+}

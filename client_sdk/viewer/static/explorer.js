@@ -1,0 +1,129 @@
+// One session's rows: the tree on the left, a row in the middle, explanations on the right.
+// All of them follow one cursor.
+
+import { fill, h, paged } from "./dom.js";
+import { Finder } from "./finder.js";
+import { forkCard } from "./forks.js";
+import { messagesAround } from "./messages.js";
+import { Minimap } from "./minimap.js";
+import { turnsOf } from "./row.js";
+import { counted, whole } from "./text.js";
+import { legend } from "./token.js";
+import { TokenPane } from "./tokens.js";
+import { TurnTree } from "./tree.js";
+import { turnPanel } from "./turn.js";
+import { clamp } from "./virtual.js";
+import { panel } from "./widgets.js";
+
+const FORKS_AT_ONCE = 10;
+
+export class Explorer {
+  constructor(route, rows, aside) {
+    Object.assign(this, { route, rows, turns: turnsOf(rows) });
+    this.forks = [...this.turns.values()].filter((turn) => turn.fork);
+    const jump = (position) => this.goTo(this.row, position);
+    this.tree = new TurnTree(this.turns, (turn) => this.goToTurn(turn));
+    this.tokens = new TokenPane(this.turns, (position) => this.goTo(this.row, position, false));
+    this.minimap = new Minimap(jump);
+    this.finder = new Finder(() => this, jump);
+    this.messages = h("div.scroll.messages", { tabindex: 0 });
+    this.modes = ["tokens", "messages"].map((mode) => h("button", { onclick: () => this.setMode(mode) }, mode));
+    const options = rows.map((row) => h("option", `${row.name}: ${whole(row.trained)} of ${counted(row.length, "token")} trained`));
+    this.picker = h("select", { "aria-label": "Row", onchange: () => this.goToRow(this.picker.selectedIndex) }, options);
+    this.explanation = h("div");
+    const toolbar = h("div.toolbar", this.picker, h("div.segments", this.modes), this.finder.element);
+    this.element = h(
+      "div.explorer",
+      h("nav.turns", h("h2", `${counted(this.turns.size, "turn")} in ${counted(rows.length, "row")}`), this.tree.element, legend()),
+      h("section.row", toolbar, this.minimap.element, this.tokens.element, this.messages),
+      h("aside", { tabindex: 0 }, this.explanation, aside),
+    );
+  }
+
+  get keys() {
+    return [
+      ...(this.mode === "tokens" ? this.tokens.keys : []),
+      ...this.tree.keys,
+      [["]"], "Next row", () => this.goToRow(this.row.index + 1)],
+      [["["], "Previous row", () => this.goToRow(this.row.index - 1)],
+      [["f"], "Next fork", () => this.goToNextFork()],
+      [["s"], "Least likely token, then the next", () => this.goToNextSurprise()],
+      [["m"], "Tokens or messages", () => this.setMode(this.mode === "tokens" ? "messages" : "tokens")],
+      [["/"], "Find in the row", () => this.finder.input.select()],
+    ];
+  }
+
+  mounted() {
+    this.row = this.rows[this.route.index("row", this.rows.length) ?? 0];
+    this.cursor = this.route.index("token", this.row.length) ?? this.row.turns[0]?.start ?? 0;
+    this.setMode(this.route.params.as === "messages" ? "messages" : "tokens");
+  }
+
+  setMode(mode) {
+    this.mode = mode;
+    this.route.update({ as: mode === "messages" ? mode : null });
+    for (const button of this.modes) button.ariaPressed = button.textContent === mode;
+    this.tokens.element.hidden = mode !== "tokens";
+    this.messages.hidden = mode !== "messages";
+    this.turn = null;
+    this.goTo(this.row, this.cursor);
+    (mode === "tokens" ? this.tokens.list.element : this.messages).focus();
+  }
+
+  goTo(row, position, jump = true) {
+    Object.assign(this, { row, cursor: clamp(position, 0, row.length - 1) });
+    this.route.update({ row: row.index, token: this.cursor });
+    this.picker.selectedIndex = row.index;
+    this.minimap.show(row, this.cursor);
+    if (this.mode === "tokens") this.tokens.show(row, this.cursor, jump);
+    const turn = row.turnAt(this.cursor);
+    if (turn === this.turn) return;
+    this.turn = turn;
+    this.tree.show(row, turn);
+    this.explain();
+    if (this.mode === "messages") this.showMessages();
+  }
+
+  /** Stays in the current row if that has the turn. */
+  goToTurn({ id, row, start }) {
+    this.goTo(this.row.turns.some((turn) => turn.id === id) ? this.row : row, start);
+  }
+
+  goToRow(index) {
+    const row = this.rows[clamp(index, 0, this.rows.length - 1)];
+    this.goTo(row, row.turns.find((turn) => this.turns.get(turn.id) === turn)?.start ?? 0);
+  }
+
+  goToNextFork() {
+    const next = this.forks.findIndex((turn) => turn.id === this.turn?.id) + 1;
+    if (this.forks.length) this.goToTurn(this.forks[next % this.forks.length]);
+  }
+
+  goToNextSurprise() {
+    const { surprises } = this.row;
+    const next = this.cursor === this.surprise ? surprises.indexOf(this.cursor) + 1 : 0;
+    this.surprise = surprises[next % surprises.length];
+    if (surprises.length) this.goTo(this.row, this.surprise);
+  }
+
+  /** The current turn's fork comes first. */
+  explain() {
+    const forks = this.forks.toSorted((a, b) => (b.id === this.turn?.id) - (a.id === this.turn?.id));
+    const cards = paged(forks, FORKS_AT_ONCE, (turn) => forkCard(turn, this.turns, (...place) => this.goTo(...place)));
+    fill(this.explanation, this.turn && turnPanel(this.turn), panel(counted(forks.length, "fork"), cards));
+  }
+
+  showMessages() {
+    const { replies, trajectory } = this.row;
+    const turnOf = new Map(Array.from(replies, ([turn, index]) => [index, turn]));
+    const tag = (index) => {
+      const turn = turnOf.get(index);
+      return turn && h("span.tag", `turn ${turn.number} · ${this.row.isTrained(turn.end - 1) ? "trained" : "not trained here"}`);
+    };
+    const current = replies.get(this.turn) ?? 0;
+    fill(this.messages, messagesAround(trajectory.messages, current, tag));
+    const message = this.messages.querySelector(`[data-message="${current}"]`);
+    message?.classList.add("current");
+    message?.scrollIntoView({ block: "nearest" });
+  }
+}

@@ -1,0 +1,64 @@
+// The episodes of one group side by side, best first.
+
+import { fill, h, longText, paged } from "./dom.js";
+import { messageList } from "./messages.js";
+import { link } from "./route.js";
+import { counted, decimal } from "./text.js";
+import { advantageBar, badge, figure, largestAdvantage } from "./widgets.js";
+
+const COLUMNS_AT_ONCE = 16;
+
+export async function groupView(app) {
+  const { groups } = app.source;
+  const group = groups[app.route.index("group", groups.length)];
+  if (!group) throw new Error(`This batch has no group ${app.route.params.group}.`);
+  const load = async ({ episode }) => (await app.source.episode(episode)).trajectories[0]?.messages ?? [];
+  const opening = sharedOpening(await Promise.all(group.episodes.slice(0, COLUMNS_AT_ONCE).map(load)));
+  const largest = largestAdvantage(group.episodes);
+  const column = (listing) => {
+    const body = h("div.messages");
+    load(listing).then((messages) => fill(body, messageList(messages, { from: sharedLength(opening, messages) })));
+    const error = listing.status !== "ok" && h("pre.error", longText(listing.outcome));
+    return h("article.column", columnHead(listing, largest), error, body);
+  };
+  const columns = h("div.columns", paged(group.episodes, COLUMNS_AT_ONCE, column));
+  const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { chars: 400 }));
+  const heading = h(
+    "div.overview",
+    h("h1", `Group ${group.group}`),
+    figure("sample", group.sample),
+    figure("mean reward", decimal(group.mean)),
+    figure("scored", [group.scored, h("small", ` of ${group.episodes.length}`)]),
+    group.spread === 0 && h("p.note", "All rewards are equal, so this group gives no signal."),
+  );
+  const body = h("div.scroll", { tabindex: 0 }, shared, columns);
+  return {
+    title: `Group ${group.group}`,
+    self: link({ group: group.group }),
+    parent: link({ list: "groups" }),
+    content: [heading, body],
+    mounted: () => body.focus(),
+  };
+}
+
+function columnHead({ episode, status, reward, advantage, turns, trained, forks }, largest) {
+  return h(
+    "header",
+    h("div", h("a", { href: link({ episode }) }, `Episode ${episode}`), badge(status)),
+    h("div", h("b", `reward ${decimal(reward)}`), advantageBar(advantage, largest)),
+    h("small", `${counted(turns, "turn")} · ${counted(trained, "trained token")} · ${counted(forks, "fork")}`),
+  );
+}
+
+/** The messages before the first reply that all of them have. */
+function sharedOpening(conversations) {
+  const [first = [], ...others] = conversations.filter((messages) => messages.length);
+  const reply = first.findIndex((message) => message.role === "assistant");
+  const lengths = others.map((messages) => sharedLength(first, messages));
+  return first.slice(0, Math.min(Math.max(reply, 0), ...lengths));
+}
+
+function sharedLength(opening, messages) {
+  const index = opening.findIndex((message, index) => JSON.stringify(message) !== JSON.stringify(messages[index]));
+  return index < 0 ? opening.length : index;
+}

@@ -1,0 +1,51 @@
+// The list of a gateway's sessions.
+
+import { h } from "./dom.js";
+import { link } from "./route.js";
+import { Table } from "./table.js";
+import { asText, whole } from "./text.js";
+import { badge, figure, statusFilters } from "./widgets.js";
+
+const METADATA_CHARS = 300;
+
+export async function sessionsView(app) {
+  const sessions = await app.source.sessions((count) => app.progress(`Loaded ${whole(count)} sessions…`));
+  const table = new Table(app, {
+    noun: "session",
+    items: sessions.map(sessionListing),
+    columns: [
+      { name: "session", width: "290px", text: true, show: (id) => h("code", id) },
+      { name: "status", width: "100px", text: true, show: badge },
+      { name: "created", width: "160px", show: localTime },
+      { name: "turns", width: "70px" },
+      { name: "forks", width: "70px", show: (value) => (value ? whole(value) : "") },
+      { name: "tokens", width: "90px" },
+      { name: "sampled", width: "90px" },
+      { name: "metadata", width: "minmax(120px, 1fr)", text: true, show: (text) => text.slice(0, METADATA_CHARS) },
+    ],
+    href: ({ session }) => link({ session }),
+    example: "status=active turns>=3 forks>0",
+    order: "-created",
+    empty: "No sessions now. The SDK deletes each once it has its rows; see those with `show BATCH --html FILE`.",
+  });
+  const total = (name) => whole(table.items.reduce((sum, item) => sum + item[name], 0));
+  const figures = [figure("turns", total("turns")), figure("sampled tokens", total("sampled"))];
+  const overview = h("div.overview", statusFilters(table), figures, figure("forks", total("forks")));
+  return { title: "Sessions", content: [overview, table.element], keys: table.keys, mounted: () => table.mounted() };
+}
+
+function sessionListing(summary) {
+  return {
+    ...summary,
+    session: summary.session_id,
+    created: summary.created_at,
+    tokens: summary.context_tokens + summary.sampled_tokens,
+    sampled: summary.sampled_tokens,
+    metadata: Object.entries(summary.metadata).map(([name, value]) => `${name}: ${asText(value)}`).join(", "),
+  };
+}
+
+export function localTime(seconds) {
+  // Swedish dates are in ISO order.
+  return new Date(seconds * 1000).toLocaleString("sv");
+}

@@ -1,0 +1,95 @@
+// A row as tokens, with a cursor.
+
+import { fill, h } from "./dom.js";
+import { forkTitle } from "./forks.js";
+import { layOut } from "./lines.js";
+import { tokenElement, tokenFacts, tokenRuler } from "./token.js";
+import { VirtualList, clamp } from "./virtual.js";
+
+// The gutter, as in the style sheet, and a margin.
+const NOT_FOR_TOKENS_PX = 92;
+
+export class TokenPane {
+  lines = [];
+
+  /** `onMove(position)` is called when the user moves the cursor, and is to call `show`. */
+  constructor(turns, onMove) {
+    Object.assign(this, { turns, onMove });
+    this.tip = h("div.tip", { hidden: "" });
+    this.list = new VirtualList(22, (index) => this.line(this.lines[index]), {
+      role: "group",
+      "aria-label": "Tokens",
+      onclick: ({ target }) => positionOf(target) !== null && onMove(positionOf(target)),
+      onmouseover: ({ target }) => this.hover(target),
+      onmouseleave: () => (this.tip.hidden = true),
+    });
+    this.status = h("div.status", { role: "status" });
+    this.element = h("div.tokens", this.list.element, this.status, this.tip);
+    new ResizeObserver(() => this.row && this.show(this.row, this.cursor, true)).observe(this.list.element);
+  }
+
+  get keys() {
+    return [
+      [["ArrowRight", "l"], "Next token", () => this.onMove(this.cursor + 1)],
+      [["ArrowLeft", "h"], "Previous token", () => this.onMove(this.cursor - 1)],
+      [["ArrowDown"], "Next line", () => this.moveLines(1)],
+      [["ArrowUp"], "Previous line", () => this.moveLines(-1)],
+      [["PageDown"], "Down a page", () => this.moveLines(this.list.pageSize)],
+      [["PageUp"], "Up a page", () => this.moveLines(-this.list.pageSize)],
+      [["Home"], "First token", () => this.onMove(0)],
+      [["End"], "Last token", () => this.onMove(Infinity)],
+    ];
+  }
+
+  show(row, cursor, jump) {
+    const width = this.list.element.clientWidth - NOT_FOR_TOKENS_PX;
+    if (width < 0 || !row.length) return;
+    this.cursor = cursor;
+    if (row !== this.row || width !== this.width) {
+      const { fontSize, fontFamily } = getComputedStyle(this.list.element);
+      if (row !== this.row) this.ruler = tokenRuler(row, `${fontSize} ${fontFamily}`);
+      Object.assign(this, { row, width, lines: layOut(row, this.turns, width, this.ruler) });
+      this.list.reset(this.lines.length);
+    }
+    this.list.reveal(this.cursorLine, jump);
+    this.element.querySelector(".cursor")?.classList.remove("cursor");
+    this.element.querySelector(`[data-position="${cursor}"]`)?.classList.add("cursor");
+    this.tip.hidden = true;
+    fill(this.status, tokenFacts(row, cursor));
+  }
+
+  get cursorLine() {
+    return this.lines.findIndex((line) => this.cursor < line.end);
+  }
+
+  moveLines(by) {
+    const from = this.cursorLine;
+    let index = clamp(from + by, 0, this.lines.length - 1);
+    while (this.lines[index] && this.lines[index].start === this.lines[index].end) index += Math.sign(by);
+    const line = this.lines[index];
+    this.onMove(line ? Math.min(line.start + this.cursor - this.lines[from].start, line.end - 1) : 0);
+  }
+
+  line({ kind, start, end, label, detail, turn }) {
+    if (kind === "fork") return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn.fork));
+    if (label) return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), detail);
+    const tokens = Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
+    tokens[this.cursor - start]?.classList.add("cursor");
+    return h(`div.line.${kind}`, h("span.gutter", { "data-start": start }), tokens);
+  }
+
+  hover(target) {
+    const position = positionOf(target);
+    this.tip.hidden = position === null;
+    if (position === null) return;
+    const { left, top } = target.closest(".token").getBoundingClientRect();
+    fill(this.tip, tokenFacts(this.row, position));
+    this.tip.style.left = `${clamp(left, 0, innerWidth - this.tip.offsetWidth - 8)}px`;
+    this.tip.style.top = `${top - this.tip.offsetHeight - 6}px`;
+  }
+}
+
+function positionOf(target) {
+  const token = target.closest("[data-position]");
+  return token && Number(token.dataset.position);
+}

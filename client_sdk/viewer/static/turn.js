@@ -1,0 +1,24 @@
+// What is known of one turn.
+
+import { decimal, whole } from "./text.js";
+import { facts, panel } from "./widgets.js";
+
+export function turnPanel(turn) {
+  const { row, start, end } = turn;
+  const positions = Array.from({ length: Math.max(0, Math.min(end, row.length) - start) }, (_, offset) => start + offset);
+  const logprobs = positions.filter((position) => row.isTrained(position)).map((position) => row.logprob(position));
+  const mean = logprobs.reduce((sum, logprob) => sum + logprob, 0) / logprobs.length;
+  const lowest = logprobs.reduce((lowest, logprob) => Math.min(lowest, logprob), 0);
+  return panel(
+    `Turn ${turn.number} of ${row.name}`,
+    facts({
+      id: turn.id,
+      finish: turn.finish_reason,
+      tokens: `${whole(end - start)} sampled, ${whole(logprobs.length)} trained here`,
+      logprob: logprobs.length ? `mean ${decimal(mean)}, lowest ${decimal(lowest)}` : null,
+      weights: turn.weight_versions.map((span) => `${span.version} (${whole(span.end - span.start)})`).join(", "),
+      sampling: Object.entries(turn.sampling).map(([name, value]) => `${name} ${JSON.stringify(value)}`).join(", "),
+      notes: turn.notes.join(", "),
+    }),
+  );
+}

@@ -1,0 +1,43 @@
+// Small parts that several views share.
+
+import { h, longText } from "./dom.js";
+import { asText, signed, whole } from "./text.js";
+
+export function badge(status) {
+  return h("span.badge", { "data-status": status }, status);
+}
+
+export function figure(label, value) {
+  return h("div.figure", h("span", label), h("b", value));
+}
+
+/** The number, and a bar to either side of zero. */
+export function advantageBar(value, largest) {
+  const size = { "--size": value ? Math.abs(value) / largest : 0, "data-sign": Math.sign(value) };
+  return h("span.advantage", size, signed(value), h("i"));
+}
+
+export function largestAdvantage(episodes) {
+  return episodes.reduce((largest, episode) => Math.max(largest, Math.abs(episode.advantage)), 0);
+}
+
+/** One button for each status, which filters `table`. */
+export function statusFilters(table) {
+  const byStatus = Map.groupBy(table.items, (item) => item.status);
+  const toggle = (term) => table.filter("status", table.input.value.includes(term) ? "" : term);
+  return Array.from(byStatus, ([status, items]) =>
+    h("button.figure", { onclick: () => toggle(`status=${status}`) }, badge(status), h("b", whole(items.length))),
+  );
+}
+
+/** A list of names and values, less those that are empty. */
+export function facts(values) {
+  const entries = Object.entries(values).map(([name, value]) => [name, value instanceof Node ? value : asText(value)]);
+  const given = entries.filter(([, value]) => !["", "null", "{}", "[]"].includes(value));
+  const show = (value) => (value instanceof Node ? value : longText(value, 300));
+  return given.length > 0 && h("dl", given.map(([name, value]) => [h("dt", name), h("dd", show(value))]));
+}
+
+export function panel(title, ...content) {
+  return content.flat().some(Boolean) && h("section.panel", h("h2", title), content);
+}
