@@ -1,0 +1,234 @@
+"""What all three protocols must do alike, through their official clients."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.protocols.dialects import (
+    DIALECTS,
+    SCHEMA,
+    Heard,
+    Messages,
+    Responses,
+    call_text,
+    every_dialect,
+    thinking,
+    whole_and_streamed,
+)
+from tests.support.gateway import trained_ids
+
+AWKWARD = 'Zwölf 🦊, 100%s "quoted"\n\ndata: \\n'
+
+
+def last_prompt(gateway):
+    return gateway.decode(gateway.engine.log[-1].prompt)
+
+
+async def tool_episode(gateway, agent):
+    calls = f"{call_text('read', path=' ü.py ', lines=3)}\n{call_text('read', path='b.py')}"
+    sampled = gateway.say(f"{thinking('Two files.')}Looking.\n{calls}")
+    sampled += gateway.say(thinking("Got them.") + AWKWARD)
+    sampled += gateway.say("Bye.")
+    first = await agent.tell("Compare them.").ask()
+    agent.answer(first.call_ids, ["one", "two"])
+    return sampled, [first, await agent.ask(), await agent.tell("Thanks.").ask()]
+
+
+@every_dialect
+@whole_and_streamed
+async def test_a_tool_episode_is_one_row(gateway, session, dialect, stream):
+    sampled, heard = await tool_episode(gateway, dialect(session, stream, "Be brief.", tools=True))
+
+    calls = [("read", {"path": " ü.py ", "lines": 3}), ("read", {"path": "b.py"})]
+    assert heard == [Heard("Looking.", "Two files.", calls), Heard(AWKWARD, "Got them."), Heard("Bye.")]
+    assert [reply.usage for reply in heard] == [(len(e.prompt), len(e.ids)) for e in gateway.engine.log]
+    [row] = await session.rows()
+    assert trained_ids(row) == sampled
+    assert [turn.id for turn in row.turns] == [reply.id for reply in heard]
+    assert len({reply.id for reply in heard}) == 3
+    assert all(not turn.notes for turn in row.turns)
+
+
+async def test_one_conversation_gives_the_same_ids_in_all_three(gateway):
+    rows = []
+    for dialect in DIALECTS:
+        session = await gateway.session()
+        await tool_episode(gateway, dialect(session, system="Be brief.", tools=True))
+        [row] = await session.rows()
+        rows.append(row.prompt_ids + row.response_ids)
+    assert rows[0] == rows[1] == rows[2]
+    assert "Be brief." in gateway.decode(rows[0])
+    assert '"name": "read", "description": "Read a file.", "parameters"' in gateway.decode(rows[0])
+
+
+async def test_an_episode_may_change_protocol(gateway, session):
+    history = []
+    for dialect in DIALECTS:
+        gateway.say(f"Reply {len(history)}.")
+        history.append({"role": "user", "content": "Go on."})
+        agent = dialect(session, tools=True)
+        agent.history = list(history)
+        history.append({"role": "assistant", "content": (await agent.ask()).text})
+    [row] = await session.rows()
+    assert row.num_turns == 3
+
+
+@every_dialect
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("text", "limit", "expected"),
+    [
+        ("", 100, Heard("")),
+        ("one two three four", 2, Heard("one two", cut=True)),
+        ("<think>\none two three four", 4, Heard("", "one two", cut=True)),
+        (call_text("read", path="a.py"), 5, Heard('<tool_call>\n{"name":', cut=True)),
+    ],
+    ids=["empty", "cut in text", "cut in reasoning", "cut in a call"],
+)
+async def test_an_empty_or_cut_reply_continues_the_row(
+    gateway, session, dialect, stream, text, limit, expected
+):
+    agent = dialect(session, stream, tools=True)
+    sampled = gateway.say(text)[:limit] + gateway.say("Done.")
+    assert await agent.tell("Go.").ask(**{agent.limit: limit}) == expected
+    await agent.tell("Go on.").ask()
+    [row] = await session.rows()
+    assert trained_ids(row) == sampled
+
+
+@every_dialect
+async def test_sampling_parameters_reach_the_engine(gateway, session, dialect):
+    gateway.say("Hi.")
+    asked = {"temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "repetition_penalty": 1.5}
+    asked |= {"frequency_penalty": 0.5, "presence_penalty": -1.0, "logit_bias": {"17": -100.0}}
+    await dialect(session).tell("Hi.").ask(extra_body=asked, **{dialect.limit: 50})
+    assert gateway.engine.log[0].sampling.items() >= (asked | {"max_new_tokens": 50}).items()
+
+
+@every_dialect
+async def test_template_kwargs_reach_the_template(gateway, session, dialect):
+    gateway.say("Hi.")
+    await dialect(session).tell("Hi.").ask(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert last_prompt(gateway).endswith("<think>\n\n</think>\n\n")
+
+
+@every_dialect
+async def test_structured_output_goes_to_the_engines_grammar(gateway, session, dialect):
+    gateway.say('{"answer": 4}')
+    heard = await dialect(session).tell("2 + 2?").ask(**dialect.structured(SCHEMA))
+    assert heard.text == '{"answer": 4}'
+    assert json.loads(gateway.engine.log[0].sampling["json_schema"]) == SCHEMA
+
+
+@every_dialect
+@whole_and_streamed
+async def test_a_forced_tool_is_called(gateway, session, dialect, stream):
+    agent = dialect(session, stream, tools=True).tell("Read it.")
+    gateway.engine.script = lambda body: rest_of(gateway, body, call_text("read", path="a.py"))
+    heard = await agent.ask(**dialect.forced("read"))
+    assert '<tool_call>\n{"name": "read"' in last_prompt(gateway).rpartition("assistant")[2]
+    assert heard == Heard("", calls=[("read", {"path": "a.py"})])
+    agent.answer(heard.call_ids, ["text"])
+    assert (await agent.ask(**dialect.any_tool)).calls == heard.calls
+    [row] = await session.rows()
+    assert row.num_turns == 2
+
+
+def rest_of(gateway, body, call):
+    prompt = gateway.decode(body["input_ids"]).rpartition("<|im_start|>")[2]
+    return gateway.encode(call.removeprefix(prompt[prompt.index("<tool_call>") :]) + "<|im_end|>")
+
+
+@every_dialect
+@whole_and_streamed
+async def test_an_overflow_is_a_400_in_the_words_that_agents_know(gateway, dialect, stream):
+    session = await gateway.session(max_context_tokens=100)
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as caught:
+        await dialect(session, stream).tell("word " * 200).ask()
+    caught.match(r"prompt is too long: \d+ tokens > 99 maximum. This model's maximum context length is 99")
+    assert caught.value.response.json()["error"]["code"] == "context_length_exceeded"
+    gateway.say("Fits.")
+    assert await dialect(session, stream).tell("word").ask(**{dialect.limit: 4096}) == Heard("Fits.")
+
+
+@every_dialect
+async def test_a_closed_session_is_an_error_in_the_protocols_shape(session, dialect):
+    await session.finalize()
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
+        await dialect(session).tell("Hi.").ask()
+    body = caught.value.response.json()
+    assert (caught.value.status_code, body["error"]["code"]) == (410, "session_closed")
+    assert body.get("type") == ("error" if dialect is Messages else None)
+
+
+@every_dialect
+async def test_a_fault_in_mid_stream_is_no_reply(gateway, session, dialect):
+    gateway.say("one two three", broken="null_logprob", delay=0.01)
+    agent = dialect(session, stream=True).tell("Hi.")
+    with pytest.raises((openai.APIError, anthropic.APIError, RuntimeError)) as caught:
+        await agent.ask()
+    assert "cannot be trained on" in (
+        agent.events[-1].response.error.message if dialect is Responses else str(caught.value)
+    )
+    assert (await session.summary())["turns"] == 0
+
+
+@every_dialect
+@pytest.mark.parametrize("after", [0, 3, 8, 15], ids=["at first", "in reasoning", "in text", "in a call"])
+async def test_keep_alives_add_nothing_to_a_slow_reply(impatient_gateway, dialect, after):
+    gateway, hold = impatient_gateway, asyncio.Event()
+    session = await gateway.session()
+    text = f"{thinking('Let me see.')}I will look.\n{call_text('read', path='a.py')}"
+    sampled = gateway.say(text, hold=hold, hold_after=after) + gateway.say("Done.")
+    asyncio.get_running_loop().call_later(0.1, hold.set)
+    agent = dialect(session, stream=True, tools=True).tell("Go.")
+    heard = await agent.ask()
+    assert heard == Heard("I will look.", "Let me see.", [("read", {"path": "a.py"})])
+    agent.answer(heard.call_ids, ["text"])
+    await agent.ask()
+    [row] = await session.rows()
+    assert trained_ids(row) == sampled
+
+
+@pytest.fixture(scope="module")
+async def impatient_gateway(start_gateway):
+    async with start_gateway("qwen3", keep_alive_seconds=0.02, replace_images=True) as gateway:
+        yield gateway
+
+
+@every_dialect
+async def test_a_waiting_stream_gets_events_and_not_comments(impatient_gateway, dialect):
+    gateway, hold = impatient_gateway, asyncio.Event()
+    session = await gateway.session()
+    gateway.say("Late.", hold=hold)
+    body = dialect(session).tell("Go.").body(stream=True)
+    async with gateway.http.post(f"{session.base_url}/{dialect.route}", json=body) as response:
+        events = [await response.content.readuntil(b"\n\n") for _ in range(5)]
+        hold.set()
+        assert b"Late" in await response.read()
+    progress = {"chat/completions": b'"delta":{}', "messages": b"text_delta", "responses": b"in_progress"}
+    assert progress[dialect.route] in events[-1]
+
+
+@every_dialect
+async def test_an_image_can_be_replaced_and_every_turn_says_so(impatient_gateway, dialect):
+    gateway = impatient_gateway
+    session = await gateway.session()
+    agent = dialect(session).tell([{"type": dialect.text_type, "text": "What is it?"}, dialect.image])
+    for _ in range(2):
+        gateway.say("No idea.")
+        await agent.ask()
+        agent.tell("Guess.")
+    assert "What is it?\n[An image was left out: this model reads text only.]" in last_prompt(gateway)
+    [row] = await session.rows()
+    assert [turn.notes for turn in row.turns] == [("image_replaced",)] * 2
+
+
+async def test_both_vendors_clients_list_the_model(gateway):
+    session = await gateway.session(max_context_tokens=999)
+    [first] = [model async for model in session.openai.models.list()]
+    [second] = [model async for model in session.anthropic.models.list()]
+    assert (first.id, first.max_model_len) == (second.id, second.max_input_tokens) == (first.id, 999)

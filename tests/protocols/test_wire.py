@@ -1,0 +1,174 @@
+"""Each protocol by itself, for what a real model or a gateway's answers would not show."""
+
+import json
+import random
+from itertools import pairwise
+
+import anthropic.types
+import openai.types.chat
+import openai.types.responses
+import pydantic
+import pytest
+
+from gateway_service.conversation import Message, ToolCall
+from gateway_service.errors import InvalidRequest
+from gateway_service.events import Delta, Reply, Started
+from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
+from gateway_service.protocols.reader import Reader
+from tests.protocols.dialects import DIALECTS, SCHEMA, Chat, Messages, Responses, every_dialect
+from tests.support.gateway import assistant
+
+PROTOCOLS = {Chat: openai_chat, Messages: anthropic_messages, Responses: openai_responses}
+SHAPES = {
+    Chat: (openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
+    Messages: (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
+    Responses: (openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
+}
+FUNCTION = {"name": "read", "arguments": '{"path":"\\u00fc",  "lines":1}'}
+WRITTEN_REPLIES = {
+    Chat: [assistant("Ok.") | {"reasoning": "Hm.", "tool_calls": [{"id": "c1", "function": FUNCTION}]}],
+    Messages: [
+        assistant(
+            [
+                {"type": "thinking", "thinking": "Hm."},
+                {"type": "text", "text": "Ok."},
+                {"type": "tool_use", "id": "c1", "name": "read", "input": {"path": "ü", "lines": 1}},
+            ]
+        )
+    ],
+    Responses: [
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        assistant([{"type": "output_text", "text": "Ok."}]),
+        {"type": "function_call", "call_id": "c1", **FUNCTION},
+    ],
+}
+
+
+def decode(dialect, body, seen=None):
+    reader = Reader({} if seen is None else seen, replace_images=False)
+    return PROTOCOLS[dialect].decode(json.dumps(body).encode(), reader)
+
+
+def with_history(dialect):
+    agent = dialect(None, system="Be brief.", tools=True).tell("Go.")
+    agent.history += WRITTEN_REPLIES[dialect]
+    agent.answer(["c1"], ["text"])
+    return agent.tell([{"type": dialect.text_type, "text": text} for text in ("One.", "Two.")])
+
+
+def events_of(stream):
+    lines = stream.decode().split("\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def reply_of(reasoning, content, calls=()):
+    message = Message("assistant", content, reasoning, calls)
+    counts = {"prompt_tokens": 9, "cached_tokens": 4, "completion_tokens": 5}
+    return Reply(message=message, finish_reason="tool_calls" if calls else "stop", **counts)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (lambda dialect: {}, {"tool_choice": "auto", "parallel_calls": True, "json_schema": None}),
+        (lambda dialect: dialect.no_tool, {"tool_choice": "none"}),
+        (lambda dialect: dialect.any_tool, {"tool_choice": "required", "forced_tool": None}),
+        (lambda dialect: dialect.forced("read"), {"tool_choice": "required", "forced_tool": "read"}),
+        (lambda dialect: dialect.one_call, {"parallel_calls": False}),
+        (lambda dialect: dialect.structured(SCHEMA), {"json_schema": SCHEMA}),
+    ],
+)
+def test_a_history_that_the_agent_wrote_is_the_same_in_all_three(options, expected):
+    bodies = {dialect: with_history(dialect).body(**options(dialect)) for dialect in DIALECTS}
+    first, *others = [decode(dialect, body)[0].conversation for dialect, body in bodies.items()]
+    assert all(repr(other) == repr(first) for other in others)
+    assert {name: getattr(first, name) for name in expected} == expected
+    assert first.messages[2:] == [
+        Message("assistant", "Ok.", "Hm.", (ToolCall("c1", "read", '{"path": "ü", "lines": 1}'),)),
+        Message("tool", "text", tool_call_id="c1"),
+        Message("user", "One.\nTwo."),
+    ]
+
+
+@every_dialect
+def test_old_messages_and_tools_come_back_as_the_same_objects(dialect):
+    agent, seen = with_history(dialect), {}
+    before = decode(dialect, agent.body(), seen)[0].conversation
+    after = decode(dialect, agent.tell("More.").body(), seen)[0].conversation
+    assert list(map(id, after.messages[:-1])) == list(map(id, before.messages))
+    assert after.tools is before.tools
+
+
+@every_dialect
+def test_any_value_in_any_place_is_read_or_refused(dialect):
+    values = [None, True, -1, 1.5, "", "x", [], [None], [[]], [{}], {}, {"type": "x"}]
+    body = json.loads(
+        json.dumps(with_history(dialect).body(**dialect.forced("read"), **dialect.structured({})))
+    )
+    outcomes, containers = set(), [body]
+    for container in containers:
+        for key, kept in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            for container[key] in values:
+                try:
+                    outcomes.add(bool(decode(dialect, body)[0].conversation.messages))
+                except InvalidRequest as error:
+                    outcomes.add("named" if error.param else str(error))
+            container[key] = kept
+            containers += [kept] if isinstance(kept, dict | list) else []
+    assert outcomes == {True, "named"}
+
+
+@every_dialect
+def test_answers_fit_the_official_clients_own_types(dialect):
+    whole, event = map(pydantic.TypeAdapter, SHAPES[dialect])
+    body = with_history(dialect).body()
+    reply = reply_of("Hm.", "Ok.", (ToolCall("c2", "read", '{"path": "a"}'),))
+    whole.validate_json(decode(dialect, body)[1].whole(reply))
+    writer = decode(dialect, body)[1]
+    stream = b"".join(map(writer.event, [Started(9), Delta("reasoning", "Hm."), Delta("content", "Ok.")]))
+    events = events_of(stream + writer.keep_alive() + writer.event(reply))
+    assert len([event.validate_python(one) for one in events]) > 5
+
+
+@pytest.mark.parametrize("dialect", [Messages, Responses])
+def test_reasoning_and_text_in_any_order_are_echoed_as_one_reply(dialect):
+    chance = random.Random(0)
+    for _ in range(100):
+        fields = chance.choices(["reasoning", "content"], k=chance.randrange(6))
+        deltas = [Delta(field, f"{field} {index} 100%b ") for index, field in enumerate(fields)]
+        texts = ["".join(d.text for d in deltas if d.field == field) for field in ("reasoning", "content")]
+        reply = reply_of(*texts, (ToolCall("c2", "read", "{}"),) * chance.randrange(2))
+        agent = dialect(None).tell("Go.")
+        writer = decode(dialect, agent.body())[1]
+        stream = b"".join(
+            writer.event(event) + (writer.keep_alive() if chance.random() < 0.3 else b"")
+            for event in [Started(9), *deltas]
+        )
+        assemble = blocks_of if dialect is Messages else items_of
+        agent.history += assemble(events_of(stream + writer.event(reply)))
+        assert decode(dialect, agent.tell("So?").body())[0].conversation.messages[1:-1] == [reply.message]
+
+
+def blocks_of(events):
+    blocks, is_open = [], False
+    for event in events:
+        if event["type"] in ("content_block_start", "content_block_stop"):
+            assert is_open == (event["type"] == "content_block_stop")
+            is_open = not is_open
+            blocks += [event["content_block"]] if is_open else []
+        elif event["type"] == "content_block_delta":
+            assert is_open and event["index"] == len(blocks) - 1
+            for key in event["delta"].keys() & {"text", "thinking"}:
+                blocks[-1][key] += event["delta"][key]
+    assert not is_open
+    return [assistant(blocks)]
+
+
+def items_of(events):
+    assert all(b["sequence_number"] == a["sequence_number"] + 1 for a, b in pairwise(events))
+    items = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert items == events[-1]["response"]["output"]
+    for item in items:
+        deltas = [event.get("delta", "") for event in events if event.get("item_id") == item["id"]]
+        assert "".join(deltas) == (item.get("arguments") or item["content"][0]["text"])
+    return items
