@@ -1,6 +1,8 @@
 """The saved form of episodes: JSON Lines, where each line stands alone."""
 
+import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -99,7 +101,11 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -29,10 +29,10 @@ class Terminal:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def batch(self, batch: Batch) -> None:
-        """The episodes, the one with the highest advantage in full, and the summary."""
+        """The episodes, the best of them in full, and the summary."""
         self.episodes(batch)
         self.say()
-        ranks = [(bool(episode.trajectories), episode.advantage or 0.0) for episode in batch.episodes]
+        ranks = [_rank(episode) for episode in batch.episodes]
         self.episode(batch, ranks.index(max(ranks)))
         self.say()
         self.summary(batch.summary())
@@ -59,8 +59,8 @@ class Terminal:
             f"reward {_number(episode.reward_score)}, advantage {_number(episode.advantage, '+')}",
             "bold",
         )
-        if episode.error:
-            self.say(episode.error, "red")
+        for line in (episode.error or "").splitlines():
+            self.say(f"error   │ {line}", "red")
         for row in episode.trajectories:
             self.trajectory(row, batch.vocabulary)
 
@@ -82,6 +82,10 @@ class Terminal:
             return Text("".join(pieces))
         gap = (f"\n... {len(pieces) - 2 * kept} more tokens ...\n", "dim")
         return Text.assemble("".join(pieces[:kept]), gap, "".join(pieces[-kept:]))
+
+
+def _rank(episode: Episode) -> tuple[bool, bool, float]:
+    return bool(episode.trajectories), episode.finished is not False, episode.advantage or 0.0
 
 
 def _trained_text(pieces: Sequence[str]) -> Text:

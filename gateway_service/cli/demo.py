@@ -25,6 +25,7 @@ def command(out: Path, model: str) -> None:
     """
     with plain_errors():
         require_writable(out)
+        click.echo(f"Loading {model} into the embedded engine. The first time, this downloads it.")
         from gateway_service.demo.run import run_demo
 
         run_demo(model, out)

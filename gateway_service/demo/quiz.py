@@ -5,7 +5,12 @@ from openai.types.chat import ChatCompletionMessageParam
 
 from client_sdk import Session, TaskResult
 
-SYSTEM = "You are taking a quiz. Answer each question in one short sentence."
+# The example keeps a small model's answers short. The model did not sample it, so it is never trained.
+OPENING: list[ChatCompletionMessageParam] = [
+    {"role": "system", "content": "Answer each question in a few words."},
+    {"role": "user", "content": "What is the capital of Spain?"},
+    {"role": "assistant", "content": "Madrid."},
+]
 SAMPLES = [
     {
         "quiz": [
@@ -20,8 +25,7 @@ SAMPLES = [
 
 
 async def take_quiz(*, session: Session, quiz: list[tuple[str, str]]) -> TaskResult:
-    messages: list[ChatCompletionMessageParam] = [{"role": "system", "content": SYSTEM}]
-    verdict, correct = "", []
+    messages, verdict, correct = [*OPENING], "", []
     async with AsyncOpenAI(base_url=session.base_url, api_key=session.api_key) as client:
         for question, answer in quiz:
             messages.append({"role": "user", "content": verdict + question})

@@ -1,10 +1,9 @@
 """Starts an engine and a gateway, runs the quiz, and checks the rows as a trainer would."""
 
 import asyncio
+import os
 import shlex
 from pathlib import Path
-
-from transformers.utils import logging as transformers_logging
 
 from client_sdk import Batch, GatewayClient, RolloutError, SubgoalFraction
 from client_sdk.terminal import Terminal
@@ -16,16 +15,15 @@ from gateway_service.server import running
 from gateway_service.settings import Settings
 
 REPEATS = 4
-MAX_TOKENS = 32
+MAX_TOKENS = 24
 TOLERANCE = 1e-3
 
 
 def run_demo(model: str, out: Path) -> None:
     configure_logging("warning")
-    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     terminal = Terminal()
-    terminal.say(f"Loading {model} into the embedded engine. The first time, this downloads it.")
-    with embedded_engine(model) as engine_url:
+    # Torch's threads spin while they wait, so they must not compete with the gateway and the agents.
+    with embedded_engine(model, threads=max(1, (os.cpu_count() or 1) // 2)) as engine_url:
         terminal.say(f"An agent in plain `openai` code takes {len(SAMPLES)} quizzes, {REPEATS} times each.")
         batch = asyncio.run(_roll_out(model, engine_url))
     batch.save(out)

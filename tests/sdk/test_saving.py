@@ -70,9 +70,11 @@ async def test_odd_values_do_not_lose_the_batch(client, tmp_path):
     assert (episode.trajectories, episode.advantage) == (batch.episodes[0].trajectories, 2)
 
 
-def test_a_save_that_fails_leaves_the_old_file(tmp_path):
+def test_a_save_keeps_the_permissions_and_one_that_fails_keeps_the_file(tmp_path):
     batch, path = Batch.load(VERSION_1), tmp_path / "batch.jsonl"
+    path.touch(0o600)
     batch.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
     with pytest.raises(TypeError):
         Batch([batch.episodes[0], None]).save(path)
     assert (Batch.load(path), list(tmp_path.iterdir())) == (batch, [path])
@@ -135,5 +137,6 @@ async def test_show_lets_no_text_drive_the_terminal(client, gateway, tmp_path):
     episodes = [await client.run_episode({}, runner), await client.run_episode({}, solve)]
     Batch(episodes, await client.vocabulary()).save(tmp_path / "batch.jsonl")
     output = show(tmp_path / "batch.jsonl").output
+    assert "\ntrained ┃ forged" not in output
     assert not set("\x1b\x07\r") & set(output)
     assert "context │ \\x1b[2J\\x07\\r[bold]↵\ncontext │ trained " in output
