@@ -1,0 +1,196 @@
+import re
+
+import pytest
+
+from tests.full.harnesses.harnesses import (
+    AGENTS_SDK,
+    CLAUDE_CODE,
+    CODEX,
+    LANGCHAIN,
+    MINI,
+    OPENCODE,
+    QWEN_CODE,
+)
+from tests.full.harnesses.policy import (
+    SUBTASK,
+    SUBTASK_ANSWER,
+    TITLE,
+    Policy,
+    assert_logbook_has,
+    assert_main_holds_the_answer,
+    entries,
+    shell,
+)
+from tests.protocols.dialects import call_text
+from tests.support.ledger import assert_exact_and_once
+from tests.support.scripted_engine import Scripted
+
+ON_CHAT = 'set_tracing_disabled(True)\nimport agents\nagents.set_default_openai_api("chat_completions")'
+EVERY_HARNESS = {
+    "claude-code": CLAUDE_CODE,
+    "codex": CODEX,
+    "opencode": OPENCODE,
+    "qwen-code": QWEN_CODE,
+    "mini-swe-agent": MINI,
+    "agents-sdk-responses": AGENTS_SDK,
+    "agents-sdk-chat": AGENTS_SDK.edited("set_tracing_disabled(True)", ON_CHAT),
+    "langchain-chat": LANGCHAIN,
+    "langchain-responses": LANGCHAIN.edited(
+        '"openai:policy"', '"openai:policy", use_responses_api=True, streaming=True'
+    ),
+    "langchain-messages": LANGCHAIN.edited('"openai:policy"', '"anthropic:policy", streaming=True'),
+}
+
+
+def cases(*names):
+    return pytest.mark.parametrize("harness", [pytest.param(EVERY_HARNESS[name], id=name) for name in names])
+
+
+async def finished(gateway, session, workplace, count):
+    assert_logbook_has(workplace, count)
+    rows = await session.rows()
+    assert_exact_and_once(rows, gateway.engine.log)
+    assert_main_holds_the_answer(rows)
+    return rows
+
+
+@cases(*EVERY_HARNESS)
+async def test_a_tool_episode_is_one_row(gateway, session, workplace, harness):
+    two_calls = "\n".join(shell(harness, f"touch {name}") for name in ("port", "starboard"))
+    Policy(gateway, harness, [*entries(harness, 4), two_calls])
+    outcome = await workplace.run_in(session, harness)
+    assert outcome.status == 0, outcome.output
+    [row] = await finished(gateway, session, workplace, 4)
+    assert row.num_turns == 6
+    assert gateway.decode(row.response_ids).count("</tool_response>") == 6
+    assert {"port", "starboard"} < {path.name for path in workplace.folder.iterdir()}
+
+
+@cases("claude-code", "codex", "opencode", "qwen-code")
+async def test_keep_alives_leave_the_episode_in_one_row(start_gateway, workplace, harness):
+    async with start_gateway("qwen3", keep_alive_seconds=0.02) as gateway:
+        policy, session = Policy(gateway, harness, entries(harness, 2)), await gateway.session()
+        gateway.engine.script = lambda body: Scripted(policy.reply(body), per_event=8, delay=0.01)
+        outcome = await workplace.run_in(session, harness)
+        assert outcome.status == 0, outcome.output
+        assert len(await finished(gateway, session, workplace, 2)) == 1
+
+
+async def test_calls_that_claude_code_rewrites_stay_in_the_row(gateway, session, workplace):
+    note = workplace.folder / "note.txt"
+    steps = [
+        call_text("Write", file_path=str(note), content="tide: low  \n"),
+        call_text("Edit", file_path=str(note), old_string="low", new_string="high"),
+        shell(CLAUDE_CODE, f"cd {workplace.folder} && cat note.txt"),
+        call_text("Fish", bait="worm"),
+    ]
+    Policy(gateway, CLAUDE_CODE, [*steps, *entries(CLAUDE_CODE, 1)])
+    await workplace.run_in(session, CLAUDE_CODE)
+    assert note.read_text().strip() == "tide: high"
+    assert len(await finished(gateway, session, workplace, 1)) == 1
+
+
+@cases("codex", "opencode", "qwen-code")
+async def test_a_call_to_no_known_tool_stays_in_the_row(gateway, session, workplace, harness):
+    Policy(gateway, harness, [call_text("Fish", bait="worm"), *entries(harness, 1)])
+    await workplace.run_in(session, harness)
+    assert len(await finished(gateway, session, workplace, 1)) == 1
+
+
+async def test_codex_applies_a_patch_through_its_custom_tool(gateway, session, workplace):
+    harness = CODEX.edited('model = "policy"', 'model = "gpt-5.5"')
+    patch = "*** Begin Patch\n*** Add File: note.txt\n+tide: low\n*** End Patch\n"
+    Policy(gateway, harness, [call_text("apply_patch", input=patch), *entries(harness, 1)])
+    await workplace.run_in(session, harness)
+    assert (workplace.folder / "note.txt").read_text() == "tide: low\n"
+    assert len(await finished(gateway, session, workplace, 1)) == 1
+
+
+async def test_a_title_is_a_branch(gateway, session, workplace):
+    harness = OPENCODE.edited('"disable": true', '"disable": false')
+    Policy(gateway, harness, entries(harness, 4))
+    await workplace.run_in(session, harness)
+    main, title = await finished(gateway, session, workplace, 4)
+    assert (main.num_turns, title.kind, title.messages[-1]["content"]) == (5, "branch", TITLE)
+
+
+def delegate(tool, kind, **more):
+    return [call_text(tool, description="Count boats", prompt=SUBTASK, subagent_type=kind, **more)]
+
+
+def wait_for_codexs_agent(prompt):
+    agent_id = re.findall(r'"agent_id":\s*"([^"]+)"', prompt)[-1]
+    return call_text("multi_agent_v1__wait_agent", targets=[agent_id])
+
+
+@pytest.mark.parametrize(
+    ("harness", "steps"),
+    [
+        (
+            CLAUDE_CODE.edited("Write", "Write,Agent"),
+            delegate("Agent", "general-purpose", run_in_background=False),
+        ),
+        (CODEX, [call_text("multi_agent_v1__spawn_agent", message=SUBTASK), wait_for_codexs_agent]),
+        (OPENCODE, delegate("task", "general")),
+        (QWEN_CODE, delegate("agent", "general-purpose", run_in_background=False)),
+    ],
+    ids=["claude-code", "codex", "opencode", "qwen-code"],
+)
+async def test_a_sub_agent_is_a_branch(gateway, session, workplace, harness, steps):
+    first, second = entries(harness, 2)
+    Policy(gateway, harness, [first, *steps, second])
+    outcome = await workplace.run_in(session, harness)
+    assert outcome.status == 0, outcome.output
+    main, branch = await finished(gateway, session, workplace, 2)
+    assert (workplace.folder / "boats.txt").read_text() == "nine\n"
+    assert (main.num_turns, branch.num_turns, branch.kind) == (len(steps) + 3, 2, "branch")
+    assert SUBTASK_ANSWER in gateway.decode(main.response_ids)
+
+
+@cases("claude-code", "codex", "opencode", "qwen-code")
+async def test_a_harness_compacts_by_the_usage_that_it_is_told(gateway, session, workplace, harness):
+    policy = Policy(gateway, harness, entries(harness, 10, padding=7000))
+    outcome = await workplace.run_in(session, harness, context=70_000)
+    assert outcome.status == 0, outcome.output
+    assert policy.summaries
+    assert len(await finished(gateway, session, workplace, 10)) > 1
+
+
+@cases("claude-code", "opencode", "qwen-code")
+async def test_a_harness_compacts_after_an_overflow(gateway, workplace, harness):
+    session = await gateway.session(max_context_tokens=40_000)
+    policy = Policy(gateway, harness, entries(harness, 8, padding=5000))
+    outcome = await workplace.run_in(session, harness)
+    # opencode finishes its task, and still reports the error that it got over.
+    assert outcome.status == (harness is OPENCODE), outcome.output
+    assert policy.summaries
+    assert len(await finished(gateway, session, workplace, 8)) > 1
+
+
+@cases("codex", "mini-swe-agent")
+async def test_an_overflow_that_ends_a_harness_loses_no_turn(gateway, workplace, harness):
+    session = await gateway.session(max_context_tokens=15_000)
+    Policy(gateway, harness, entries(harness, 8, padding=5000))
+    outcome = await workplace.run_in(session, harness)
+    assert outcome.status == 1
+    assert "prompt is too long" in " ".join(outcome.output.split())
+    [row] = await session.rows()
+    assert_exact_and_once([row], gateway.engine.log)
+
+
+async def test_a_length_cut_does_not_crash_codex(gateway, workplace):
+    session = await gateway.session(sampling={"max_tokens": 200})
+    Policy(gateway, CODEX, [*entries(CODEX, 2), "The sea goes on. " * 100])
+    outcome = await workplace.run_in(session, CODEX)
+    assert outcome.status == 0, outcome.output
+    [row] = await session.rows()
+    assert [turn.finish_reason for turn in row.turns] == ["tool_calls", "tool_calls", "length"]
+    assert_exact_and_once([row], gateway.engine.log)
+
+
+async def test_claude_code_goes_on_after_a_length_cut(gateway, workplace):
+    session = await gateway.session(sampling={"max_tokens": 200})
+    Policy(gateway, CLAUDE_CODE, ["The sea goes on. " * 100, *entries(CLAUDE_CODE, 2)])
+    await workplace.run_in(session, CLAUDE_CODE)
+    [row] = await finished(gateway, session, workplace, 2)
+    assert row.turns[0].finish_reason == "length"
