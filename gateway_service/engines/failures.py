@@ -41,7 +41,7 @@ def refusal(status: int, message: str) -> Exception:
 def message_in(body: bytes) -> str:
     try:
         value = msgspec.json.decode(body)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return body.decode(errors="replace")
     for key in ("error", "message", "detail"):
         value = value.get(key, value) if isinstance(value, dict) else value

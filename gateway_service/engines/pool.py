@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Cor
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
+import structlog
+
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
 from gateway_service.engines.failures import Silent, Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
@@ -13,6 +15,8 @@ from gateway_service.engines.progress import Progress
 from gateway_service.engines.routing import Route
 from gateway_service.engines.worker import Worker
 from gateway_service.errors import ContextOverflow, InvalidRequest, StartupError, Unavailable
+
+log = structlog.get_logger()
 
 POLL_SECONDS = 2.0
 CHECK_SECONDS = 20
@@ -163,7 +167,10 @@ class EnginePool:
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(self._interval)
-            await self.refresh()
+            try:
+                await self.refresh()
+            except Exception:
+                log.exception("engine_list_failed")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -114,5 +114,5 @@ async def _get(link: Link, path: str, shape: type[T]) -> T | None:
 def _parse(reply: bytes, shape: type[T]) -> T | None:
     try:
         return msgspec.json.decode(reply, type=shape)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return None

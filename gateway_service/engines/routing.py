@@ -31,8 +31,7 @@ class Route:
         if self._pause:
             await asyncio.sleep(self._pause)
         worker = self._workers.get(self._current)
-        # A paused worker keeps its sessions: the others are about to pause too.
-        if not worker or worker.state not in ("ready", "paused") or self._strikes[worker.url] > 1:
+        if not worker or not worker.keeps_sessions or self._strikes[worker.url] > 1:
             worker = self._least_loaded()
         self._current = worker.url
         return worker

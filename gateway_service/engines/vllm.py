@@ -34,18 +34,12 @@ class _Logprobs(Struct):
     content: list[_Sampled] | None = None
 
 
-class _Span(Struct):
-    version: str | None
-    start: int
-    end: int
-
-
 class _Choice(Struct):
     token_ids: list[TokenId] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    weight_versions: list[_Span] | None = None
+    weight_versions: list[VersionSpan] | None = None
 
 
 class _PromptDetails(Struct):
@@ -93,8 +87,7 @@ class VllmOutput(Output):
                 self.alternatives.append([(other.id, other.logprob) for other in ranked])
 
     def _end(self, choice: _Choice) -> None:
-        spans = choice.weight_versions or []
-        self.versions = [VersionSpan(span.version or "default", span.start, span.end) for span in spans]
+        self.versions = choice.weight_versions or []
         match choice.finish_reason:
             case "stop":
                 self.reason = "stop_string" if isinstance(choice.stop_reason, str) else "stop_token"

@@ -6,6 +6,7 @@ from contextlib import aclosing, contextmanager, suppress
 from time import monotonic
 
 import aiohttp
+import msgspec
 import structlog
 
 from gateway_service.engines.base import Generation, WorkerState, WorkerStatus
@@ -41,8 +42,17 @@ class Worker:
     @property
     def healthy(self) -> bool:
         """Whether a request is worth sending. A weight update can silence an engine for a while."""
-        patient = self._checked and monotonic() - self._ready_at < self._wait_seconds
-        return self.state in ("ready", "paused") or (self.state == "silent" and patient)
+        silenced = self.state == "silent" and self._checked and not self._overdue
+        return self.state in ("ready", "paused") or silenced
+
+    @property
+    def keeps_sessions(self) -> bool:
+        """A paused worker does, for a while: the others are about to pause too."""
+        return self.state in ("ready", "paused") and not self._overdue
+
+    @property
+    def _overdue(self) -> bool:
+        return self.state != "ready" and monotonic() - self._ready_at > self._wait_seconds
 
     def status(self) -> WorkerStatus:
         return WorkerStatus(
@@ -82,8 +92,7 @@ class Worker:
                 if not self._misses or self._misses % DEEP_PROBE_EVERY:
                     self._become("silent", "does not answer")
             # A whole reply is silent for as long as it takes, so only the worker's health can tell.
-            before = monotonic() - self._wait_seconds
-            self._link.give_up(before=before, whole_replies=self.state != "ready" and self._ready_at < before)
+            self._link.give_up(before=monotonic() - self._wait_seconds, whole_replies=self._overdue)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Output]:
         """Gives the same growing output after each read."""
@@ -124,7 +133,7 @@ class Worker:
         try:
             with self._noting_failures():
                 yield
-        except ValueError as error:
+        except (msgspec.DecodeError, ValueError) as error:
             raise EngineFault(f"The engine's answer cannot be trained on ({str(error)[:200]}).") from None
         finally:
             self.in_flight -= 1

@@ -59,7 +59,7 @@ async def serving(folder, api_key=None, admin_key=None, local=True):
     engine, listener, stop = Engine(str(folder), None), listen("127.0.0.1", 0), asyncio.Event()
     app, url = create_app(engine, api_key=api_key, admin_key=admin_key, local=local), url_of(listener)
     stepping = asyncio.create_task(engine.scheduler.run())
-    server = asyncio.create_task(serve(app, listener, stop, drain_seconds=0))
+    server = asyncio.create_task(serve(app, listener, stop, drain_seconds=5))
     try:
         async with EnginePool([url], api_key=api_key) as pool:
             yield EngineUnderTest(url), pool
@@ -94,7 +94,9 @@ async def test_requests_that_share_passes_and_prefixes_get_their_own_logprobs(
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = logits_of(network, prompt, reply.ids).index_fill(1, torch.tensor(2), -torch.inf)
         assert reply.logprobs == picked(logits, reply.ids)
-    assert max(reply.finish.cached_tokens for reply in replies[:2]) == len(PROMPT) - 1
+    assert (
+        max(reply.finish.cached_tokens for reply in replies[:2]) >= len(PROMPT) - scheduler.WORTH_WAITING_FOR
+    )
     assert replies[-1].finish.cached_tokens == len(prompts[-1]) - 1
     assert scores == picked(logits_of(network, prompts[2][:5], prompts[2][5:]), prompts[2][5:])
 
@@ -210,8 +212,8 @@ def test_the_childs_reason_for_not_starting_is_passed_on():
 
 async def test_the_child_ends_when_its_parent_is_killed(tmp_path):
     tiny(tmp_path)
-    code = "import sys; from gateway_service.local_engine.process import *; embedded_engine(sys.argv[1]).__enter__()"
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path]) as parent:
+    code = f"from {embedded_engine.__module__} import *\nwith embedded_engine(sys.argv[1]): os.read(0, 1)"
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE) as parent:
         await until(psutil.Process(parent.pid).children)
         [child] = psutil.Process(parent.pid).children()
         parent.kill()

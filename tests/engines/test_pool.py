@@ -103,6 +103,16 @@ async def test_a_paused_worker_keeps_its_sessions_and_gets_no_new_ones(engines):
         assert await waiting == paused.url
 
 
+async def test_a_session_leaves_a_worker_that_stays_paused(engines):
+    paused, other = engines[:2]
+    async with EnginePool([paused.url, other.url], wait_seconds=1) as pool:
+        await pool.describe()
+        paused.pause("in_place")
+        with pytest.raises(Unavailable):
+            await sample(pool, worker=paused.url)
+        assert await worker_of(pool, worker=paused.url) == other.url
+
+
 async def test_a_worker_whose_ready_route_sticks_after_a_pause_recovers():
     class Stuck(ScriptedEngine):
         stuck = True
