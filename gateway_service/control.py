@@ -22,7 +22,7 @@ from gateway_service.gateway import Gateway
 from gateway_service.replica import SessionCopy
 from gateway_service.sessions.rows import build_rows
 from gateway_service.sessions.turns import Header, decode_header, encode_header
-from gateway_service.turn import check_logit_bias
+from gateway_service.turn.budget import check_logit_bias
 
 KEY_PREFIX = "rg-"
 WRONG_KEY = "Send the session's api_key, as a Bearer token or in x-api-key."

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -15,13 +16,12 @@ from gateway_service import serving
 from gateway_service.errors import StartupError
 from gateway_service.gateway import Gateway, open_gateway
 from gateway_service.http.app import create_app
+from gateway_service.local_engine.process import DEFAULT_MODEL, embedded_engine
 from gateway_service.logs import configure_logging
 from gateway_service.settings import Settings
 from gateway_service.workers import run_workers
 
 log = structlog.get_logger()
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @asynccontextmanager
@@ -45,8 +45,6 @@ def serve(settings: Settings, *, embed_engine: bool) -> None:
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         if embed_engine:
-            from gateway_service.local_engine.process import embedded_engine
-
             model = settings.model or DEFAULT_MODEL
             url = stack.enter_context(embedded_engine(model, context_length=settings.context_length))
             settings = replace(settings, model=model, engines=(url,))
@@ -71,6 +69,8 @@ def _work(settings: Settings, listener: socket.socket) -> None:
             _announce(gateway, serving.url_of(listener))
             # What start-up built stays for good; the collector need not walk it again.
             gc.freeze()
+            # Each system call of the event loop waits this long for a thread that is busy with a large input.
+            sys.setswitchinterval(0.0005)
             await serving.serve(create_app(gateway), listener, stop, drain_seconds=settings.drain_seconds)
 
     configure_logging(settings.log_level)

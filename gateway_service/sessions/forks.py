@@ -20,9 +20,9 @@ def explain_fork(tree: Tree, turn: Turn) -> Fork | None:
         assert turn.echoed_id
         return Fork("template", turn.echoed_id)
     siblings = tree.children[turn.parent_id]
-    if siblings[0] is turn:
+    if siblings[0].id == turn.id:
         return None
-    position = next(index for index in reversed(range(len(siblings))) if siblings[index] is turn)
+    position = next(index for index in reversed(range(len(siblings))) if siblings[index].id == turn.id)
     earlier = reversed(siblings[max(0, position - COMPARED_SIBLINGS) : position])
     other = max(earlier, key=lambda other: (other.request == turn.request, _shared(other, turn)))
     return _difference(tree, other, turn)

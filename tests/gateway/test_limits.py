@@ -71,3 +71,15 @@ async def test_large_prompts_give_the_same_rows(gateway, session):
     assert gateway.decode(row.response_ids) == (
         f"One.<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\nTwo.<|im_end|>"
     )
+
+
+async def test_a_body_of_too_many_values_is_refused_but_commas_in_text_are_not_values(gateway, session):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"enum": [[]] * 300_000}}}
+    assert "more than 500000 values" in (await session.ask([user("Hi.")], tools=[tool])).error["message"]
+    await talk(session, [user("Hi.")], "One.", user='\\",[{' * 300_000)
+
+
+async def test_a_prompt_far_over_the_limit_is_told_about_how_long_it_is(gateway):
+    session = await gateway.session(max_context_tokens=1000)
+    refused = await session.ask([user(" word" * 1_000_000)])
+    assert refused.error["message"].startswith("prompt is too long: 1000000 tokens > 999 maximum")

@@ -1,0 +1,55 @@
+"""One turn, from an agent's request to its stored reply. Nothing here knows of HTTP."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from gateway_service.conversation import TurnRequest
+from gateway_service.events import Event, Started
+from gateway_service.gateway import Gateway
+from gateway_service.protocols.base import WireProtocol, Writer
+from gateway_service.protocols.reader import Reader
+from gateway_service.replica import SessionCopy
+from gateway_service.turn.budget import check_budget
+from gateway_service.turn.prompts import build_prompt
+from gateway_service.turn.recording import as_turn, report
+from gateway_service.turn.requests import decode_request, find_parent
+from gateway_service.turn.sampler import Sampler
+
+
+class Listener(Protocol):
+    """Carries a turn's events to the agent."""
+
+    def start(self, writer: Writer, started: Started, *, stream: bool) -> None: ...
+
+    async def emit(self, events: Sequence[Event]) -> None:
+        """Called for all that the engine sends, even where that gives no event yet."""
+
+
+async def take_turn(
+    gateway: Gateway, session: SessionCopy, protocol: WireProtocol, body: bytes, listener: Listener
+) -> None:
+    began = time.perf_counter()
+    request, writer = await decode_request(gateway, session, protocol.decode, body)
+    conversation, match = await find_parent(gateway, session, request, body)
+    prompt = await build_prompt(gateway, session, conversation, match)
+    sampling = check_budget(gateway, session, request, prompt)
+    listener.start(writer, Started(prompt.length), stream=request.stream)
+
+    sampler = Sampler(gateway, session, request, prompt, sampling)
+    sample = await sampler.sample(listener.emit)
+    last_deltas, reply = sampler.parse(sample)
+
+    turn = as_turn(request, prompt, sample, reply)
+    await gateway.sessions.commit(session, turn)
+    report(gateway.metrics, session, turn, sample, reply, time.perf_counter() - began)
+    await listener.emit([*last_deltas, reply])
+
+
+async def count_tokens(
+    gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], TurnRequest], body: bytes
+) -> int:
+    """The number of ids that the engine would get for this request."""
+    request = await decode_request(gateway, session, decode, body)
+    conversation, match = await find_parent(gateway, session, request, body)
+    return (await build_prompt(gateway, session, conversation, match)).length

@@ -1,0 +1,64 @@
+"""Decides whether a prompt fits, and how its reply is sampled."""
+
+from msgspec.structs import astuple
+
+from client_sdk.records import Sampling, SessionOptions
+from gateway_service.conversation import TurnRequest
+from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull
+from gateway_service.gateway import Gateway
+from gateway_service.replica import SessionCopy
+from gateway_service.turn.prompts import Prompt, prompt_limit
+
+NEUTRAL = Sampling(
+    temperature=1.0,
+    top_p=1.0,
+    top_k=-1,
+    min_p=0.0,
+    frequency_penalty=0.0,
+    presence_penalty=0.0,
+    repetition_penalty=1.0,
+)
+
+# Some versions of SGLang cut a reply this far short of their context length.
+REPLY_MARGIN = 2
+
+
+def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, prompt: Prompt) -> Sampling:
+    options, settings, tree = session.header.options, gateway.settings, session.tree
+    room = _room_for_reply(prompt.length, gateway.context_length, options)
+    if len(tree.turns) >= settings.max_session_turns:
+        raise SessionFull(f"The session has reached its limit of {settings.max_session_turns} turns.")
+    if tree.tokens + len(prompt.context.ids) >= settings.max_session_tokens:
+        raise SessionFull(
+            f"The session has reached its limit of {settings.max_session_tokens} stored tokens."
+        )
+    check_logit_bias(request.sampling, gateway.codec.vocab_size)
+    return _in_force(options.sampling, request.sampling, room=room, seed=session.next_seed())
+
+
+def check_logit_bias(sampling: Sampling, vocab_size: int) -> None:
+    """An id outside the vocabulary would kill the engine."""
+    for token_id in sampling.logit_bias or ():
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"`logit_bias`: {token_id} is not an id from 0 to {vocab_size - 1}", "logit_bias"
+            )
+
+
+def _room_for_reply(prompt_tokens: int, context_length: int, options: SessionOptions) -> int:
+    if prompt_tokens > (limit := prompt_limit(context_length, options)):
+        raise ContextOverflow(prompt_tokens, limit)
+    return min(context_length - REPLY_MARGIN, options.max_context_tokens or context_length) - prompt_tokens
+
+
+def _in_force(session: Sampling, agent: Sampling, *, room: int, seed: int | None) -> Sampling:
+    """The session's values, else the agent's, else neutral ones. Each `max_tokens` is a cap."""
+    choices = zip(Sampling.__struct_fields__, astuple(session), astuple(agent), astuple(NEUTRAL), strict=True)
+    values = {
+        name: ours if ours is not None else theirs if theirs is not None else neutral
+        for name, ours, theirs, neutral in choices
+    }
+    values["max_tokens"] = min(room, session.max_tokens or room, agent.max_tokens or room)
+    values["top_k"] = values["top_k"] or -1
+    values["seed"] = seed
+    return Sampling(**values)

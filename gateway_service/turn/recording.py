@@ -1,0 +1,71 @@
+"""What is kept of a turn: its record in the session, its metrics and its line in the log."""
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from gateway_service.conversation import TurnRequest
+from gateway_service.events import Reply
+from gateway_service.metrics import Metrics
+from gateway_service.replica import SessionCopy
+from gateway_service.sessions.forks import explain_fork
+from gateway_service.sessions.turns import Frame, Turn, pack_ids, pack_logprobs
+from gateway_service.turn.prompts import Prompt
+from gateway_service.turn.sampler import Sample
+
+log = structlog.get_logger()
+
+
+def as_turn(request: TurnRequest, prompt: Prompt, sample: Sample, reply: Reply) -> Turn:
+    conversation, match, context = prompt.conversation, prompt.match, prompt.context
+    frame = (conversation.tools.schemas, conversation.template_kwargs)
+    ignored = ("seed_ignored",) if request.sampling.seed is not None else ()
+    return Turn(
+        id=request.id,
+        request=match.request,
+        parent_id=prompt.parent.id if prompt.parent else None,
+        echoed_id=match.turn.id if match.turn else None,
+        echo=conversation.messages[match.first_new - 1].digest if match.turn else b"",
+        frame=None if prompt.parent else Frame(*map(msgspec.json.encode, frame)),
+        messages=prompt.messages,
+        drops_last_id=context.drops_last_id,
+        context=pack_ids(context.ids),
+        opening=context.opening,
+        sampled=pack_ids(sample.ids),
+        logprobs=pack_logprobs(sample.logprobs),
+        reply=replace(reply.message, content=conversation.prefill + reply.message.content),
+        finish_reason=reply.finish_reason,
+        weight_versions=sample.finish.weight_versions,
+        sampling=sample.sampling,
+        notes=tuple(dict.fromkeys((*request.notes, *context.notes, *ignored))),
+        worker=sample.finish.worker,
+    )
+
+
+def report(
+    metrics: Metrics, session: SessionCopy, turn: Turn, sample: Sample, reply: Reply, seconds: float
+) -> None:
+    metrics.turns.inc()
+    metrics.prompt_tokens.inc(reply.prompt_tokens)
+    metrics.cached_tokens.inc(reply.cached_tokens)
+    metrics.sampled_tokens.inc(reply.completion_tokens)
+    metrics.engine_seconds.observe(sample.seconds)
+    metrics.gateway_seconds.observe(seconds - sample.seconds)
+    if sample.finish.resumed_tokens:
+        metrics.resumed_tokens.inc(sample.finish.resumed_tokens)
+    if reply.finish_reason == "length":
+        metrics.cut_replies.inc()
+    for note in turn.notes:
+        metrics.notes.labels(note).inc()
+    if fork := explain_fork(session.tree, turn):
+        metrics.forks.labels(fork.cause).inc()
+    log.info(
+        "turn",
+        session_id=session.id,
+        turn_id=turn.id,
+        prompt_tokens=reply.prompt_tokens,
+        sampled_tokens=reply.completion_tokens,
+        finish_reason=reply.finish_reason,
+        fork=fork and fork.cause,
+        seconds=round(seconds, 4),
+    )

@@ -1,0 +1,90 @@
+"""Samples one reply, and reads it as it comes."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from client_sdk.records import FinishReason, Sampling
+from gateway_service.conversation import TurnRequest
+from gateway_service.engines.base import Finish, Generation
+from gateway_service.errors import EngineFault
+from gateway_service.events import Delta, Reply, TokenLogprob
+from gateway_service.gateway import Gateway
+from gateway_service.replica import SessionCopy
+from gateway_service.turn.prompts import Prompt
+
+Alternatives = Sequence[tuple[int, float]]
+
+
+class Sample(Struct, frozen=True):
+    ids: list[int]
+    logprobs: list[float]
+    alternatives: list[Alternatives]
+    sampling: Sampling
+    finish: Finish
+    seconds: float
+
+
+class Sampler:
+    def __init__(
+        self, gateway: Gateway, session: SessionCopy, request: TurnRequest, prompt: Prompt, sampling: Sampling
+    ) -> None:
+        codec, options, latest = gateway.codec, session.header.options, session.tree.latest
+        self._gateway, self._request, self._prompt = gateway, request, prompt
+        self._parser = codec.parser(prompt.conversation, prompt.context, sampling.stop or ())
+        self._generation = Generation(
+            prompt=prompt.json_parts,
+            sampling=sampling,
+            stop_ids=codec.stop_ids,
+            json_schema=prompt.context.json_schema,
+            top_logprobs=request.top_logprobs or 0,
+            stream=request.stream,
+            decode=codec.decode,
+            session_id=session.id,
+            cache_salt=options.cache_salt,
+            resume=options.on_abort == "resume",
+            worker=latest.worker if latest else None,
+        )
+
+    async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Sample:
+        began, finish = time.perf_counter(), None
+        ids: list[int] = []
+        logprobs: list[float] = []
+        alternatives: list[Alternatives] = []
+        async with aclosing(self._gateway.engines.generate(self._generation)) as chunks:
+            async for chunk in chunks:
+                ids += chunk.ids
+                logprobs += chunk.logprobs
+                alternatives += chunk.alternatives
+                finish = chunk.finish
+                await emit(self._parser.feed(chunk.ids))
+        if finish is None:
+            raise EngineFault("The engine ended a generation without finishing it.")
+        sampling = self._generation.sampling
+        return Sample(ids, logprobs, alternatives, sampling, finish, time.perf_counter() - began)
+
+    def parse(self, sample: Sample) -> tuple[list[Delta], Reply]:
+        """The text that was held back until the end, and the whole reply."""
+        parser, cut = self._parser, sample.finish.reason == "length"
+        last_deltas, message = parser.finish(cut=cut)
+        if parser.malformed:
+            self._gateway.metrics.parse_failures.inc()
+        finish_reason: FinishReason = "tool_calls" if message.tool_calls else "stop"
+        return last_deltas, Reply(
+            message=message,
+            finish_reason="length" if cut and parser.stop_string is None else finish_reason,
+            stop_string=parser.stop_string,
+            prompt_tokens=self._prompt.length,
+            cached_tokens=sample.finish.cached_tokens,
+            completion_tokens=len(sample.ids),
+            logprobs=None if self._request.top_logprobs is None else self._token_logprobs(sample),
+        )
+
+    def _token_logprobs(self, sample: Sample) -> list[TokenLogprob]:
+        def spelled(token_id: int, logprob: float, others: Alternatives = ()) -> TokenLogprob:
+            token = self._gateway.codec.token_bytes(token_id)
+            return TokenLogprob(token, logprob, [spelled(*other) for other in others])
+
+        return list(map(spelled, sample.ids, sample.logprobs, sample.alternatives or [()] * len(sample.ids)))
