@@ -10,7 +10,7 @@ from gateway_service.conversation import Conversation, Message
 from gateway_service.engines.base import Chunk, Generation
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, StartupError
-from gateway_service.sessions.sampling import NEUTRAL
+from gateway_service.turn.budget import NEUTRAL
 
 QUESTIONS = ["Name three animals.", "Which of them is the largest?", "Say that in French."]
 SAMPLING = replace(NEUTRAL, max_tokens=24)

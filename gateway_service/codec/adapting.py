@@ -37,24 +37,25 @@ class Adapter:
     """Takes a conversation's messages in order."""
 
     def __init__(self, dialect: Dialect) -> None:
-        self.messages: list[Message] = []
         self.notes: set[str] = set()
         self._dialect = dialect
+        self._groups: list[list[Message]] = []
         self._begun = False
         self._previous_role = ""
 
     def add(self, messages: Sequence[Message]) -> None:
         for message in messages:
             adapted = self._adapt(message)
-            if self.messages and self._joins(self.messages[-1], adapted, message.role):
-                last = self.messages[-1]
-                content = f"{last.content}\n\n{adapted.content}"
-                self.messages[-1] = replace(last, content=content, tool_calls=adapted.tool_calls)
+            if self._groups and self._joins(self._groups[-1], adapted, message.role):
+                self._groups[-1].append(adapted)
                 self.notes.add("messages_merged")
             else:
-                self.messages.append(adapted)
+                self._groups.append([adapted])
             self._begun = self._begun or message.role != "system"
             self._previous_role = message.role
+
+    def messages(self) -> list[Message]:
+        return [group[0] if len(group) == 1 else _merged(group) for group in self._groups]
 
     def _adapt(self, message: Message) -> Message:
         dialect = self._dialect
@@ -69,13 +70,13 @@ class Adapter:
         return message
 
     def _follows_call(self) -> bool:
-        return any(last.role == "tool" or last.tool_calls for last in self.messages[-1:])
+        return any(group[0].role == "tool" or group[-1].tool_calls for group in self._groups[-1:])
 
-    def _joins(self, last: Message, message: Message, sent_role: str) -> bool:
-        dialect = self._dialect
-        if last.role == "tool":
+    def _joins(self, group: list[Message], message: Message, sent_role: str) -> bool:
+        dialect, role = self._dialect, group[0].role
+        if role == "tool":
             return message.role == "user" and not dialect.user_after_result
-        if last.role != message.role or last.tool_calls:
+        if role != message.role or group[-1].tool_calls:
             return False
         if message.role == "system":
             return not dialect.late_system
@@ -108,3 +109,8 @@ class Adapter:
         self.notes.add("arguments_wrapped")
         wrapped = {"input": call.arguments} if call.arguments.strip() else {}
         return replace(call, arguments=json.dumps(wrapped, ensure_ascii=False))
+
+
+def _merged(group: list[Message]) -> Message:
+    content = "\n\n".join(message.content for message in group)
+    return replace(group[0], content=content, tool_calls=group[-1].tool_calls)

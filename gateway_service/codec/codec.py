@@ -19,14 +19,14 @@ from gateway_service.codec.following import follow
 from gateway_service.codec.joints import Joints
 from gateway_service.codec.openings import Opening, dictated
 from gateway_service.codec.rendering import Renderer
-from gateway_service.codec.replies.choice import choose_style
+from gateway_service.codec.replies.choice import Chooser
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.symbols import Symbols
 from gateway_service.codec.template import Template
 from gateway_service.codec.tokenizer import Tokenizer
 from gateway_service.codec.windows import Reach, Windows
 from gateway_service.conversation import Conversation, Message, ToolCall, digest
-from gateway_service.decoding import limit_depth
+from gateway_service.decoding import MAX_DEPTH
 from gateway_service.errors import InvalidRequest, StartupError
 
 CACHE_BYTES = 32 * 2**20
@@ -81,8 +81,11 @@ class Codec:
             raise StartupError(
                 "No token ends a reply. Set `eos_token_id` in the model's generation_config.json."
             )
-        symbols = Symbols(tokenizer, self.stop_ids)
-        self.style, self._reads_calls = choose_style(self.renderer, symbols, self.endings, reply_format)
+        chooser = Chooser(self.renderer, Symbols(tokenizer, self.stop_ids), self.endings)
+        style = (
+            chooser.probed(files.response_template) if reply_format is None else chooser.named(reply_format)
+        )
+        self.style, self._reads_calls = style or chooser.fallback, style is not None
         self._windows = Windows(self.renderer)
         self._joints = Joints(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
@@ -167,11 +170,12 @@ class Codec:
         return Vocabulary(pieces, sorted(self.tokenizer.control_ids.values()))
 
     def _key(self, conversation: Conversation) -> bytes:
-        limit_depth(conversation.tools.schemas, "tools")
-        self.renderer.checked_kwargs(conversation)
-        return msgspec.json.encode(
-            replace(conversation, date=conversation.date // 1 if self._is_dated else 0.0)
-        )
+        try:
+            return msgspec.json.encode(
+                replace(conversation, date=conversation.date // 1 if self._is_dated else 0)
+            )
+        except RecursionError:
+            raise InvalidRequest(f"The request is nested more than {MAX_DEPTH} levels deep.") from None
 
     def _encode_root(self, conversation: Conversation, text: str) -> list[int]:
         """The system prompt and tools are shared even where tasks differ."""

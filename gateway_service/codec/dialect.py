@@ -88,7 +88,7 @@ def probe_dialect(template: Template) -> Dialect:
     return replace(
         trial.dialect,
         system=bool(opening),
-        late_system=all(shows(*opening, QUESTION, *messages) for messages in late),
+        late_system=all(shows(*start, QUESTION, *messages) for start in (opening, []) for messages in late),
         repeated_roles=shows(QUESTION, FOLLOW_UP),
         tools=calls and "read_note" in trial.render(*opening, QUESTION),
         calls=calls,

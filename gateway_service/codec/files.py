@@ -36,6 +36,7 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
         )
     config, generation, settings, tokens, processor = (_json(folder / f"{name}.json") for name in CONFIGS)
     config |= config.get("text_config") or {}
+    eos_ids = _eos_ids(generation) + _eos_ids(config)
     templates = (
         {"default": _text(chat_template)} if chat_template else _templates(folder, processor | settings)
     )
@@ -48,7 +49,7 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
         template=templates["default"],
         tool_template=templates.get("tool_use"),
         named_tokens=_named_tokens(tokens) | _named_tokens(settings),
-        eos_ids=_eos_ids(generation) + _eos_ids(config),
+        eos_ids=eos_ids,
         vocab_size=config.get("vocab_size"),
         context_length=next((config[key] for key in LENGTH_KEYS if config.get(key)), None),
         response_template=settings.get("response_template"),
@@ -104,4 +105,9 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def _eos_ids(config: dict[str, Any]) -> list[int]:
     ids = config.get("eos_token_id")
-    return [ids] if isinstance(ids, int) else list(ids or ())
+    try:
+        return msgspec.convert([ids] if isinstance(ids, int) else ids or [], list[int])
+    except msgspec.ValidationError:
+        raise StartupError(
+            f"The model's `eos_token_id` must be a token id or a list of them, not {ids!r}."
+        ) from None

@@ -31,7 +31,7 @@ class Renderer:
         adapter.add(conversation.messages[:first_new])
         adapter.notes.clear()
         adapter.add(conversation.messages[first_new:])
-        messages = [self._spell(message) for message in adapter.messages]
+        messages = [self._spell(message) for message in adapter.messages()]
         tools = conversation.tools.schemas
         if tools:
             limit_depth(tools, "tools")

@@ -75,15 +75,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             raise StartupError("The chat template is nested too deeply to compile.") from None
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja reaches `message.role` by way of an exception, which is most of a short render's time.
-        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+        # The general checks are most of a short render's time, and these objects need few of them.
+        kind = type(obj)
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind in HARMLESS and not attribute.startswith(("_", "format")):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if type(obj) in (str, PublicNamespace, LoopContext):
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
 
 
 class Generation(Extension):
@@ -100,14 +101,21 @@ class PublicNamespace(Namespace):
     """Holds no name such as `__html__`, by which a template could get its own code called unchecked."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+        super().__init__(*args, **kwargs)
+        for name in dict(*args, **kwargs):
+            _require_public(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            _refuse(f"a namespace cannot hold {name!r}")
+        _require_public(name)
         super().__setitem__(name, value)
+
+
+def _require_public(name: str) -> None:
+    if name.startswith("_"):
+        _refuse(f"a namespace cannot hold {name!r}")
+
+
+HARMLESS = frozenset({str, PublicNamespace, LoopContext})
 
 
 def _to_json(

@@ -2,18 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import takewhile
 
 import fastokens
-import tokenizers
 from tokenizers import AddedToken
 
+from gateway_service.codec.encoders import load_fast, load_reference
 from gateway_service.codec.pieces import Pieces
 from gateway_service.codec.strings import any_of
-from gateway_service.errors import StartupError
 
 PROBES = [
     "Hello, world! It's 2024; we'LL pay $1,234,567.89 for  12 CamelCase_items.",
@@ -21,6 +20,10 @@ PROBES = [
     " é e\u0301 ß İ 世界 こんにちは 한국어 مرحبا ١٢٣ ² हिन्दी 👩\u200d💻 \u00a0\u2028\x00\x1b[0m\x85\ufeff",
     "=" * 300 + " " * 300 + "a" * 300,
 ]
+# The encoders' Unicode tables differ here: one old space, and scripts that are still being added to.
+DOUBTFUL = re.compile("[\u180e\U00010000-\U0001cfff]")
+LONGEST_SLOW_TEXT = 2**21
+ALIAS_START = "\ue000"
 
 
 class Tokenizer:
@@ -33,8 +36,8 @@ class Tokenizer:
     def __init__(self, definition: str, *, frame: str = "", vocab_size: int | None = None) -> None:
         """Added tokens that occur in `frame`, or that the model has no row for, are control tokens too."""
         with ThreadPoolExecutor(1) as pool:
-            fast = pool.submit(_load_fast, definition)
-            self._reference = _load_reference(definition)
+            fast = pool.submit(load_fast, definition)
+            self._reference = load_reference(definition)
         self._fast = fast.result()
         self.pieces = Pieces(self._reference)
         self.vocab_size = vocab_size or self.pieces.size
@@ -54,9 +57,9 @@ class Tokenizer:
         }
         self._guard = f"{secrets.randbits(96):030d}"
         secret = secrets.token_hex(12)
-        self._anchor = f"\ue000{secret}\ue001"
+        self._anchor = f"{ALIAS_START}{secret}\ue001"
         self._aliases = {
-            text: f"\ue000{secret}.{token_id}\ue001" for text, token_id in self.control_ids.items()
+            text: f"{ALIAS_START}{secret}.{token_id}\ue001" for text, token_id in self.control_ids.items()
         }
         probes = [
             *PROBES,
@@ -86,13 +89,16 @@ class Tokenizer:
 
     def encode(self, text: str, *, inside: bool = False) -> list[int]:
         """`inside` says that other tokens come first: some tokenizers put a space at the start of a text."""
+        fast = self._fast if text.isascii() or not DOUBTFUL.search(text) else None
         if inside and not self.control.match(text):
-            return self._encode_escaped(self._anchor, text, self._fast)[1:]
-        if self._fast is not None and self._guard not in text:
-            with suppress(ValueError):  # Its regex engine gives up on megabytes of spaces.
-                ids: list[int] = self._fast.encode(text).ids
-                return ids
-        return self._encode_escaped("", text, self._fast)
+            return self._encode_escaped(self._anchor, text, fast)[1:]
+        if fast is None or self._guard in text:
+            return self._encode_escaped("", text, fast)
+        try:
+            ids: list[int] = fast.encode(text).ids
+        except ValueError:  # Its regex engine gives up on megabytes of spaces.
+            return self.encode_slowly(text)
+        return ids
 
     def last_break(self, text: str, before: int) -> int:
         """A place shortly before `before` where a text can be cut with no change to its ids, or else 0."""
@@ -114,8 +120,10 @@ class Tokenizer:
             with suppress(ValueError):
                 ids = fast.encode(text, split_special_tokens=True).ids
         if ids is None:
-            # Unlike `encode`, this lets other threads run.
-            ids = self._reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            ids = []
+            for part in _parts(text):
+                # Unlike `encode`, this lets other threads run.
+                ids += self._reference.encode_batch_fast([part], add_special_tokens=False)[0].ids
         return list(map(self._real_ids.get, ids, ids))
 
     def _break(self, token: re.Match[str]) -> str:
@@ -141,6 +149,18 @@ class Tokenizer:
         return self.encode(mixed) == self.encode_slowly(mixed)
 
 
+def _parts(text: str) -> Iterator[str]:
+    """The reference needs much memory, so a huge text is cut: between messages, where that can be done."""
+    start = 0
+    while len(text) - start > LONGEST_SLOW_TEXT:
+        limit = start + LONGEST_SLOW_TEXT
+        alias = text.rfind(ALIAS_START, start + 1, limit)
+        end = limit if alias < 0 else alias
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 def _frames(token: str, frame: str) -> bool:
     return token in frame and token[0] in "<["
 
@@ -148,23 +168,3 @@ def _frames(token: str, frame: str) -> bool:
 def _copy(token: AddedToken, content: str, *, special: bool) -> AddedToken:
     flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
     return AddedToken(content, special=special, **flags)
-
-
-def _load_reference(definition: str) -> tokenizers.Tokenizer:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises no narrower type.
-        raise StartupError(f"The model's tokenizer.json cannot be read: {error}.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _load_fast(definition: str) -> fastokens.Tokenizer | None:
-    try:
-        tokenizer = fastokens.Tokenizer.from_json_str(definition)
-    except ValueError:
-        return None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer

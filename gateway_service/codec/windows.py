@@ -64,7 +64,7 @@ class Windows:
     def _probe(self, kwargs: bytes, own_replies: bool) -> Reach:
         base = Conversation(messages=(), tools=samples.TOOLS, template_kwargs=msgspec.json.decode(kwargs))
         reach = Reach.WINDOW
-        for continuation in WITH_OWN_REPLIES if own_replies else samples.CONTINUATIONS.values():
+        for continuation in [*samples.CONTINUATIONS.values(), *(WITH_OWN_REPLIES if own_replies else ())]:
             # The reply follows a user's message, then a tool's result.
             for history in samples.HISTORY, samples.HISTORY[:4]:
                 conversation = replace(base, messages=[*history, *continuation])

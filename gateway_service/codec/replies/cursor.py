@@ -19,15 +19,15 @@ class Cursor:
         self.text = text
         self.at = at
         self.tools = Tools()
-        self._literal = literal
+        self.literal = literal
 
     def sees(self, *words: str) -> bool:
         """Whether one of the words comes next, after any whitespace."""
-        return self.text.startswith(tuple(map(self._literal, words)), self._past_space())
+        return self.text.startswith(tuple(map(self.literal, words)), self._past_space())
 
     def take(self, word: str) -> bool:
         if found := self.sees(word):
-            self.at = self._past_space() + len(self._literal(word))
+            self.at = self._past_space() + len(self.literal(word))
         return found
 
     def expect(self, *words: str) -> None:
@@ -37,7 +37,7 @@ class Cursor:
 
     def until(self, word: str, *, before: tuple[str, ...] = ()) -> str:
         """The text up to `word`. With `before`, up to the first that one of those follows."""
-        start, word = self.at, self._literal(word)
+        start, word = self.at, self.literal(word)
         while True:
             end = self.text.index(word, self.at)
             self.at = end + len(word)

@@ -20,6 +20,7 @@ class Section(Struct, frozen=True):
 
 
 class Thinking(Struct, frozen=True):
+    name: str
     open: str
     close: str
 
@@ -44,8 +45,7 @@ class Inline(Struct, frozen=True):
     leading: tuple[str, ...] = ()
     """Markers that open a call only before any text."""
 
-    def format(self, name: str, thinking_name: str | None) -> Format:
-        thinking = THINKING[thinking_name] if thinking_name else None
+    def format(self, name: str, thinking: Thinking | None) -> Format:
         sections: dict[Place, Section] = {
             "start": Section(
                 {thinking.open: "reasoning", thinking.close: "body"} if thinking else {}, "body"
@@ -54,7 +54,7 @@ class Inline(Struct, frozen=True):
             "body": Section(dict.fromkeys(self.leading, "call"), "content"),
             "content": Section({self.opener: "call"}),
         }
-        name = f"{name}+{thinking_name}" if thinking else name
+        name = f"{name}+{thinking.name}" if thinking else name
         return Format(name=name, read=self.read, sections=sections, after_call="body", thinking=thinking)
 
 
@@ -67,7 +67,7 @@ class Headed(Struct, frozen=True):
     reasoning: str
     content: tuple[str, ...]
 
-    def format(self, name: str, thinking_name: str | None) -> Format:
+    def format(self, name: str, thinking: Thinking | None) -> Format:
         headers: dict[str, Place] = {self.start: "start", self.reasoning: "reasoning"}
         message = Section({self.end: "start"})
         sections: dict[Place, Section] = {
@@ -79,9 +79,12 @@ class Headed(Struct, frozen=True):
 
 
 THINKING = {
-    "think": Thinking("<think>", "</think>"),
-    "bracket_think": Thinking("[THINK]", "[/THINK]"),
-    "thought_channel": Thinking("<|channel>thought", "<channel|>"),
+    thinking.name: thinking
+    for thinking in [
+        Thinking("think", "<think>", "</think>"),
+        Thinking("bracket_think", "[THINK]", "[/THINK]"),
+        Thinking("thought_channel", "<|channel>thought", "<channel|>"),
+    ]
 }
 
 _HARMONY_TEXT = ["final", "commentary", "final <|constrain|>json", "final <|constrain|>JSON", "final json"]

@@ -29,10 +29,10 @@ class Style:
         thinking = self.format.thinking
         opened, closed = map(re.escape, (thinking.open, thinking.close)) if thinking else ("(?!)", "(?!)")
         self._opening = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{closed}\s*)\Z")
-        lead = self._probe(Message("assistant", MARK)).partition(MARK)[0]
+        lead = self.sample(Message("assistant", MARK)).partition(MARK)[0]
         self._lead = lead if lead.isspace() else ""
         self._trail = closers if closers.isspace() else ""
-        thought = self._probe(replace(samples.THOUGHT, reasoning=MARK)).partition(MARK)[2]
+        thought = self.sample(replace(samples.THOUGHT, reasoning=MARK)).partition(MARK)[2]
         self.reasoning_end = thought.partition(samples.THOUGHT.content)[0] or (
             thinking.close if thinking else ""
         )
@@ -59,7 +59,8 @@ class Style:
         after_last, reply_on = prompt.rpartition(last)[2], text.rpartition(last)[2]
         return reply_on[len(shared_start(after_last, reply_on)) :]
 
-    def _probe(self, reply: Message) -> str:
+    def sample(self, reply: Message) -> str:
+        """The text for a reply to the sample question; empty if the template refuses it."""
         with suppress(InvalidRequest):
             return self.written(ASKED, reply)
         return ""

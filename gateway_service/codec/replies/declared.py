@@ -1,0 +1,32 @@
+"""Reads calls by the `response_template` that some tokenizers declare, for a format that is not built in."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gateway_service.codec.replies.cursor import Call, Cursor
+from gateway_service.codec.replies.formats import Inline
+
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+
+
+def declared_family(template: dict[str, Any], example: str, spell: Callable[[str], str]) -> Inline | None:
+    """`example` is a call as the chat template writes it, which shows the tags around one."""
+    from transformers.utils.chat_parsing import parse_response
+
+    tags = _TAG.findall(example)
+    if not tags:
+        return None
+    closer = tags[-1] if example.rstrip().endswith(tags[-1]) else ""
+
+    def read(cursor: Cursor) -> list[Call]:
+        # That parser would take a call that was cut short as whole.
+        end = cursor.text.rindex(cursor.literal(closer), cursor.at) + len(cursor.literal(closer))
+        text, cursor.at = spell(cursor.text[cursor.at : end]), end
+        try:
+            calls = parse_response(text, template, prefix="", tools=list(cursor.tools.schemas))["tool_calls"]
+            return [(str(call["function"]["name"]), dict(call["function"]["arguments"])) for call in calls]
+        except (KeyError, TypeError) as error:
+            raise ValueError("the response template finds no call") from error
+
+    return Inline(read, tags[0])

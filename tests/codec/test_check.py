@@ -1,0 +1,82 @@
+"""`rollout-gateway check`."""
+
+import asyncio
+
+import pytest
+from click.testing import CliRunner
+
+from gateway_service.check.episode import check_engine
+from gateway_service.check.model import check_model
+from gateway_service.cli import main
+from gateway_service.codec.joints import Joints
+from tests.codec.stock import codec_for, real, source, stock
+from tests.support import scripted_engine
+from tests.support.models import model_folder
+from tests.support.scripted_engine import Scripted, ScriptedEngine
+
+
+def check(*flags):
+    return CliRunner().invoke(main, ["check", "--model", str(model_folder("smollm2")), *map(str, flags)])
+
+
+def failures(findings):
+    return {finding.name: finding.detail for finding in findings if finding.verdict == "FAIL"}
+
+
+async def test_a_sound_model_and_engine_pass():
+    codec = real("smollm2")
+    async with ScriptedEngine(
+        script=lambda _: codec.encode("Yes<|im_end|>"), tokenize=codec.encode
+    ) as engine:
+        outcome = await asyncio.to_thread(check, "--engine", engine.url)
+    assert outcome.exit_code == 0, outcome.output
+    assert "largest difference 0 over 6 sampled tokens" in outcome.output
+    assert outcome.output.endswith("Safe to train.\n")
+
+
+def test_a_failure_exits_with_1(tmp_path):
+    (tmp_path / "own.jinja").write_text(source("qwen3_coder"))
+    outcome = check("--chat-template", tmp_path / "own.jinja", "--reply-format", "glm")
+    assert outcome.exit_code == 1
+    assert "Not safe to train. Failed: reply format." in outcome.output
+
+
+def test_a_wrong_joint_is_shown_by_its_first_tokens(monkeypatch):
+    join = Joints.join
+    monkeypatch.setattr(
+        Joints, "join", lambda self, text, *a, **k: join(self, text.replace("\n", "", 1), *a, **k)
+    )
+    detail = failures(check_model(stock("smollm2")))["user turn"]
+    assert (
+        detail.startswith("from token 2, expected 198='\\n' 1='<|im_start|>'")
+        and "got 1='<|im_start|>'" in detail
+    )
+
+
+def test_forgeable_turns_fail():
+    assert list(failures(check_model(codec_for(source("smollm2"), escape_special_tokens=False)))) == [
+        "special tokens"
+    ]
+
+
+def test_a_template_that_ends_no_reply_fails():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    assert "stop tokens" in failures(check_model(codec_for(template)))
+
+
+async def test_logprobs_that_do_not_hold_fail():
+    codec = real("smollm2")
+    async with ScriptedEngine(
+        script=lambda _: Scripted(codec.encode("Yes<|im_end|>"), logprobs=[-9.0, -9.0])
+    ) as engine:
+        detail = failures(await check_engine(codec, engine.url, None, 0.5))["logprobs"]
+    assert "'Yes': sampled -9.0000" in detail
+
+
+@pytest.mark.parametrize(
+    ("tokenize", "cause"), [(lambda text: [1], "another tokenizer"), (None, "another vocabulary")]
+)
+async def test_an_engine_with_another_model_fails(monkeypatch, tokenize, cause):
+    monkeypatch.setattr(scripted_engine, "logprob_of", lambda *_: -11.0)
+    async with ScriptedEngine(tokenize=tokenize) as engine:
+        assert cause in failures(await check_engine(real("smollm2"), engine.url, None, 0.5))["engine"]
