@@ -9,9 +9,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from client_sdk.records import Session, SessionOptions, SessionRows
+from client_sdk.records import Session, SessionOptions, SessionPage, SessionRows, SessionSummary, Vocabulary
 from gateway_service import control
 from gateway_service.decoding import convert, decode
+from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
@@ -33,21 +34,25 @@ class EngineAddress(Struct, forbid_unknown_fields=True):
     url: Annotated[str, Meta(max_length=2048)]
 
 
+class Engines(Struct):
+    engines: list[WorkerStatus]
+
+
+class Operation(Struct, frozen=True):
+    """A route, with the types that the OpenAPI file is made from."""
+
+    method: str
+    path: str
+    handle: Handler
+    summary: str
+    answer: type | None = None
+    status: int = 200
+    body: type | None = None
+    query: type | None = None
+
+
 def admin_routes() -> list[Route]:
-    handlers: list[tuple[str, str, Handler]] = [
-        ("POST", "/sessions", _create),
-        ("GET", "/sessions", _list),
-        ("GET", "/sessions/{session_id}", _summary),
-        ("DELETE", "/sessions/{session_id}", _delete),
-        ("POST", "/sessions/{session_id}/finalize", _finalize),
-        ("POST", "/sessions/{session_id}/abort", _abort),
-        ("GET", "/sessions/{session_id}/rows", _rows),
-        ("GET", "/vocabulary", _vocabulary),
-        ("GET", "/engines", _engines),
-        ("POST", "/engines", _add_engine),
-        ("DELETE", "/engines", _remove_engine),
-    ]
-    return [Route(path, _guarded(handler), methods=[method]) for method, path, handler in handlers]
+    return [Route(item.path, _guarded(item.handle), methods=[item.method]) for item in OPERATIONS]
 
 
 def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
@@ -136,7 +141,7 @@ async def _vocabulary(request: Request, _: bytes) -> Response:
 async def _engines(request: Request, _: bytes) -> Response:
     engines = gateway_of(request).engines
     await engines.refresh()
-    return _json({"engines": engines.workers()})
+    return _json(Engines(engines.workers()))
 
 
 async def _add_engine(request: Request, body: bytes) -> Response:
@@ -152,3 +157,19 @@ async def _remove_engine(request: Request, body: bytes) -> Response:
         raise Conflict("That engine was given with --engine, so only a restart removes it.")
     await gateway.store.remove_worker(url)
     return await _engines(request, body)
+
+
+ONE = "/sessions/{session_id}"
+OPERATIONS = (
+    Operation("POST", "/sessions", _create, "Create a session.", Session, 201, body=SessionOptions),
+    Operation("GET", "/sessions", _list, "List sessions.", SessionPage, query=PageQuery),
+    Operation("GET", ONE, _summary, "A session's status and counts.", SessionSummary),
+    Operation("DELETE", ONE, _delete, "Free a session.", status=204),
+    Operation("POST", f"{ONE}/finalize", _finalize, "Close a session and give its rows.", SessionRows),
+    Operation("POST", f"{ONE}/abort", _abort, "Close a session without rows.", status=204),
+    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows),
+    Operation("GET", "/vocabulary", _vocabulary, "The text of each token id.", Vocabulary),
+    Operation("GET", "/engines", _engines, "List workers.", Engines),
+    Operation("POST", "/engines", _add_engine, "Add a worker.", Engines, body=EngineAddress),
+    Operation("DELETE", "/engines", _remove_engine, "Remove a worker.", Engines, query=EngineAddress),
+)

@@ -60,5 +60,8 @@ def _in_force(session: Sampling, agent: Sampling, *, room: int, seed: int | None
     }
     values["max_tokens"] = min(room, session.max_tokens or room, agent.max_tokens or room)
     values["top_k"] = values["top_k"] or -1
+    if values["top_k"] == 1:
+        # SGLang would put the temperature into the logprobs only in steps shared with other requests.
+        values["temperature"] = 0.0
     values["seed"] = seed
     return Sampling(**values)

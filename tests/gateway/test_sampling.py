@@ -113,3 +113,9 @@ async def test_a_session_can_fail_on_abort(gateway):
     gateway.say("word " * 20, abort_after=4)
     assert (await session.ask([user("Hi.")])).status == 503
     assert await session.rows() == []
+
+
+async def test_a_top_k_of_one_is_sent_and_recorded_as_greedy(gateway, session):
+    await talk(session, [user("Hi.")], "One.", top_k=1, temperature=0.5)
+    assert gateway.engine.log[0].sampling["temperature"] == 0
+    assert (await session.rows())[0].turns[0].sampling.temperature == 0
