@@ -15,7 +15,7 @@ make_key() {
       echo "$1 may hold only letters, digits and . _ ~ -. Change it, or unset it to have one made." >&2
       exit 1 ;;
   esac
-  echo "$key" >"$keys/$1.new"
+  printf '%s\n' "$key" >"$keys/$1.new"
   mv "$keys/$1.new" "$keys/$1"
 }
 

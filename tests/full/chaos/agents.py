@@ -1,4 +1,4 @@
-"""Agents on the stock `openai` client, with its default retries and timeouts.
+"""Agents on the stock `openai` client, with its default retries.
 
 Reads sessions as JSON from standard input, and prints a `Receipt` for each reply. Every fourth agent streams.
 """
@@ -61,7 +61,10 @@ async def main(turns):
     async with asyncio.TaskGroup() as agents:
         for number, session in enumerate(msgspec.json.decode(sys.stdin.read(), type=list[Session])):
             http = openai.DefaultAsyncHttpxClient(verify=certificates)
-            client = openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key, http_client=http)
+            # Hundreds of agents share this event loop, whose own delays can pass the default 5 s to connect.
+            client = openai.AsyncOpenAI(
+                base_url=session.base_url, api_key=session.api_key, http_client=http, timeout=600
+            )
             agents.create_task(converse(client, session, turns, ask if number % 4 else ask_for_stream))
 
 
