@@ -1,6 +1,8 @@
 """Asks a worker what it is. The answers can hold keys, so only named fields are read."""
 
+import re
 from collections.abc import Sequence
+from contextlib import aclosing
 from typing import TypeVar
 
 import msgspec
@@ -15,6 +17,8 @@ from gateway_service.engines.vllm import Vllm
 from gateway_service.errors import InvalidRequest
 
 T = TypeVar("T")
+
+TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
 
 
 class TokenizerProbe(Struct, frozen=True):
@@ -77,16 +81,35 @@ async def read_profile(link: Link, probe: TokenizerProbe | None) -> Profile:
 
 async def _sglang(link: Link, model: _Model | None) -> Profile:
     server = await _get(link, "/server_info", _Settings)
-    settings = server or await _get(link, "/model_info", _Settings)
+    settings = server or await _get(link, "/get_model_info", _Settings)
     if settings is None and model is None:
         raise Unfit("does not answer as SGLang or vLLM does. Check the URL")
     settings = settings or _Settings()
     if settings.allow_auto_truncate:
-        raise Unfit("runs with --allow-auto-truncate, which cuts prompts in silence. Start it without")
+        raise Unfit(TRUNCATES)
     # Unlike the model's own limit, this one counts the size of the KV cache.
     room = settings.max_req_input_len + 6 if settings.max_req_input_len else model and model.max_model_len
-    info = EngineInfo(model=settings.tokenizer_path or settings.model_path, context_length=room or None)
+    room = room or await _limit_by_asking_too_much(link)
+    info = EngineInfo(model=settings.tokenizer_path or settings.model_path, context_length=room)
     return Profile(SGLang(), info, has_tokenizer=not settings.skip_tokenizer_init, is_router=server is None)
+
+
+async def _limit_by_asking_too_much(link: Link) -> int | None:
+    """A router hides its workers' settings, but passes on their refusals."""
+    body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 2**30}, "stream": True}
+    answer = ""
+    try:
+        async with aclosing(link.events(SGLang.path, msgspec.json.encode(body), {})) as reads:
+            async for events in reads:
+                if answer := b"".join(events).decode(errors="replace"):
+                    break
+    except InvalidRequest as refused:
+        answer = str(refused)
+    if limit := re.search(r"context length is (\d+)", answer):
+        return int(limit[1])
+    if re.search(r'"output_ids": ?\[\d', answer):
+        raise Unfit(TRUNCATES)
+    return None
 
 
 async def _vllm(link: Link, model: _Model) -> Profile:

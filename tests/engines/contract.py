@@ -61,6 +61,9 @@ class EngineContract:
             await pool.verify("Hello!", HELLO_REPLY[:2])
             yield pool
 
+    async def test_the_context_length_is_known(self, pool):
+        assert pool.context_length == CONTEXT_LENGTH
+
     async def test_whole_and_streamed_replies_agree_with_each_other_and_with_scoring(self, pool):
         whole, streamed = await asyncio.gather(
             *(sample(pool, HELLO, temperature=0, top_logprobs=2, stream=stream) for stream in (False, True))
@@ -98,6 +101,8 @@ class EngineContract:
         async with aclosing(
             pool.generate(generation(STORY, temperature=0, max_tokens=200, stream=True))
         ) as later:
+            # By its third step the later request is surely in the engine's count.
+            await anext(later), await anext(later)
             async for chunk in later:
                 assert not chunk.finish, "The abandoned generation went on."
                 [load] = (await engine.call("GET", "/v1/loads", key=engine.api_key))["loads"]

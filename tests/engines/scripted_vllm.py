@@ -9,7 +9,15 @@ SAMPLING_KEYS = {
     *("repetition_penalty", "seed", "stop", "stop_token_ids", "logit_bias", "logprobs", "prompt_logprobs"),
     "structured_outputs",
 }
-SGLANG_ONLY = ("/generate", "/ready", "/health", "/model_info", "/server_info", "/v1/models")
+SGLANG_ONLY = (
+    "/generate",
+    "/ready",
+    "/health",
+    "/model_info",
+    "/get_model_info",
+    "/server_info",
+    "/v1/models",
+)
 
 
 class ScriptedVllm(ScriptedEngine):

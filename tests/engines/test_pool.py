@@ -235,6 +235,15 @@ async def test_a_worker_that_comes_back_with_another_tokenizer_gets_no_ids():
     assert engine.log == []
 
 
+async def test_the_limit_behind_a_router_is_learnt_from_a_refusal():
+    async with ScriptedEngine(777, router=True) as router, EnginePool([router.url]) as pool:
+        assert await pool.describe() == EngineInfo(model="scripted", context_length=777)
+        assert await pool.ready()
+        router.problem_with, router.script = lambda exchange: None, lambda body: [5, 2]
+        with pytest.raises(InvalidRequest, match="--allow-auto-truncate"):
+            await pool.admit(router.url)
+
+
 async def test_start_up_needs_one_worker_up(engines):
     await engines[0].stop()
     async with EnginePool(urls(engines)) as pool:

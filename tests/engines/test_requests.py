@@ -36,7 +36,7 @@ async def pool_that_reads(*pieces):
         return response
 
     async def info(request):
-        return web.json_response({})
+        return web.json_response({"max_req_input_len": 1000})
 
     app = web.Application()
     app.add_routes([web.post("/generate", generate), web.get("/server_info", info)])
@@ -174,6 +174,8 @@ async def test_a_full_queue_is_retried_a_few_times(engine, pool, stream):
 )
 async def test_what_a_worker_cannot_honour_is_refused_by_name(kind, option, param):
     async with ScriptedEngine(script=lambda body: [2], **kind) as engine, EnginePool([engine.url]) as pool:
+        await pool.describe()
+        engine.log.clear()
         with pytest.raises(InvalidRequest) as refused:
             await sample(pool, **{option: EVERYTHING[option]})
         assert (refused.value.param, engine.log) == (param, [])

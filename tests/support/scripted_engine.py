@@ -93,7 +93,7 @@ class ScriptedEngine:
         keep_log=True,
         port=0,
     ):
-        """`tokenize(text)` turns on /tokenize. A `router` has no /server_info, and drops `logit_bias`."""
+        """`tokenize(text)` turns on /tokenize. A `router` hides its settings, and drops `logit_bias`."""
         self.context_length, self.incremental, self.model = context_length, incremental, model
         self.api_key, self.skip_tokenizer, self.vocab_size = api_key, skip_tokenizer, vocab_size
         self.tokenize, self.server_info, self.router = tokenize, server_info or {}, router
@@ -173,17 +173,21 @@ class ScriptedEngine:
         await self.stop()
 
     def routes(self):
+        of_workers = {
+            "/ready": self._ready,
+            "/model_info": self._model_info,
+            "/server_info": self._server_info,
+        }
         return [
             web.post("/generate", self.generate),
             web.get("/health", self._ready),
-            web.get("/ready", self._ready),
-            web.get("/model_info", self._model_info),
+            web.get("/get_model_info", self._model_info),
             web.get("/v1/models", self._models),
             web.get("/v1/loads", self._loads),
             web.post("/pause_generation", self._pause),
             web.post("/continue_generation", self._continue),
             web.post("/update_weight_version", self._update_version),
-            *([] if self.router else [web.get("/server_info", self._server_info)]),
+            *([] if self.router else [web.get(*route) for route in of_workers.items()]),
             *([web.post("/tokenize", self._tokenize)] if self.tokenize else []),
         ]
 
@@ -203,7 +207,7 @@ class ScriptedEngine:
 
     async def _models(self, request):
         model = {"id": self.model, "owned_by": "sglang", "max_model_len": self.context_length}
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [{"id": self.model} if self.router else model]})
 
     async def _loads(self, request):
         return json_response({"loads": [{"num_running_reqs": self.in_flight, "num_waiting_reqs": 0}]})

@@ -13,10 +13,11 @@ from tests.engines.support import CONTEXT_LENGTH, real_model
 from tests.full.sglang.install import HERE, PYTHON, install
 from tests.support.processes import free_port
 
-START_SECONDS = 420
+START_SECONDS = 900
 ON_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
-    "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16"
+    "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16 "
+    "--load-snapshot-publish-interval 1"
 )
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
