@@ -36,7 +36,7 @@ class _Generate(AsyncHook):
         if not evaluation:
             _check(args, sampling_params)
         await self._use_engines([f"{args.sglang_router_ip}:{args.sglang_router_port}"])
-        task = asyncio.create_task(self._episode(args, sample, sampling_params))
+        task = asyncio.create_task(self._episode(args, sample, sampling_params, evaluation))
         try:
             # With enough groups, the trainer aborts its workers and waits. The gateway would resume.
             while not task.done() and not state.aborted:
@@ -51,18 +51,21 @@ class _Generate(AsyncHook):
         samples = [_filled(sample, sample_fields(entry, row)) for row in entry.rows]
         return samples[0] if main_only else samples
 
-    async def _episode(self, args: Any, sample: Any, sampling_params: Mapping[str, Any]) -> Episode:
+    async def _episode(
+        self, args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool
+    ) -> Episode:
         sampling = {name: sampling_params.get(name) for name in ("temperature", "stop", *NEUTRAL)}
         sampling["max_tokens"] = sampling_params.get("max_new_tokens")
         sampling["seed"] = sampling_params.get("sampling_seed")
         metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
         fields = {"raw_prompt": sample.prompt, "ground_truth": sample.label, "extra_info": metadata}
+        context = args.eval_max_context_len if evaluation else args.rollout_max_context_len
         episode = await self._gateway.run_episode(
             fields | {"data_source": metadata.get("data_source")},
             self._runner,
             sample_index=sample.index if sample.group_index is None else sample.group_index,
             repeat_index=0 if sample.group_index is None else sample.index % args.n_samples_per_prompt,
-            **self._options.joined(sampling, max_context_tokens=args.rollout_max_context_len),
+            **self._options.joined(sampling, max_context_tokens=context),
         )
         if episode.status == "failed":
             logger.warning(

@@ -44,6 +44,7 @@ async def slime(start_gateway, monkeypatch):
             sglang_router_port=gateway.engine.port,
             n_samples_per_prompt=3,
             rollout_max_context_len=None,
+            eval_max_context_len=None,
             partial_rollout=False,
             custom_reward_post_process_path="client_sdk.export.slime_hook.post_process_rewards",
             advantage_estimator="grpo",
