@@ -25,8 +25,8 @@ export function start({ live }) {
 class App {
   /** The last list seen: the link back to it, and the links in it. */
   trail = { back: "#", links: [] };
-  /** The last episode or session, and the last group, that were opened. */
-  opened = [];
+  /** By the link to a list, the link to what was last opened from it. */
+  opened = new Map();
   view = {};
 
   constructor(isLive) {
@@ -64,7 +64,7 @@ class App {
 
   mount(view) {
     this.view = view;
-    if (view.self) this.opened = [this.opened.find((href) => href.split("=")[0] !== view.self.split("=")[0]), view.self];
+    if (view.self) this.opened.set(view.parent, view.self);
     document.title = spelledOut(`${view.title} · ${this.source.title ?? "rollout-gateway"}`);
     this.drawBar();
     fill(this.main, view.content);
@@ -79,8 +79,14 @@ class App {
       ...keys,
       place >= 0 && [["n"], "Next in the list", step(1)],
       place >= 0 && [["p"], "Previous in the list", step(-1)],
-      parent && [["Escape", "u"], "Back to the list", () => this.route.go(place >= 0 ? this.trail.back : parent)],
-      this.isLive ? [["r"], "Refresh", () => this.show()] : [["g"], "Groups", () => this.route.go(link({ list: "groups" }))],
+      parent && [
+        ["Escape", "u"],
+        "Back to the list",
+        () => this.route.go(place >= 0 ? this.trail.back : parent),
+      ],
+      this.isLive
+        ? [["r"], "Refresh", () => this.show()]
+        : [["g"], "Groups", () => this.route.go(link({ list: "groups" }))],
       !this.isLive && [["e"], "Episodes", () => this.route.go("#")],
       [["t"], "Light or dark", switchTheme],
       [["?"], "These keys", () => showKeys(this.keys)],
@@ -114,12 +120,18 @@ class App {
 }
 
 function failureView(error) {
-  const content = h("div.empty", h("p.error", { role: "alert" }, error.message), h("a", { href: "#" }, "Back to the list"));
+  const content = h(
+    "div.empty",
+    h("p.error", { role: "alert" }, error.message),
+    h("a", { href: "#" }, "Back to the list"),
+  );
   return { title: "Error", content, parent: "#" };
 }
 
 function switchTheme() {
   const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const isDark = style.colorScheme
+    ? style.colorScheme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = isDark ? "light" : "dark";
 }

@@ -3,7 +3,7 @@
 import { fill, h, longText } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { link } from "./route.js";
-import { rowsOf } from "./row.js";
+import { rowsOf, turnsOf } from "./row.js";
 import { localTime } from "./sessions.js";
 import { counted, decimal, signed } from "./text.js";
 import { badge, facts, figure, panel } from "./widgets.js";
@@ -25,12 +25,24 @@ export async function episodeView({ source, route }) {
       figure("advantage", signed(episode.advantage)),
       figure("sample", episode.sample_index),
       h("a", { href: link({ group }) }, "Compare with its group"),
-      episode.reward_score === null && h("p.note", "Not scored, so it is not trained on, whatever its mask."),
+      episode.reward_score === null &&
+        h("p.note", "Not scored, so it is not for training, whatever its mask."),
     ],
     aside: [
       panel("Error", episode.error && h("pre.error", longText(episode.error))),
       panel("Metrics", facts(episode.reward_metrics)),
-      panel("Episode", facts({ session, model, finished, attempts, seconds: episode.seconds?.toFixed(1), components, dropped })),
+      panel(
+        "Episode",
+        facts({
+          session,
+          model,
+          finished,
+          attempts,
+          seconds: episode.seconds?.toFixed(1),
+          components,
+          dropped,
+        }),
+      ),
       panel("Metadata", facts(episode.metadata)),
       panel("Sample", facts(episode.sample)),
     ],
@@ -43,8 +55,9 @@ export async function sessionView(app) {
   const summary = await source.summary(session);
   const { trajectories, model, dropped } = await source.rows(session);
   const news = h("p.note", { role: "status" });
-  if (summary.status === "active") watch(app, route, summary, news);
-  return detailView(route, rowsOf(trajectories, await source.vocabulary(model)), {
+  const rows = rowsOf(trajectories, await source.vocabulary(model));
+  if (summary.status === "active") watch(app, route, { ...summary, turns: turnsOf(rows).size }, news);
+  return detailView(route, rows, {
     title: `Session ${session}`,
     self: link({ session }),
     heading: [badge(summary.status), news],
@@ -57,17 +70,25 @@ export async function sessionView(app) {
 
 /** Says what has changed, but never moves what somebody is reading. */
 async function watch(app, route, shown, news) {
-  for (let status = shown.status; status === "active"; ) {
+  for (let status = shown.status; status === "active";) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     if (app.route !== route) return;
     if (document.hidden) continue;
     try {
       const now = await app.source.summary(shown.session_id);
       status = now.status;
-      const changes = [now.turns > shown.turns && counted(now.turns - shown.turns, "new turn"), status !== "active" && `Now ${status}`];
+      const changes = [
+        now.turns > shown.turns && counted(now.turns - shown.turns, "new turn"),
+        status !== "active" && `Now ${status}`,
+      ];
       fill(news, changes.some(Boolean) && `${changes.filter(Boolean).join(". ")}. Press r to refresh.`);
     } catch (error) {
-      fill(news, error.status === 404 ? "This session is gone from the gateway. This is its last view." : error.message);
+      fill(
+        news,
+        error.status === 404
+          ? "This session is gone from the gateway. This is its last view."
+          : error.message,
+      );
       if (error.status < 500) return;
     }
   }

@@ -60,6 +60,10 @@ export function longText(text, size = 2000) {
   const end = size + (text.codePointAt(size - 1) > 0xffff);
   if (text.length <= end) return text;
   const showMore = () => more.replaceWith(h("span", longText(text.slice(end), size * 4)));
-  const more = h("button.more", { onclick: showMore }, `${(text.length - end).toLocaleString("en")} more characters`);
+  const more = h(
+    "button.more",
+    { onclick: showMore },
+    `${(text.length - end).toLocaleString("en")} more characters`,
+  );
   return [text.slice(0, end), more];
 }

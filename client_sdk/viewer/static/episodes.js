@@ -20,18 +20,33 @@ export function episodesView(app) {
     empty: "This batch has no episodes.",
   });
   const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
-  const pick = (low, high) => table.filter("reward", low === high ? `reward=${low}` : `reward>=${low} reward<=${high}`);
+  const pick = (low, high) =>
+    table.filter("reward", low === high ? `reward=${low}` : `reward>=${low} reward<=${high}`);
   const overview = h("div.overview", statusFilters(table), batchFigures(summary), histogram(rewards, pick));
-  return { title: "Episodes", content: [overview, table.element], keys: table.keys, mounted: () => table.mounted() };
+  return {
+    title: "Episodes",
+    content: [overview, table.element],
+    keys: table.keys,
+    mounted: () => table.mounted(),
+  };
 }
 
 function batchFigures(summary) {
   return [
     "reward/mean" in summary && [
-      figure("mean reward", [decimal(summary["reward/mean"]), h("small", ` ± ${decimal(summary["reward/std"])}`)]),
-      figure("mixed groups", [whole(summary["groups/mixed"]), h("small", ` of ${whole(summary["groups/scored"])}`)]),
+      figure("mean reward", [
+        decimal(summary["reward/mean"]),
+        h("small", ` ± ${decimal(summary["reward/std"])}`),
+      ]),
+      figure("mixed groups", [
+        whole(summary["groups/mixed"]),
+        h("small", ` of ${whole(summary["groups/scored"])}`),
+      ]),
     ],
-    figure("trained tokens", [whole(summary["tokens/trained"]), h("small", ` of ${whole(summary["tokens/total"])}`)]),
+    figure("trained tokens", [
+      whole(summary["tokens/trained"]),
+      h("small", ` of ${whole(summary["tokens/total"])}`),
+    ]),
     figure("forks", whole(summary.forks)),
     figure("cut replies", whole(summary.truncations)),
   ];

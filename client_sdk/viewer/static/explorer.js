@@ -27,14 +27,27 @@ export class Explorer {
     this.minimap = new Minimap(jump);
     this.finder = new Finder(() => this, jump);
     this.messages = h("div.scroll.messages", { tabindex: 0 });
-    this.modes = ["tokens", "messages"].map((mode) => h("button", { onclick: () => this.setMode(mode) }, mode));
-    const options = rows.map((row) => h("option", `${row.name}: ${whole(row.trained)} of ${counted(row.length, "token")} trained`));
-    this.picker = h("select", { "aria-label": "Row", onchange: () => this.goToRow(this.picker.selectedIndex) }, options);
+    this.modes = ["tokens", "messages"].map((mode) =>
+      h("button", { onclick: () => this.setMode(mode) }, mode),
+    );
+    const options = rows.map((row) =>
+      h("option", `${row.name}: ${whole(row.trained)} of ${counted(row.length, "token")} trained`),
+    );
+    this.picker = h(
+      "select",
+      { "aria-label": "Row", onchange: () => this.goToRow(this.picker.selectedIndex) },
+      options,
+    );
     this.explanation = h("div");
     const toolbar = h("div.toolbar", this.picker, h("div.segments", this.modes), this.finder.element);
     this.element = h(
       "div.explorer",
-      h("nav.turns", h("h2", `${counted(this.turns.size, "turn")} in ${counted(rows.length, "row")}`), this.tree.element, legend()),
+      h(
+        "nav.turns",
+        h("h2", `${counted(this.turns.size, "turn")} in ${counted(rows.length, "row")}`),
+        this.tree.element,
+        legend(),
+      ),
       h("section.row", toolbar, this.minimap.element, this.tokens.element, this.messages),
       h("aside", { tabindex: 0 }, this.explanation, aside),
     );
@@ -55,7 +68,7 @@ export class Explorer {
 
   mounted() {
     this.row = this.rows[this.route.index("row", this.rows.length) ?? 0];
-    this.cursor = this.route.index("token", this.row.length) ?? this.row.turns[0]?.start ?? 0;
+    this.cursor = this.route.index("token", this.row.length) ?? this.firstOwnToken(this.row);
     this.setMode(this.route.params.as === "messages" ? "messages" : "tokens");
   }
 
@@ -67,7 +80,11 @@ export class Explorer {
     this.messages.hidden = mode !== "messages";
     this.turn = null;
     this.goTo(this.row, this.cursor);
-    (mode === "tokens" ? this.tokens.list.element : this.messages).focus();
+    this.focus();
+  }
+
+  focus() {
+    (this.mode === "tokens" ? this.tokens.list.element : this.messages).focus();
   }
 
   goTo(row, position, jump = true) {
@@ -87,11 +104,17 @@ export class Explorer {
   /** Stays in the current row if that has the turn. */
   goToTurn({ id, row, start }) {
     this.goTo(this.row.turns.some((turn) => turn.id === id) ? this.row : row, start);
+    this.focus();
   }
 
   goToRow(index) {
     const row = this.rows[clamp(index, 0, this.rows.length - 1)];
-    this.goTo(row, row.turns.find((turn) => this.turns.get(turn.id) === turn)?.start ?? 0);
+    this.goTo(row, this.firstOwnToken(row));
+  }
+
+  /** Where the first turn that is in no earlier row starts. */
+  firstOwnToken(row) {
+    return row.turns.find((turn) => this.turns.get(turn.id) === turn)?.start ?? 0;
   }
 
   goToNextFork() {
@@ -109,7 +132,11 @@ export class Explorer {
   /** The current turn's fork comes first. */
   explain() {
     const forks = this.forks.toSorted((a, b) => (b.id === this.turn?.id) - (a.id === this.turn?.id));
-    const cards = paged(forks, FORKS_AT_ONCE, (turn) => forkCard(turn, this.turns, (...place) => this.goTo(...place)));
+    const follow = (row, position) => {
+      this.goTo(row, position);
+      this.focus();
+    };
+    const cards = paged(forks, FORKS_AT_ONCE, (turn) => forkCard(turn, this.turns, follow));
     fill(this.explanation, this.turn && turnPanel(this.turn), panel(counted(forks.length, "fork"), cards));
   }
 
@@ -118,7 +145,10 @@ export class Explorer {
     const turnOf = new Map(Array.from(replies, ([turn, index]) => [index, turn]));
     const tag = (index) => {
       const turn = turnOf.get(index);
-      return turn && h("span.tag", `turn ${turn.number} · ${this.row.isTrained(turn.end - 1) ? "trained" : "not trained here"}`);
+      if (!turn) return null;
+      return this.row.isTrained(turn.end - 1)
+        ? h("span.tag.trained", `turn ${turn.number} · trained`)
+        : h("span.tag", `turn ${turn.number} · not trained here`);
     };
     const current = replies.get(this.turn) ?? 0;
     fill(this.messages, messagesAround(trajectory.messages, current, tag));

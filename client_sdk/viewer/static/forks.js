@@ -8,11 +8,23 @@ const TOKENS_AFTER = 48;
 const CAUSES = {
   repeat: ["The same request came again", "A retry or a vote. It was sampled anew."],
   tools: ["The tools changed", "Tools are part of the prompt, so the old tokens could not be kept."],
-  template_kwargs: ["The template's options changed", "They are part of the prompt, so the old tokens could not be kept."],
-  system_prompt: ["Another system prompt", "A sub-agent, or a prompt with a part that changes, such as the time."],
-  reply: ["The agent edited a reply", "What it sent back is not what was sampled. The model saw the edit as context."],
+  template_kwargs: [
+    "The template's options changed",
+    "They are part of the prompt, so the old tokens could not be kept.",
+  ],
+  system_prompt: [
+    "Another system prompt",
+    "A sub-agent, or a prompt with a part that changes, such as the time.",
+  ],
+  reply: [
+    "The agent edited a reply",
+    "What it sent back is not what was sampled. The model saw the edit as context.",
+  ],
   message: ["A message changed", "The agent rewrote, dropped or summarized part of its history."],
-  template: ["The template rewrote the history", "Its render of the conversation does not extend the recorded tokens."],
+  template: [
+    "The template rewrote the history",
+    "Its render of the conversation does not extend the recorded tokens.",
+  ],
 };
 
 function causeOf({ cause }) {
@@ -31,7 +43,14 @@ export function forkCard(turn, turns, goTo) {
   const name = (turn) => jump(`turn ${turn.number} of ${turn.row.name}`, turn.row, turn.start);
   const parting = other && fork.cause !== "repeat" ? firstDifference(other.row, turn.row) : null;
   const around = (row) => row.text(parting - TOKENS_BEFORE, parting + TOKENS_AFTER);
-  const texts = fork.before || fork.after ? [fork.before, fork.after] : parting !== null && [other.row, turn.row].map(around);
+  const texts =
+    fork.before || fork.after
+      ? [fork.before, fork.after]
+      : parting !== null && [other.row, turn.row].map(around);
+  const places = [
+    fork.message_index !== null && h("span", `message ${fork.message_index}`),
+    parting !== null && jump(`token ${parting}`, turn.row, parting),
+  ];
   return h(
     "article.fork-card",
     h("h3", forkTitle(fork)),
@@ -41,8 +60,7 @@ export function forkCard(turn, turns, goTo) {
       "dl",
       [h("dt", "− was"), h("dd", other ? name(other) : "a turn in a row that was not kept")],
       [h("dt", "+ now"), h("dd", name(turn))],
-      parting !== null && [h("dt", "from"), h("dd", jump(`token ${parting}`, turn.row, parting))],
-      fork.message_index !== null && [h("dt", "in"), h("dd", `message ${fork.message_index}`)],
+      places.some(Boolean) && [h("dt", "at"), h("dd.places", places)],
     ),
   );
 }

@@ -17,14 +17,16 @@ export async function groupView(app) {
   const largest = largestAdvantage(group.episodes);
   const column = (listing) => {
     const body = h("div.messages");
-    load(listing).then((messages) => fill(body, messageList(messages, { from: sharedLength(opening, messages) })));
+    load(listing).then((messages) =>
+      fill(body, messageList(messages, { from: sharedLength(opening, messages) })),
+    );
     const error = listing.status !== "ok" && h("pre.error", longText(listing.outcome));
     return h("article.column", columnHead(listing, largest), error, body);
   };
   const columns = h("div.columns", paged(group.episodes, COLUMNS_AT_ONCE, column));
   const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { chars: 400 }));
   const heading = h(
-    "div.overview",
+    "div.overview.compact",
     h("h1", `Group ${group.group}`),
     figure("sample", group.sample),
     figure("mean reward", decimal(group.mean)),
@@ -46,7 +48,10 @@ function columnHead({ episode, status, reward, advantage, turns, trained, forks 
     "header",
     h("div", h("a", { href: link({ episode }) }, `Episode ${episode}`), badge(status)),
     h("div", h("b", `reward ${decimal(reward)}`), advantageBar(advantage, largest)),
-    h("small", `${counted(turns, "turn")} · ${counted(trained, "trained token")} · ${counted(forks, "fork")}`),
+    h(
+      "small",
+      `${counted(turns, "turn")} · ${counted(trained, "trained token")} · ${counted(forks, "fork")}`,
+    ),
   );
 }
 
@@ -59,6 +64,8 @@ function sharedOpening(conversations) {
 }
 
 function sharedLength(opening, messages) {
-  const index = opening.findIndex((message, index) => JSON.stringify(message) !== JSON.stringify(messages[index]));
+  const index = opening.findIndex(
+    (message, index) => JSON.stringify(message) !== JSON.stringify(messages[index]),
+  );
   return index < 0 ? opening.length : index;
 }

@@ -56,8 +56,16 @@ export function groupsView(app) {
 /** Of a large group, the best and the worst. */
 function chips(episodes, largest) {
   const chip = ({ episode, status, reward, advantage }) => {
-    const shade = { "data-sign": Math.sign(advantage), "--size": advantage ? Math.abs(advantage) / largest : 0 };
-    const text = reward !== null ? [decimal(reward), h("small", signed(advantage))] : status === "ok" ? "unscored" : status;
+    const shade = {
+      "data-sign": Math.sign(advantage),
+      "--size": advantage ? Math.abs(advantage) / largest : 0,
+    };
+    const text =
+      reward !== null
+        ? [decimal(reward), h("small", signed(advantage))]
+        : status === "ok"
+          ? "unscored"
+          : status;
     return h("span.chip", { title: `Episode ${episode}`, ...shade }, text);
   };
   if (episodes.length <= CHIPS) return h("div.chips", episodes.map(chip));

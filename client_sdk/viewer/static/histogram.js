@@ -19,7 +19,10 @@ export function histogram(values, pick) {
   return h(
     "div.histogram",
     { role: "group", "aria-label": "Rewards" },
-    h("div.bars", bins.map((bin) => (bin.length ? histogramBar(bin, tallest, pick) : h("span")))),
+    h(
+      "div.bars",
+      bins.map((bin) => (bin.length ? histogramBar(bin, tallest, pick) : h("span"))),
+    ),
     h("div.axis", h("span", decimal(low)), h("span", "reward"), h("span", decimal(high))),
   );
 }

@@ -19,9 +19,21 @@ export function dispatchKey(event, bindings) {
 }
 
 export function showKeys(bindings) {
-  const entry = ([keys, label]) => [h("dt", keys.map((key) => h("kbd", KEY_LABELS[key] ?? key))), h("dd", label)];
+  const entry = ([keys, label]) => [
+    h(
+      "dt",
+      keys.map((key) => h("kbd", KEY_LABELS[key] ?? key)),
+    ),
+    h("dd", label),
+  ];
   const close = h("button", { onclick: () => dialog.close() }, "Close");
-  const dialog = h("dialog", { onclose: () => dialog.remove() }, h("h2", "Keys"), h("dl", bindings.map(entry)), close);
+  const dialog = h(
+    "dialog",
+    { onclose: () => dialog.remove() },
+    h("h2", "Keys"),
+    h("dl", bindings.map(entry)),
+    close,
+  );
   document.body.append(dialog);
   dialog.showModal();
 }

@@ -22,7 +22,8 @@ export function layOut(row, turns, width, widthOf) {
 /** The mask decides what is shown as trained. The turns only name it. */
 function* stretches(row) {
   const cuts = new Set([row.offset, row.length]);
-  for (const { start, end } of row.turns.flatMap((turn) => [turn, ...turn.weight_versions])) cuts.add(start).add(end);
+  for (const { start, end } of row.turns.flatMap((turn) => [turn, ...turn.weight_versions]))
+    cuts.add(start).add(end);
   for (let start = 0, end = 1, next = 0; end <= row.length; end++) {
     if (!cuts.has(end) && row.isTrained(end) === row.isTrained(start)) continue;
     while (row.turns[next]?.end <= start) next++;
@@ -34,11 +35,17 @@ function* stretches(row) {
 }
 
 function describeStretch({ start, end, turn, kind, version }, row, turns) {
-  if (!turn) return [kind === "context" && start < row.offset ? "prompt" : kind, counted(end - start, "token")];
+  if (!turn)
+    return [kind === "context" && start < row.offset ? "prompt" : kind, counted(end - start, "token")];
   const home = turns.get(turn.id);
   const isShared = home.row !== row && home.row.isTrained(start);
   const state = kind === "trained" ? kind : isShared ? `context here, trained in ${home.row.name}` : "masked";
-  const details = [state, counted(turn.end - turn.start, "token"), turn.finish_reason, version && `weights ${version}`];
+  const details = [
+    state,
+    counted(turn.end - turn.start, "token"),
+    turn.finish_reason,
+    version && `weights ${version}`,
+  ];
   return [`turn ${turn.number}`, details.filter(Boolean).join(" · ")];
 }
 

@@ -32,8 +32,12 @@ export class LiveGateway {
     });
     const text = await response.text();
     if (response.ok) return parseJson(text);
-    const fromGateway = response.headers.get("content-type") === "application/json" && parseJson(text).error?.message;
-    throw new HttpError(response.status, fromGateway || `The server answered with status ${response.status}.`);
+    const fromGateway =
+      response.headers.get("content-type") === "application/json" && parseJson(text).error?.message;
+    throw new HttpError(
+      response.status,
+      fromGateway || `The server answered with status ${response.status}.`,
+    );
   }
 
   async sessions(onProgress) {

@@ -33,7 +33,10 @@ export function callsOf(message) {
 /** The messages around one of them, with a button for those before. */
 export function messagesAround(messages, index, tag) {
   const from = Math.max(0, index - MESSAGES_AT_ONCE / 2);
-  const showEarlier = () => earlier.replaceWith(h("span.contents", messagesAround(messages.slice(0, from), from - MESSAGES_AT_ONCE / 2, tag)));
+  const showEarlier = () =>
+    earlier.replaceWith(
+      h("span.contents", messagesAround(messages.slice(0, from), from - MESSAGES_AT_ONCE / 2, tag)),
+    );
   const earlier = from > 0 && h("button.more", { onclick: showEarlier }, "Show earlier");
   return [earlier, messageList(messages, { from, tag })];
 }

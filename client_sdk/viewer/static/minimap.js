@@ -11,7 +11,10 @@ export class Minimap {
       const { left, width } = this.element.getBoundingClientRect();
       onMove(Math.floor(((clientX - left) / width) * this.row.length));
     };
-    this.element = h("div.minimap", { onclick, title: "The whole row. A taller bar is a less likely token." });
+    this.element = h("div.minimap", {
+      onclick,
+      title: "The whole row. A taller bar is a less likely token.",
+    });
   }
 
   show(row, cursor) {
@@ -35,8 +38,17 @@ function chart(row) {
   return h(
     "svg",
     { viewBox: `0 0 ${slots} 10`, preserveAspectRatio: "none", "aria-hidden": true },
-    path("mask", Array.from(peaks.keys(), (slot) => `M${slot} 10h1v-1h-1z`)),
-    path("heat", Array.from(peaks, ([slot, peak]) => `M${slot} 9h1v${-8 * peak}h-1z`)),
-    path("update", updates.map((span) => `M${slotOf(span.start)} 0v10`)),
+    path(
+      "mask",
+      Array.from(peaks.keys(), (slot) => `M${slot} 10h1v-1h-1z`),
+    ),
+    path(
+      "heat",
+      Array.from(peaks, ([slot, peak]) => `M${slot} 9h1v${-8 * peak}h-1z`),
+    ),
+    path(
+      "update",
+      updates.map((span) => `M${slotOf(span.start)} 0v10`),
+    ),
   );
 }

@@ -26,7 +26,9 @@ export function compileQuery(query, columns) {
 
 /** `query`, with `replacement` in place of its terms on the field `name`. */
 export function withTerms(query, name, replacement) {
-  return [...terms(query).filter((term) => term.match(COMPARISON)?.[1] !== name), replacement].join(" ").trim();
+  return [...terms(query).filter((term) => term.match(COMPARISON)?.[1] !== name), replacement]
+    .join(" ")
+    .trim();
 }
 
 export function valueOf(column, item) {

@@ -4,7 +4,9 @@
 const URL_DELAY_MS = 150;
 
 export function link(params) {
-  const set = Object.entries(params).filter(([, value]) => value !== null && value !== undefined && value !== "");
+  const set = Object.entries(params).filter(
+    ([, value]) => value !== null && value !== undefined && value !== "",
+  );
   return `#${new URLSearchParams(set)}`;
 }
 

@@ -36,7 +36,10 @@ export class Row {
   }
 
   text(start, end) {
-    return this.ids.slice(Math.max(0, start), end).map((id) => this.pieces[id] ?? `<${id}>`).join("");
+    return this.ids
+      .slice(Math.max(0, start), end)
+      .map((id) => this.pieces[id] ?? `<${id}>`)
+      .join("");
   }
 
   /** The turn that `position` is in, or is the context of. */
@@ -45,7 +48,9 @@ export class Row {
   }
 
   versionAt(position) {
-    return this.turnAt(position)?.weight_versions.find(({ start, end }) => start <= position && position < end)?.version;
+    return this.turnAt(position)?.weight_versions.find(
+      ({ start, end }) => start <= position && position < end,
+    )?.version;
   }
 
   /** The trained positions, least likely first. */
@@ -83,7 +88,9 @@ function pairReplies(row) {
     // The agent can write assistant messages too. While any are left, only the text tells them apart.
     const isCertain = candidates.length === turn.number || turn === row.turns.at(-1);
     const sampled = isCertain ? "" : row.text(turn.start, turn.end);
-    const place = isCertain ? candidates.length - 1 : candidates.findLastIndex((index) => isIn(messages[index], sampled));
+    const place = isCertain
+      ? candidates.length - 1
+      : candidates.findLastIndex((index) => isIn(messages[index], sampled));
     if (place >= 0) replies.set(turn, candidates.splice(place)[0]);
   }
   return replies;

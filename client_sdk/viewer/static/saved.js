@@ -23,7 +23,8 @@ export class SavedBatch {
 
 async function unpack(name, block = 0, line = 0) {
   const lines = document.querySelectorAll(`script[data-block="${name}"]`)[block]?.textContent.split("\n");
-  if (lines?.at(-1) !== "") throw new Error("This file is cut short. Copy it again, or write it anew with `show --html`.");
+  if (lines?.at(-1) !== "")
+    throw new Error("This file is cut short. Copy it again, or write it anew with `show --html`.");
   const packed = atob(lines[line]);
   const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));

@@ -21,17 +21,28 @@ export async function sessionsView(app) {
       { name: "forks", width: "70px", show: (value) => (value ? whole(value) : "") },
       { name: "tokens", width: "90px" },
       { name: "sampled", width: "90px" },
-      { name: "metadata", width: "minmax(120px, 1fr)", text: true, show: (text) => text.slice(0, METADATA_CHARS) },
+      {
+        name: "metadata",
+        width: "minmax(120px, 1fr)",
+        text: true,
+        show: (text) => text.slice(0, METADATA_CHARS),
+      },
     ],
     href: ({ session }) => link({ session }),
     example: "status=active turns>=3 forks>0",
     order: "-created",
-    empty: "No sessions now. The SDK deletes each once it has its rows; see those with `show BATCH --html FILE`.",
+    empty:
+      "No sessions now. The SDK deletes each once it has its rows; see those with `show BATCH --html FILE`.",
   });
   const total = (name) => whole(table.items.reduce((sum, item) => sum + item[name], 0));
   const figures = [figure("turns", total("turns")), figure("sampled tokens", total("sampled"))];
   const overview = h("div.overview", statusFilters(table), figures, figure("forks", total("forks")));
-  return { title: "Sessions", content: [overview, table.element], keys: table.keys, mounted: () => table.mounted() };
+  return {
+    title: "Sessions",
+    content: [overview, table.element],
+    keys: table.keys,
+    mounted: () => table.mounted(),
+  };
 }
 
 function sessionListing(summary) {
@@ -41,7 +52,9 @@ function sessionListing(summary) {
     created: summary.created_at,
     tokens: summary.context_tokens + summary.sampled_tokens,
     sampled: summary.sampled_tokens,
-    metadata: Object.entries(summary.metadata).map(([name, value]) => `${name}: ${asText(value)}`).join(", "),
+    metadata: Object.entries(summary.metadata)
+      .map(([name, value]) => `${name}: ${asText(value)}`)
+      .join(", "),
   };
 }
 

@@ -26,7 +26,13 @@ export class Table {
     this.notice = h("p.empty");
     this.list = new VirtualList(30, (index) => this.line(index), { role: "rowgroup" });
     const widths = this.visible.map((column) => column.width).join(" ");
-    this.grid = h("div.table", { role: "table", "--columns": widths }, this.head, this.notice, this.list.element);
+    this.grid = h(
+      "div.table",
+      { role: "table", "--columns": widths },
+      this.head,
+      this.notice,
+      this.list.element,
+    );
     this.element = h("section.listing", h("div.toolbar", this.input, this.count), this.grid);
   }
 
@@ -45,9 +51,12 @@ export class Table {
 
   /** Coming back to a list lands on what was last opened from it. */
   mounted() {
-    const { opened } = this.app;
+    const opened = [...this.app.opened.values()];
     this.apply();
-    this.select(this.app.trail.links.findLastIndex((href) => opened.includes(href)), true);
+    this.select(
+      this.app.trail.links.findLastIndex((href) => opened.includes(href)),
+      true,
+    );
     this.list.element.focus();
   }
 
@@ -69,8 +78,14 @@ export class Table {
     this.shown = sortedBy(this.matching(), this.order, this.columns);
     this.app.trail = { back: link(this.route.params), links: this.shown.map(this.href) };
     const total = counted(this.items.length, this.noun);
-    fill(this.count, this.shown.length < this.items.length ? `${whole(this.shown.length)} of ${total}` : total);
-    fill(this.head, this.visible.map((column) => this.heading(column)));
+    fill(
+      this.count,
+      this.shown.length < this.items.length ? `${whole(this.shown.length)} of ${total}` : total,
+    );
+    fill(
+      this.head,
+      this.visible.map((column) => this.heading(column)),
+    );
     this.notice.hidden = this.shown.length > 0;
     this.grid.ariaRowCount = this.shown.length + 1;
     this.list.reset(this.shown.length);
@@ -95,8 +110,13 @@ export class Table {
   }
 
   heading(column) {
-    const sort = this.order === column.name ? "ascending" : this.order === `-${column.name}` ? "descending" : null;
-    const button = h("button", { onclick: () => this.sort(column), title: column.name }, column.label ?? column.name);
+    const sort =
+      this.order === column.name ? "ascending" : this.order === `-${column.name}` ? "descending" : null;
+    const button = h(
+      "button",
+      { onclick: () => this.sort(column), title: column.name },
+      column.label ?? column.name,
+    );
     return h(cellOf(column), { role: "columnheader", "aria-sort": sort }, button);
   }
 

@@ -44,5 +44,7 @@ export function asText(value, indent = 0) {
 export function parseJson(text) {
   if (!JSON.rawJSON || !/[:,[]-?\d{16,}[,}\]]/.test(text)) return JSON.parse(text);
   const isRounded = (value, source) => typeof value === "number" && /^-?\d{17,}$|^-?9\d{15}$/.test(source);
-  return JSON.parse(text, (_, value, { source }) => (isRounded(value, source) ? JSON.rawJSON(source) : value));
+  return JSON.parse(text, (_, value, { source }) =>
+    isRounded(value, source) ? JSON.rawJSON(source) : value,
+  );
 }

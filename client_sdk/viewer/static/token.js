@@ -21,8 +21,15 @@ function spelling(row, position) {
 }
 
 export function tokenElement(row, position) {
-  const attributes = { "data-position": position, "--heat": row.isTrained(position) ? heat(row.logprob(position)) : null };
-  return h(isSpecial(row, position) ? "span.token.special" : "span.token", attributes, marked(spelling(row, position)));
+  const attributes = {
+    "data-position": position,
+    "--heat": row.isTrained(position) ? heat(row.logprob(position)) : null,
+  };
+  return h(
+    isSpecial(row, position) ? "span.token.special" : "span.token",
+    attributes,
+    marked(spelling(row, position)),
+  );
 }
 
 /** A function from a position to its token's width in pixels. */
@@ -51,7 +58,10 @@ export function tokenFacts(row, position) {
     h("span.piece", marked(spelling(row, position))),
     fact("id", row.ids[position]),
     fact("mask", Number(row.isTrained(position))),
-    logprob !== null && [fact("logprob", Number(logprob.toPrecision(6))), fact("p", percent(Math.exp(logprob)))],
+    logprob !== null && [
+      fact("logprob", Number(logprob.toPrecision(6))),
+      fact("p", percent(Math.exp(logprob))),
+    ],
     version !== undefined && fact("weights", version),
     row.special.has(row.ids[position]) && fact("special", ""),
     h("span.fact", { title: `Position ${whole(position)} of the row` }, h("small", place)),
@@ -64,7 +74,9 @@ function percent(probability) {
 
 export function legend() {
   const sample = (kind, ...tokens) => h(`div.line.${kind}`, h("span.gutter"), tokens);
-  const shades = [0, -0.5, -2, -6].map((logprob) => h("span.token", { "--heat": heat(logprob) }, ` ${logprob} `));
+  const shades = [0, -0.5, -2, -6].map((logprob) =>
+    h("span.token", { "--heat": heat(logprob) }, ` ${logprob} `),
+  );
   return h(
     "div.legend",
     { "aria-hidden": true },

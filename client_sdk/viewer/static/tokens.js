@@ -20,7 +20,9 @@ export class TokenPane {
       role: "group",
       "aria-label": "Tokens",
       onclick: ({ target }) => positionOf(target) !== null && onMove(positionOf(target)),
-      onmouseover: ({ target }) => this.hover(target),
+      onmousemove: ({ target }) => this.hover(target),
+      onwheel: () => (this.tip.hidden = true),
+      oncopy: (event) => this.copy(event),
       onmouseleave: () => (this.tip.hidden = true),
     });
     this.status = h("div.status", { role: "status" });
@@ -71,11 +73,21 @@ export class TokenPane {
   }
 
   line({ kind, start, end, label, detail, turn }) {
-    if (kind === "fork") return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn.fork));
+    if (kind === "fork")
+      return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn.fork));
     if (label) return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), detail);
     const tokens = Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
     tokens[this.cursor - start]?.classList.add("cursor");
     return h(`div.line.${kind}`, h("span.gutter", { "data-start": start }), tokens);
+  }
+
+  /** The tokens' own text, without the line breaks and marks that the page adds. */
+  copy(event) {
+    const tokens = [...this.element.querySelectorAll("[data-position]")];
+    const picked = tokens.filter((token) => getSelection().containsNode(token, true)).map(positionOf);
+    if (!picked.length) return;
+    event.clipboardData.setData("text/plain", this.row.text(picked[0], picked.at(-1) + 1));
+    event.preventDefault();
   }
 
   hover(target) {

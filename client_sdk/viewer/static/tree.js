@@ -13,12 +13,17 @@ export class TurnTree {
   constructor(turns, onPick) {
     this.nodes = inTreeOrder(turns);
     this.onPick = onPick;
-    this.list = new VirtualList(46, (index) => this.line(index), { role: "tree", "aria-label": "Turns" });
+    this.list = new VirtualList(46, (index) => this.line(index), {
+      role: "tree",
+      "aria-label": "Turns",
+      tabindex: -1,
+    });
     this.element = this.list.element;
   }
 
   get keys() {
-    const step = (by) => () => this.nodes.length && this.pick(clamp(this.selected + by, 0, this.nodes.length - 1));
+    const step = (by) => () =>
+      this.nodes.length && this.pick(clamp(this.selected + by, 0, this.nodes.length - 1));
     return [
       [["j"], "Next turn", step(1)],
       [["k"], "Previous turn", step(-1)],
@@ -59,7 +64,11 @@ export class TurnTree {
       attributes,
       h("i"),
       h("div", h("b", turn.number), h("span.preview", replyPreview(turn))),
-      h("div", h("small", [counted(turn.end - turn.start, "token"), versions].filter(Boolean).join(" · ")), tags),
+      h(
+        "div",
+        h("small", [counted(turn.end - turn.start, "token"), versions].filter(Boolean).join(" · ")),
+        tags,
+      ),
     );
   }
 }
@@ -81,7 +90,9 @@ function inTreeOrder(turns) {
 function replyPreview(turn) {
   const { row, start, end } = turn;
   const reply = row.trajectory.messages[row.replies.get(turn)] ?? {};
-  const calls = callsOf(reply).map(({ function: called }) => `${asText(called?.name)} ${asText(called?.arguments)}`);
+  const calls = callsOf(reply).map(
+    ({ function: called }) => `${asText(called?.name)} ${asText(called?.arguments)}`,
+  );
   const text = calls.join(", ") || reply.content || row.text(start, Math.min(end, start + PREVIEW_TOKENS));
   return asText(text).slice(0, PREVIEW_CHARS);
 }

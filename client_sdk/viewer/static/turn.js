@@ -5,8 +5,13 @@ import { facts, panel } from "./widgets.js";
 
 export function turnPanel(turn) {
   const { row, start, end } = turn;
-  const positions = Array.from({ length: Math.max(0, Math.min(end, row.length) - start) }, (_, offset) => start + offset);
-  const logprobs = positions.filter((position) => row.isTrained(position)).map((position) => row.logprob(position));
+  const positions = Array.from(
+    { length: Math.max(0, Math.min(end, row.length) - start) },
+    (_, offset) => start + offset,
+  );
+  const logprobs = positions
+    .filter((position) => row.isTrained(position))
+    .map((position) => row.logprob(position));
   const mean = logprobs.reduce((sum, logprob) => sum + logprob, 0) / logprobs.length;
   const lowest = logprobs.reduce((lowest, logprob) => Math.min(lowest, logprob), 0);
   return panel(
@@ -16,8 +21,12 @@ export function turnPanel(turn) {
       finish: turn.finish_reason,
       tokens: `${whole(end - start)} sampled, ${whole(logprobs.length)} trained here`,
       logprob: logprobs.length ? `mean ${decimal(mean)}, lowest ${decimal(lowest)}` : null,
-      weights: turn.weight_versions.map((span) => `${span.version} (${whole(span.end - span.start)})`).join(", "),
-      sampling: Object.entries(turn.sampling).map(([name, value]) => `${name} ${JSON.stringify(value)}`).join(", "),
+      weights: turn.weight_versions
+        .map((span) => `${span.version} (${whole(span.end - span.start)})`)
+        .join(", "),
+      sampling: Object.entries(turn.sampling)
+        .map(([name, value]) => `${name} ${JSON.stringify(value)}`)
+        .join(", "),
       notes: turn.notes.join(", "),
     }),
   );

@@ -9,7 +9,8 @@ export function unlockView(app) {
   const input = h("input", { type: "password", id: "key", required: "", autocomplete: "off" });
   const submit = (event) => {
     event.preventDefault();
-    if (/[^ -~]/.test(input.value.trim())) return fill(problem, "That is not a key: it has characters outside ASCII.");
+    if (/[^ -~]/.test(input.value.trim()))
+      return fill(problem, "That is not a key: it has characters outside ASCII.");
     app.source.key = input.value.trim();
     return app.show();
   };

@@ -26,16 +26,30 @@ export function statusFilters(table) {
   const byStatus = Map.groupBy(table.items, (item) => item.status);
   const toggle = (term) => table.filter("status", table.input.value.includes(term) ? "" : term);
   return Array.from(byStatus, ([status, items]) =>
-    h("button.figure", { onclick: () => toggle(`status=${status}`) }, badge(status), h("b", whole(items.length))),
+    h(
+      "button.figure",
+      { onclick: () => toggle(`status=${status}`) },
+      badge(status),
+      h("b", whole(items.length)),
+    ),
   );
 }
 
 /** A list of names and values, less those that are empty. */
 export function facts(values) {
-  const entries = Object.entries(values).map(([name, value]) => [name, value instanceof Node ? value : asText(value)]);
+  const entries = Object.entries(values).map(([name, value]) => [
+    name,
+    value instanceof Node ? value : asText(value),
+  ]);
   const given = entries.filter(([, value]) => !["", "null", "{}", "[]"].includes(value));
   const show = (value) => (value instanceof Node ? value : longText(value, 300));
-  return given.length > 0 && h("dl", given.map(([name, value]) => [h("dt", name), h("dd", show(value))]));
+  return (
+    given.length > 0 &&
+    h(
+      "dl",
+      given.map(([name, value]) => [h("dt", name), h("dd", show(value))]),
+    )
+  );
 }
 
 export function panel(title, ...content) {

@@ -1,0 +1,49 @@
+import pytest
+from playwright.async_api import expect
+
+from client_sdk import Batch
+from client_sdk.records import Vocabulary
+from tests.full.viewer.chromium import follow
+from tests.viewer.batches import CONTROLS, MARKUP, episode, long_row, with_text_everywhere
+
+SPELLED_OUT = "U+202Egnp.exeU+2066 U+0000 U+001B[31mU+000D U+200B U+00A0 U+2028 U+E0041"
+VIEWS = {
+    "": "[title^='metrics/']",
+    "list=groups": ".chip",
+    "group=0": ".column .call",
+    "episode=0": ".cursor",
+    "episode=0&as=messages": ".current .call",
+}
+ALL_TEXT = """() => [
+    document.title,
+    document.querySelector(".bar").textContent,
+    document.querySelector("main").textContent,
+    ...Array.from(document.querySelectorAll("[title]"), (element) => element.title),
+].join(" ")"""
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"), [(MARKUP, MARKUP), (CONTROLS, SPELLED_OUT)], ids=["markup", "controls"]
+)
+async def test_text_stays_text_in_every_view(page, show, text, shown):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    await show(with_text_everywhere(text), title=text)
+    for fragment, landmark in VIEWS.items():
+        await follow(page, fragment)
+        await expect(page.locator(landmark)).to_be_visible()
+        assert shown in await page.locator("main").text_content()
+        assert shown in await page.title()
+        assert all(character.isprintable() for character in await page.evaluate(ALL_TEXT))
+        await expect(page.locator("img, #made")).to_have_count(0)
+    assert {url.partition("#")[0] for url in requests} == {page.url.partition("#")[0]}
+
+
+async def test_right_to_left_tokens_keep_their_order(page, show):
+    row = long_row(1, 1, 3)
+    row.response_ids = [0, 1, 2]
+    await show(Batch([episode(row)], Vocabulary({0: "שלום", 1: " עולם", 2: " مرحبا"})), "episode=0")
+    lefts = [
+        (await token.bounding_box())["x"] for token in await page.locator(".tokens .trained .token").all()
+    ]
+    assert lefts[0] < lefts[1] < lefts[2]
