@@ -5,9 +5,12 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
+PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
+FULL := test test-sglang test-install test-viewer check-deploy test-cluster \
+	test-redis test-ray test-scale test-harnesses test-trainers
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup redis test lint format bench constraints
+.PHONY: help demo train bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -15,8 +18,58 @@ help: ## List these targets
 demo: .venv/local ## Record a batch of episodes from a real model
 	$(BIN)/rollout-gateway demo
 
+train: .venv/dev ## Train that model with GRPO through the gateway
+	$(BIN)/python -m examples.train_grpo $(ARGS)
+
+bench: setup ## CPU, latency and memory, beside a bare relay
+	$(BIN)/python -m benchmarks $(ARGS)
+
+cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
+	$(BIN)/python -m tests.full.cluster $(ARGS)
+
+chaos: haproxy ## 1,000 sessions through crashes and weight updates
+	$(BIN)/python -m tests.full.chaos $(ARGS)
+
 test: setup ## The default tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST_ON_TWO_CORES)
+
+test-full: $(FULL) ## Those, and all that follow
+
+test-sglang: setup ## Real SGLang, on the CPU
+	$(BIN)/pytest tests/full/sglang
+
+test-install: setup ## The wheel and its extras, in clean environments
+	$(BIN)/pytest tests/full/install
+
+test-viewer: setup ## The viewer, in headless Chromium
+	@command -v chromium >/dev/null || scripts/install-system-package '--no-install-recommends chromium' chromium
+	$(BIN)/pytest tests/full/viewer
+
+check-deploy: setup ## Validate the deployment files
+	deploy/install-tools.sh
+	$(BIN)/pytest -rs tests/full/deploy
+
+test-cluster: haproxy ## The cluster, and a small chaos run
+	$(PYTEST_ON_TWO_CORES) tests/full/cluster tests/full/chaos
+
+test-redis: setup ## Redis Cluster, TLS and Valkey
+	@command -v valkey-server >/dev/null || test -x .venv-valkey/bin/valkey-server \
+		|| micromamba create --quiet --yes --prefix ./.venv-valkey --channel conda-forge valkey-server \
+		|| { echo "Put valkey-server or micromamba on the PATH."; exit 1; }
+	PATH="$$PATH:$(CURDIR)/.venv-valkey/bin" $(BIN)/pytest tests/full/redis
+
+test-ray: setup ## The Ray runner, on a local Ray
+	$(INSTALL) --group ray
+	$(BIN)/pytest tests/full/ray
+
+test-scale: setup ## 4,096 episodes from one process
+	$(BIN)/pytest tests/full/scale
+
+test-harnesses: setup ## Claude Code, Codex and the other real agents
+	tests/full/harnesses/run
+
+test-trainers: setup ## The trainers' own classes, and two steps of training
+	sh tests/full/trainers/run.sh
 
 lint: .venv/dev ## ruff, mypy and import-linter
 	$(BIN)/ruff check
@@ -28,17 +81,19 @@ format: .venv/dev ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: setup ## CPU, latency and memory, beside a bare relay
-	$(BIN)/python -m benchmarks $(ARGS)
+openapi: .venv/local ## Write docs/openapi.json anew
+	$(BIN)/python scripts/openapi.py > docs/openapi.json
 
 constraints: $(BIN)/uv ## Pin what pyproject.toml newly needs
-	$(BIN)/uv pip compile --quiet --no-header --no-annotate pyproject.toml --extra local --group dev -o constraints.txt
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --output-file constraints.txt \
+		pyproject.toml --extra local --group dev --group ray
 	sed -i 's/+cpu$$//' constraints.txt
 
-setup: .venv/dev redis ## Install all that the default tests need
-
-redis:
+setup: .venv/dev ## Install all that the default tests need
 	@command -v redis-server >/dev/null || scripts/install-system-package redis-server redis
+
+haproxy: setup
+	deploy/install-tools.sh haproxy
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

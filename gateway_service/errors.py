@@ -6,6 +6,7 @@ class GatewayError(Exception):
 
     code = "internal_error"
     param: str | None = None
+    retry_seconds: int | None = None
 
 
 class InvalidRequest(GatewayError):
@@ -68,12 +69,14 @@ class BodyTooLarge(GatewayError):
 
 class Busy(GatewayError):
     code = "too_many_requests"
+    retry_seconds = 1
 
 
 class Unavailable(GatewayError):
     """The engine or the store cannot serve now; the same request may work later."""
 
     code = "unavailable"
+    retry_seconds = 1
 
 
 class EngineFault(GatewayError):

@@ -79,8 +79,8 @@ class Refusal(Response):
 
     def __init__(self, request: Request, protocol: WireProtocol, cause: Exception) -> None:
         error, status = report(request, cause)
-        headers = {"retry-after": "1"} if status in (429, 503) else {}
-        if status < 500 and status != 429:
+        headers = {"retry-after": str(error.retry_seconds)} if error.retry_seconds else {}
+        if status < 500 and not error.retry_seconds:
             headers["x-should-retry"] = "false"
         super().__init__(protocol.error_body(error, status), status, headers, JSON)
 

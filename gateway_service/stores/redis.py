@@ -22,9 +22,18 @@ log = structlog.get_logger()
 SESSION_PREFIX = "rollout-gateway:session:"
 WORKERS_KEY = "rollout-gateway:workers"
 CONNECTIONS = 64
+CALL_SECONDS = 20
 COMMIT_PATIENCE_SECONDS = 60
 FAULTS = (RedisError, RedisClusterException, OSError)
 FULL = "Redis is full. Finalize and delete sessions, or raise its maxmemory."
+
+
+class RedisAway(Unavailable):
+    # The official clients retry twice, and this makes their retries outlast a restart or a failover.
+    retry_seconds = 10
+
+    def __init__(self) -> None:
+        super().__init__("The session store is not answering. Try again shortly.")
 
 
 @asynccontextmanager
@@ -38,13 +47,14 @@ async def open_redis(url: str) -> AsyncIterator["RedisStore"]:
 
 async def _connect(url: str) -> Redis | RedisCluster:
     # Every command here is safe to repeat; the one retry replaces a connection that died while idle.
+    # redis-py's own timeout costs a task for each command, so the store keeps the time itself.
     options: dict[str, Any] = {
         "retry": Retry(NoBackoff(), 1),
-        "socket_timeout": 10,
+        "socket_timeout": None,
         "socket_connect_timeout": 2,
     }
     try:
-        async with Redis.from_url(url, **options) as probe:
+        async with asyncio.timeout(CALL_SECONDS), Redis.from_url(url, **options) as probe:
             info = await probe.info()
         if int(str(info["redis_version"]).split(".")[0]) < 7:
             raise StartupError(f"--redis is version {info['redis_version']}; 7 or later is needed.")
@@ -55,13 +65,14 @@ async def _connect(url: str) -> Redis | RedisCluster:
         if info["cluster_enabled"]:
             return await RedisCluster.from_url(url, **options).initialize()
     except (*FAULTS, ValueError, TypeError) as error:
-        raise StartupError(f"Cannot use --redis: {error}") from None
+        raise StartupError(f"Cannot use --redis: {str(error) or 'it does not answer'}") from None
     return Redis.from_url(url, **options)
 
 
 class RedisStore:
     def __init__(self, client: Redis | RedisCluster) -> None:
         self._client: Any = client
+        self._failing = False
         self._slots = asyncio.Semaphore(CONNECTIONS)
         self._create, self._read, self._append, self._close = map(
             self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
@@ -127,13 +138,17 @@ class RedisStore:
 
     async def _call(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         try:
-            async with self._slots:
-                return await command(*arguments)
+            async with asyncio.timeout(CALL_SECONDS), self._slots:
+                result = await command(*arguments)
         except OutOfMemoryError:
             raise Unavailable(FULL) from None
         except FAULTS as error:
-            log.warning("redis_failed", error=repr(error))
-            raise Unavailable("The session store is not answering. Try again shortly.") from None
+            if not self._failing:
+                log.warning("redis_failed", error=repr(error))
+            self._failing = True
+            raise RedisAway from None
+        self._failing = False
+        return result
 
     async def _insist(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """A finished generation cost GPU time, so it outwaits a restart or a failover."""

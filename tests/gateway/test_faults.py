@@ -88,7 +88,7 @@ async def test_redis_down_gives_503_and_the_row_goes_on_when_it_is_back(start_ga
             await gateway.request("POST", "/sessions"),
             await gateway.request("GET", "/readyz"),
         ):
-            assert (response.status, response.headers["retry-after"]) == (503, "1")
+            assert (response.status, response.headers["retry-after"]) == (503, "10")
         own_redis.start()
         await talk(session, history, "Two.")
         assert [row.num_turns for row in await session.rows()] == [2]
