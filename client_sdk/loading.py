@@ -56,8 +56,6 @@ def installed(command: Sequence[str]) -> Sequence[str]:
 
 def required_keys(runner: object) -> list[str]:
     """The keys without which a sample is bound to fail."""
-    if isinstance(runner, CommandRunner):
-        return [runner.prompt_key] if runner.prompt_key else []
     parameters = inspect.signature(runner).parameters.values() if callable(runner) else []
     return [
         parameter.name

@@ -10,14 +10,16 @@ from client_sdk.runners.base import require_sample
 from client_sdk.storage import numbered_lines
 
 
-def read_tasks(path: Path, required: Collection[str] = ()) -> list[dict[str, Any]]:
-    tasks = [_task(line, where, required) for where, _, line in numbered_lines(path)]
+def read_tasks(
+    path: Path, required: Collection[str] = (), prompt_key: str | None = None
+) -> list[dict[str, Any]]:
+    tasks = [_task(line, where, required, prompt_key) for where, _, line in numbered_lines(path)]
     if not tasks:
         raise FormatError(f'{path} has no tasks. Give each a line, such as {{"raw_prompt": "..."}}')
     return tasks
 
 
-def _task(line: bytes, where: str, required: Collection[str]) -> dict[str, Any]:
+def _task(line: bytes, where: str, required: Collection[str], prompt_key: str | None) -> dict[str, Any]:
     try:
         value = json.loads(line.decode("utf-8-sig"))
         json.dumps(value, ensure_ascii=False).encode()
@@ -38,4 +40,6 @@ def _task(line: bytes, where: str, required: Collection[str]) -> dict[str, Any]:
         raise FormatError(str(error)) from None
     if missing := [key for key in required if key not in task]:
         raise FormatError(f"{where} has no {missing[0]!r}, which the agent needs. Its keys are {list(task)}.")
+    if prompt_key is not None and task.get(prompt_key) is None:
+        raise FormatError(f"{where} has no {prompt_key!r}. Name the key of its prompt with --prompt-key.")
     return task

@@ -1,6 +1,7 @@
 """Batches and trajectories, for a terminal. What agents and models wrote is only ever shown as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from io import TextIOWrapper
 from itertools import groupby
 
 from rich.console import Console
@@ -24,6 +25,9 @@ class Terminal:
     def __init__(self, *, stderr: bool = False, full: bool = False) -> None:
         self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
         self.full = full
+        if isinstance(stream := self.console.file, TextIOWrapper):
+            # Tokens can be any character, and not every terminal takes UTF-8.
+            stream.reconfigure(errors="backslashreplace")
 
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)

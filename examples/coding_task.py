@@ -48,5 +48,5 @@ def workspace(session: Session, files: Mapping[str, str]) -> Iterator[Workspace]
             if not path.is_relative_to(project):
                 raise ValueError(f"The task's file {name!r} lies outside the project")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
+            path.write_text(text, encoding="utf-8")
         yield Workspace(session, Path(home), project)

@@ -64,7 +64,7 @@ def command(
     withhold_admin_key()
     with plain_errors(ValueError, TypeError):
         runner = loading.load_runner(agent, grader, prompt_key)
-        tasks = read_tasks(tasks_file, loading.required_keys(runner))
+        tasks = read_tasks(tasks_file, loading.required_keys(runner), getattr(runner, "prompt_key", None))
         options |= {
             name: loading.load_instance(options[name])
             for name in ("reward_adapter", "scorer")

@@ -5,6 +5,8 @@ import os
 import shlex
 from pathlib import Path
 
+import torch
+
 from client_sdk import Batch, GatewayClient, RolloutError, SubgoalFraction
 from client_sdk.terminal import Terminal
 from gateway_service.demo.quiz import SAMPLES, take_quiz
@@ -22,8 +24,10 @@ TOLERANCE = 1e-3
 def run_demo(model: str, out: Path) -> None:
     configure_logging("warning")
     terminal = Terminal()
-    # Torch's threads spin while they wait, so they must not compete with the gateway and the agents.
-    with embedded_engine(model, threads=max(1, (os.cpu_count() or 1) // 2)) as engine_url:
+    # Torch's threads spin while they wait, so they crawl when they have to share their cores.
+    threads = max(1, (os.cpu_count() or 1) // 2)
+    torch.set_num_threads(threads)
+    with embedded_engine(model, threads=threads) as engine_url:
         terminal.say(f"An agent in plain `openai` code takes {len(SAMPLES)} quizzes, {REPEATS} times each.")
         batch = asyncio.run(_roll_out(model, engine_url))
     batch.save(out)

@@ -107,12 +107,13 @@ async def test_run_fails_when_every_episode_does_and_never_writes_over_another_f
         (b'{"raw_prompt": "a"', "is not JSON"),
         (b'["a"]', "must be a mapping"),
         (b'{"prompt": "a"}', "has no 'raw_prompt'"),
+        (b'{"raw_prompt": null}', "has no 'raw_prompt'"),
         (b'{"raw_prompt": "a", "session": 1}', "has the key 'session'"),
         (b'{"raw_prompt": "\xe9"}', "is not UTF-8"),
         (b'{"raw_prompt": "\\ud83d"}', "holds half of a surrogate pair"),
         (b"[" * 100_000, "is nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_task_is_named_before_any_work(tmp_path, monkeypatch, line, message):
     monkeypatch.chdir(tmp_path)
@@ -127,6 +128,7 @@ def test_a_bad_task_is_named_before_any_work(tmp_path, monkeypatch, line, messag
     [
         (["no-such-program"], "not on the PATH"),
         (["absent.py:solve"], "there is no file absent.py"),
+        (["json:dumps"], "Line 1 of tasks.jsonl has no 'obj', which the agent needs"),
         (["json:absent"], "has no attribute 'absent'"),
         (["--sampling", "{temperature: 1}", "true"], "it is not JSON"),
         (["--sampling", '{"temperature": -1}', "true"], "sampling.temperature"),

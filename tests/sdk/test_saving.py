@@ -121,6 +121,11 @@ def test_show_marks_the_trained_tokens_without_colour():
     assert "KeyError" in show(VERSION_1, "--episode", 2).output
 
 
+def test_show_works_on_a_terminal_without_utf8():
+    result = CliRunner(charset="ascii").invoke(main, ["show", str(VERSION_1)])
+    assert "trained \\u2503 Hello there" in result.output
+
+
 def test_show_names_what_is_wrong(tmp_path):
     assert "the last episode is 2" in show(VERSION_1, "--episode", 3).output
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"raw_prompt": "Hi"}))

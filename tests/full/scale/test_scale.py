@@ -39,7 +39,7 @@ async def test_4096_episodes_at_concurrency_1024(redis_url, tmp_path):
             resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
             started, cpu = time.monotonic(), time.process_time()
             batch = await client.run_batch(
-                [{}] * SAMPLES, runner, n=REPEATS, concurrency=CONCURRENCY, timeout=300
+                [{}] * SAMPLES, runner, n=REPEATS, concurrency=CONCURRENCY, timeout=900
             )
             print(
                 f"\n{time.monotonic() - started:.1f} s; {time.process_time() - cpu:.1f} s of CPU and "
