@@ -21,7 +21,7 @@ from client_sdk.records import Vocabulary
 from client_sdk.summary import summarize
 from client_sdk.viewer.page import Page
 
-EPISODES_PER_BLOCK = 100
+EPISODES_PER_BLOCK = 16
 PREVIEW_CHARS = 200
 
 

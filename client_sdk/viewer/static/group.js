@@ -13,11 +13,12 @@ export async function groupView(app) {
   const group = groups[app.route.index("group", groups.length)];
   if (!group) throw new Error(`This batch has no group ${app.route.params.group}.`);
   const load = async ({ episode }) => (await app.source.episode(episode)).trajectories[0]?.messages ?? [];
-  const opening = sharedOpening(await Promise.all(group.episodes.slice(0, COLUMNS_AT_ONCE).map(load)));
+  const loaded = group.episodes.slice(0, COLUMNS_AT_ONCE).map(load);
+  const opening = sharedOpening(await Promise.all(loaded));
   const largest = largestAdvantage(group.episodes);
-  const column = (listing) => {
+  const column = (listing, index) => {
     const body = h("div.messages");
-    load(listing).then((messages) =>
+    (loaded[index] ?? load(listing)).then((messages) =>
       fill(body, messageList(messages, { from: sharedLength(opening, messages) })),
     );
     const error = listing.status !== "ok" && h("pre.error", longText(listing.outcome));

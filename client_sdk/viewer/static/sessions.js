@@ -16,7 +16,7 @@ export async function sessionsView(app) {
     columns: [
       { name: "session", width: "290px", text: true, show: (id) => h("code", id) },
       { name: "status", width: "100px", text: true, show: badge },
-      { name: "created", width: "160px", show: localTime },
+      { name: "created", width: "180px", show: localTime },
       { name: "turns", width: "70px" },
       { name: "forks", width: "70px", show: (value) => (value ? whole(value) : "") },
       { name: "tokens", width: "90px" },

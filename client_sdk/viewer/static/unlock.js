@@ -18,7 +18,7 @@ export function unlockView(app) {
     "form.unlock",
     { onsubmit: submit },
     h("label", { for: "key" }, "Admin key"),
-    h("p", "The value of ", h("code", "--admin-key"), ". It is kept until this tab closes."),
+    h("p", "The value of ", h("code", "--admin-key"), ". Only this tab keeps it."),
     input,
     h("button.primary", "Open"),
     problem,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 
 from client_sdk import GatewayClient, TaskResult
 from tests.support.gateway import SessionUnderTest, system, tool_result, user
@@ -19,7 +20,7 @@ def say(gateway, thought, text, **options):
     reply = f"<think>\n{thought}\n</think>\n\n{text}"
     draw = random.Random(reply)
     pieces = [gateway.decode([token]) for token in gateway.encode(f"{reply}<|im_end|>")]
-    logprobs = [-(draw.random() ** 4) * (5 if piece[1:].isalpha() else 0.05) for piece in pieces]
+    logprobs = [-(draw.random() ** 4) * (5 if re.fullmatch(r" \w+", piece) else 0.05) for piece in pieces]
     gateway.say(reply, logprobs=logprobs, **options)
 
 
@@ -38,16 +39,14 @@ async def fix_the_bug(gateway, session, task=TASKS[0]):
 
     gateway.engine.update_version("step-41")
     await step("First, see how it fails.", "pytest -q", FAILURE)
-    await step("One page too few. Find the count.", "cat pages.py", SOURCE)
+    await step("One page too few. Find the count.", "cat pages.py", f"PAGE_SIZE = 20\n\n{SOURCE}")
     await step("Who else calls it?", "grep -rn page_count", "api.py:14")
     del messages[-2:]
-    messages[-1] = messages[-1] | {
-        "content": "def page_count(items, size):\n    return len(items) // size\n[end of file]"
-    }
+    messages[-1] = messages[-1] | {"content": f"[2 lines omitted]\n{SOURCE}"}
     hold, asked = asyncio.Event(), len(gateway.engine.log)
     thought = "Floor division drops a last page that is not full, so the count has to round up instead."
     fix = "sed -i 's|len(items) // size|-(-len(items) // size)|' pages.py"
-    editing = asyncio.create_task(step(thought, fix, "", hold=hold, hold_after=14))
+    editing = asyncio.create_task(step(thought, fix, "exit 0", hold=hold, hold_after=14))
     exchange = await gateway.engine.asked(asked + 1)
     while len(exchange.ids) < 14:
         await asyncio.sleep(0.005)

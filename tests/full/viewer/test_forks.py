@@ -68,4 +68,4 @@ async def test_a_template_that_drops_reasoning_is_shown_by_its_tokens(page, gate
 async def test_a_fork_from_a_row_that_was_not_kept(page, show, story):
     await show(Batch([episode(story.episodes[0].main)], story.vocabulary), "episode=0")
     await expect(page.locator(".fork-card")).to_contain_text("a row that was not kept")
-    await expect(page.locator(".fork-card ins")).to_have_text("[end of file]")
+    await expect(page.locator(".fork-card .after")).to_contain_text("[2 lines omitted]")
