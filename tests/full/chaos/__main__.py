@@ -12,7 +12,7 @@ from tests.full.cluster.service import ROOT
 
 @click.command(context_settings={"show_default": True})
 @click.option("--sessions", default=1000, type=click.IntRange(50, 4000), help="All run at once.")
-@click.option("--redis-away-seconds", default=1.0, type=click.FloatRange(0, 60), help="Before its restart.")
+@click.option("--redis-away-seconds", default=5.0, type=click.FloatRange(0, 60), help="Before its restart.")
 @click.option("--limit-seconds", default=900, type=click.IntRange(1, 3600), help="The run fails after this.")
 def main(sessions, **limits):
     """Run agents through a cluster on loopback while its parts are killed, then check every token."""

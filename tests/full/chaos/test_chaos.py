@@ -15,7 +15,7 @@ from tests.support.gateway import tokenizer_of
 
 @pytest.fixture(scope="module")
 async def outcome(tmp_path_factory):
-    return await run_chaos(tmp_path_factory.mktemp("chaos"), 100, redis_away_seconds=1, limit_seconds=900)
+    return await run_chaos(tmp_path_factory.mktemp("chaos"), 100, redis_away_seconds=5, limit_seconds=900)
 
 
 def test_every_fault_hits_turns_and_nothing_is_lost_wrong_or_trained_twice(outcome):

@@ -80,7 +80,7 @@ def image(tmp_path_factory):
 
 
 def test_the_gateway_has_no_torch_and_is_not_root(image):
-    assert "transformers" in image.gateway_packages
+    assert "tokenizers" in image.gateway_packages
     assert "torch" not in image.gateway_packages
     assert dict(stages()["gateway"])["COPY"].startswith("--from=gateway-packages ")
     assert int(dict(stages()["runtime"])["USER"]) > 0
