@@ -9,7 +9,7 @@ from gateway_service.check.findings import Finding, first_difference
 from gateway_service.codec import Codec, Context, samples
 from gateway_service.codec.replies.choice import meaning
 from gateway_service.codec.tokenizer import PROBES
-from gateway_service.conversation import Message, Tools
+from gateway_service.conversation import Conversation, Message
 from gateway_service.errors import InvalidRequest
 
 REPLIES = [
@@ -63,9 +63,7 @@ def _earlier_reasoning(codec: Codec) -> Finding:
     if not codec.style.format.has_reasoning:
         return Finding(name, "ok", "none: the template has no reasoning")
     messages = [samples.QUESTION, samples.THOUGHT, samples.FOLLOW_UP]
-    if samples.THOUGHT.reasoning in codec.decode(
-        codec.start(replace(FIRST_TURN, messages=messages, tools=Tools())).ids
-    ):
+    if samples.THOUGHT.reasoning in codec.decode(codec.start(Conversation(messages=messages)).ids):
         return Finding(name, "ok", "kept")
     return Finding(name, "note", 'dropped by the template: history="append" keeps it, "template" forks')
 
@@ -84,7 +82,7 @@ def _special_tokens(codec: Codec) -> Finding:
     control_ids = set(control.values())
 
     def written(content: str) -> list[int]:
-        context = codec.start(replace(FIRST_TURN, messages=[Message("user", content)]))
+        context = codec.start(Conversation(messages=[Message("user", content)]))
         return [token for token in context.ids if token in control_ids]
 
     expected, got = written("Hello"), written(" ".join(control))
@@ -96,7 +94,7 @@ def _special_tokens(codec: Codec) -> Finding:
 def _fast_tokenizer(codec: Codec) -> Finding:
     if not codec.tokenizer.is_fast:
         return Finding("fast tokenizer", "note", "does not fit this model, so the slow one is used")
-    text = codec.renderer.template.source[:4000] + "".join(PROBES) + codec.decode(codec.start(FIRST_TURN).ids)
+    text = codec.renderer.template.source[:4000] + "".join(PROBES) + codec.renderer.render(FIRST_TURN).text
     expected, got = codec.tokenizer.encode_slowly(text), codec.encode(text)
     if expected != got:
         return Finding("fast tokenizer", "FAIL", first_difference(codec, expected, got))

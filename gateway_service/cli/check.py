@@ -20,7 +20,7 @@ import click
     "--tolerance",
     type=click.FloatRange(min=0),
     default=0.5,
-    help="Largest logprob difference that passes. The default leaves room for bfloat16; use 0.001 for float32.",
+    help="Largest logprob difference that passes. The default is for bfloat16; use 0.001 for float32.",
 )
 def command(
     model: str,

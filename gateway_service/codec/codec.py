@@ -85,7 +85,8 @@ class Codec:
         style = (
             chooser.probed(files.response_template) if reply_format is None else chooser.named(reply_format)
         )
-        self.style, self._reads_calls = style or chooser.fallback, style is not None
+        self.style = style or chooser.fallback
+        self._reads_calls = style is not None or not dialect.calls
         self._windows = Windows(self.renderer)
         self._joints = Joints(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
@@ -166,7 +167,8 @@ class Codec:
         return self.tokenizer.pieces[token_id]
 
     def vocabulary(self) -> Vocabulary:
-        pieces = {token_id: self.decode([token_id]) for token_id in range(self.tokenizer.pieces.size)}
+        ids = range(self.tokenizer.pieces.size)
+        pieces = {token_id: self.token_bytes(token_id).decode(errors="backslashreplace") for token_id in ids}
         return Vocabulary(pieces, sorted(self.tokenizer.control_ids.values()))
 
     def _key(self, conversation: Conversation) -> bytes:
@@ -204,7 +206,8 @@ class Codec:
             raise InvalidRequest(
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
-        return Context(ids, self.tokenizer.unescape(opening.text), drops_last_id, opening.json_schema, notes)
+        text = self.tokenizer.unescape(opening.text)
+        return Context(ids, text, drops_last_id, opening.json_schema, notes + opening.notes)
 
     def _remarks(self) -> list[str]:
         dialect = self.renderer.dialect

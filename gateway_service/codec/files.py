@@ -29,6 +29,9 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
 
 
 def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
+    if chat_template and chat_template.suffix == ".json":
+        # It would run as Jinja, and put its braces and quotes into every prompt.
+        raise StartupError(f"{chat_template} is JSON. Give --chat-template a file with the Jinja text alone.")
     folder = Path(model) if Path(model).is_dir() else _download(model)
     if not (folder / "tokenizer.json").is_file():
         raise StartupError(

@@ -21,6 +21,7 @@ _FIRST_ARGUMENT = re.compile(r'(?: ?\{"|<[^<>]*"|<parameter=|<arg_key>)\Z')
 class Opening(Struct, frozen=True):
     text: str
     json_schema: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
 
 
 def dictated(
@@ -39,7 +40,8 @@ def dictated(
         return Opening(thinking.open + escape(prefill.removeprefix(thinking.open)))
     if prefill or schema is not None:
         lead, _ = _around_mark(conversation, style, Message("assistant", MARK), "messages")
-        return Opening(lead + escape(prefill), schema)
+        no_calls = schema is not None and conversation.tools.schemas and conversation.tool_choice == "auto"
+        return Opening(lead + escape(prefill), schema, ("tools_ruled_out_by_schema",) if no_calls else ())
     return None
 
 

@@ -57,6 +57,8 @@ def test_wrong_names(tmp_path):
         Codec.load(str(tmp_path))
     with pytest.raises(StartupError, match="Cannot read"):
         Codec.load(str(model_folder("smollm2")), chat_template=tmp_path / "absent")
+    with pytest.raises(StartupError, match="is JSON"):
+        Codec.load(str(model_folder("smollm2")), chat_template=tmp_path / "chat_template.json")
     with pytest.raises(StartupError, match="Use one of hermes"):
         codec_for(source("smollm2"), reply_format="hermes+ponder")
 

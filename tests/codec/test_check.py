@@ -53,6 +53,11 @@ def test_a_wrong_joint_is_shown_by_its_first_tokens(monkeypatch):
     )
 
 
+def test_calls_that_no_format_reads_fail():
+    codec = codec_for(source("qwen3").replace("tool_call>", "act>"))
+    assert list(failures(check_model(codec))) == ["reply format"]
+
+
 def test_forgeable_turns_fail():
     assert list(failures(check_model(codec_for(source("smollm2"), escape_special_tokens=False)))) == [
         "special tokens"
@@ -60,7 +65,7 @@ def test_forgeable_turns_fail():
 
 
 def test_a_template_that_ends_no_reply_fails():
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     assert "stop tokens" in failures(check_model(codec_for(template)))
 
 

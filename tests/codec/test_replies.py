@@ -115,7 +115,8 @@ def test_the_schema_decides_the_type_of_an_unquoted_argument():
     ],
 )
 def test_harmony_names_its_tool_on_either_side_of_the_channel(header):
-    reply = f'<|channel|>commentary<|message|>On it<|end|><|start|>assistant{header}<|message|>{{"cmd":"ls"}}<|call|>'
+    reply = f"<|channel|>commentary<|message|>On it<|end|><|start|>assistant{header}"
+    reply += '<|message|>{"cmd":"ls"}<|call|>'
     assert meaning(parse(stock("gptoss"), reply)[0]) == ("", "On it", RUN)
 
 
@@ -225,7 +226,10 @@ class TestDictatedStart:
     def test_a_schema_starts_where_the_text_does(self):
         context = stock("gptoss").start(chat(json_schema={"type": "object"}))
         assert stock("gptoss").decode(context.ids).endswith("assistant<|channel|>final<|message|>")
-        assert context.json_schema == {"type": "object"}
+        assert (context.json_schema, context.notes) == ({"type": "object"}, ())
+
+    def test_a_schema_that_leaves_no_room_for_calls_is_noted(self):
+        assert stock("qwen3").start(chat(tools=TOOLS, json_schema={})).notes == ("tools_ruled_out_by_schema",)
 
     def test_forced_arguments_get_a_grammar_only_where_they_end_the_reply(self):
         asked = chat(tools=TOOLS, tool_choice="required", forced_tool="run")
@@ -273,3 +277,8 @@ class TestUnknownFormat:
         codec = codec_for(self.template, response_template=declared)
         assert meaning(parse(codec, f"Hi\n{self.reply}")[0]) == ("", "Hi", RUN)
         assert meaning(parse(codec, self.reply[:-6], cut=True)[0]) == ("", self.reply[:-6], [])
+
+
+def test_a_second_call_that_the_template_could_not_show_is_raw_text():
+    one = '{"name": "run", "parameters": {"cmd": "ls"}}'
+    assert meaning(parse(stock("llama3_1"), one * 2)[0]) == ("", one, RUN)

@@ -10,6 +10,7 @@ from transformers.utils import chat_template_utils
 
 from gateway_service.conversation import Tools
 from gateway_service.errors import InvalidRequest
+from tests.codec import table
 from tests.codec.stock import named_tokens, reference, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, meaning, parse, prompt, result, system, tool, user
 from tests.support.models import STOCK
@@ -194,3 +195,9 @@ def test_sparse_and_intricate_tool_schemas_are_taken(name):
     }
     text = prompt(stock(name), tools=Tools([tool("bare"), tool("deep", **properties)]))
     assert "bare" in text and "deep" in text
+
+
+def test_check_passes_on_every_template_and_the_docs_list_what_it_finds():
+    found = table.table()
+    assert "FAIL" not in found
+    assert table.TABLE.search(table.PAGE.read_text())[0] == found, "Run: python -m tests.codec.table"

@@ -145,6 +145,7 @@ def test_the_vocabulary_names_every_token():
         "<|im_end|>",
         [0, 1, 2],
     )
+    assert "".join(vocabulary.pieces[token] for token in codec.encode("👩")) == r"\xf0\x9f\x91\xa9"
     assert b"".join(map(codec.token_bytes, codec.encode("👩"))) == "👩".encode()
 
 
@@ -167,7 +168,8 @@ class TestSentencePiece:
         plain.add_special_tokens([AddedToken("<end>", rstrip=True)])
         plain.add_tokens([AddedToken("<turn>", normalized=False), AddedToken("<late>", normalized=False)])
         plain.save(str(tmp_path / "tokenizer.json"))
-        template = "{% for m in messages %}<turn> {{ m.content }} <end>\n\n{% endfor %}{{ '<turn>' * add_generation_prompt }}"
+        template = "{% for m in messages %}<turn> {{ m.content }} <end>\n\n{% endfor %}"
+        template += "{{ '<turn>' * add_generation_prompt }}"
         (tmp_path / "chat_template.jinja").write_text(template)
         (tmp_path / "config.json").write_text(json.dumps({"vocab_size": plain.token_to_id("<late>")}))
         return plain

@@ -39,6 +39,9 @@ class Style:
         """What stands between reasoning and text."""
 
     def parser(self, conversation: Conversation, opening: str, stop: Sequence[str] = ()) -> Parser:
+        if not self._renderer.dialect.parallel_calls:
+            # The template would refuse the agent's next request.
+            conversation = replace(conversation, parallel_calls=False)
         return Parser(self._grammar, Writer(self._lead, self._trail), conversation, opening, stop)
 
     def opening(self, prompt: str) -> str:
