@@ -136,7 +136,8 @@ class SGLang:
         if generation.top_logprobs:
             body["top_logprobs_num"] = generation.top_logprobs
         if generation.cache_salt:
-            body["cache_salt"] = generation.cache_salt
+            # SGLang's router drops the first name. The second parts the prefix cache too.
+            body["cache_salt"] = body["extra_key"] = generation.cache_salt
         return splice(b"input_ids", generation.prompt, body)
 
     def output(self, top_logprobs: int) -> Output:

@@ -52,7 +52,7 @@ async def test_sglang_gets_every_value_the_salt_and_the_routing_keys(engine, poo
     own = {"max_new_tokens": 100, "sampling_seed": 0, "json_schema": '{"type":"string"}'}
     assert (first.prompt, first.sampling, first.body["cache_salt"]) == ([9, 8, 7], SHARED | own, "step-3")
     assert first.headers["X-SMG-Routing-Key"] == first.headers["x-session-id"] == "s-1"
-    assert first.body["stream"] is False
+    assert (first.body["stream"], first.body["extra_key"]) == (False, "step-3")
     assert first.body["rid"] != second.body["rid"]
 
 

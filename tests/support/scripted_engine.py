@@ -257,6 +257,7 @@ class ScriptedEngine:
     def exchange_of(self, body, headers):
         if self.router:
             body["sampling_params"].pop("logit_bias", None)
+            body.pop("cache_salt", None)
         return Exchange(body, headers, body["input_ids"])
 
     def budget_of(self, exchange):
