@@ -61,7 +61,8 @@ def mixed_batch():
 
 async def ask(session, messages, **parameters):
     body = {"model": "policy", "messages": messages, **parameters}
-    async with aiohttp.request("POST", f"{session.base_url}/chat/completions", json=body) as response:
+    url, headers = f"{session.base_url}/chat/completions", {"Authorization": f"Bearer {session.api_key}"}
+    async with aiohttp.request("POST", url, json=body, headers=headers) as response:
         assert response.status == 200, await response.text()
         return (await response.json())["choices"][0]["message"]
 

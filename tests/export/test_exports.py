@@ -110,8 +110,12 @@ def test_verl_queue_puts_main_last_and_leaves_failures_out():
     assert main["extra_fields"]["reward_extra_info"] == {"acc": 1}
     assert records.tags[1] == {
         "status": "success",
-        "prompt_len": 2, "response_len": 4, "seq_len": 6,
-        "global_steps": 3, "min_global_steps": 2, "max_global_steps": 2,
+        "prompt_len": 2,
+        "response_len": 4,
+        "seq_len": 6,
+        "global_steps": 3,
+        "min_global_steps": 2,
+        "max_global_steps": 2,
     }
 
 

@@ -1,0 +1,125 @@
+"""TRL's own trainer, on a tiny random model that the embedded engine serves."""
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.async_grpo_trainer import _chain_to_sequences
+
+from client_sdk import BatchFailed, RolloutError, SyncGatewayClient
+from client_sdk.export import push_weights, to_trl_rollout
+from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
+from examples.train_grpo.services import services
+from examples.train_grpo.training import CheckedTrainer
+from tests.export.support import agent, mixed_batch
+from tests.support.models import SMOLLM2
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=2, initializer_range=0.3, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def urls(model):
+    with services(model, threads=1) as urls:
+        yield urls
+
+
+@pytest.fixture
+def make_trainer(model, urls, tmp_path):
+    push_weights(urls[1], model, "first")
+
+    def make(words, kind=GRPOTrainer, check_weights=True, **settings):
+        """Each step has one group, whose episodes behave as `words` say."""
+
+        async def runner(*, session, raw_prompt, sample_index):
+            return await agent(session=session, raw_prompt=raw_prompt, repeat_index=sample_index)
+
+        size = len(words.split())
+        defaults = {"max_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none", "logging_steps": 1}
+        config = GRPOConfig(
+            str(tmp_path),
+            per_device_train_batch_size=size,
+            num_generations=size,
+            scale_rewards="none",
+            learning_rate=0.01,
+            **defaults | settings,
+        )
+        return kind(
+            model=model,
+            args=config,
+            train_dataset=Dataset.from_list([{"prompt": words}] * 4),
+            rollout_func=TrlRollout(gateway, runner, check_weights=check_weights, sampling={"max_tokens": 4}),
+            reward_funcs=episode_reward,
+        )
+
+    with SyncGatewayClient(urls[0]) as gateway:
+        yield make
+
+
+def test_an_episode_counts_once_and_a_failure_not_at_all(make_trainer):
+    trainer = make_trainer("fork 0 0.5 fail none")
+    trainer.train()
+    assert list(trainer._logs["advantages"]) == [0.5, -0.5, 0, 0, 0]
+    logs = trainer.state.log_history[0]
+    assert (logs["reward"], logs["episodes/metrics/acc"]) == (0.5, 0.5)
+    assert logs["episodes/unscored"] == pytest.approx(0.4)
+
+
+def test_each_step_is_sampled_from_its_own_weights_at_the_trainers_temperature(make_trainer, urls, tmp_path):
+    trainer = make_trainer("1 0", CheckedTrainer, max_steps=3, temperature=0.7)
+    trainer.add_callback(WeightSync(trainer, urls[1]))
+    trainer.train()
+    assert [step["gap"] < 1e-4 for step in trainer.steps] == [True] * 3
+    assert [folder.name for folder in (tmp_path / "weights").iterdir()] == ["step-3"]
+
+
+def test_a_resumed_run_samples_from_its_checkpoint(make_trainer, urls):
+    make_trainer("1 0", save_steps=1).train()
+    trainer = make_trainer("1 0", CheckedTrainer, max_steps=2)
+    trainer.add_callback(WeightSync(trainer, urls[1]))
+    trainer.train(resume_from_checkpoint=True)
+    assert [(step["step"], step["gap"] < 1e-4) for step in trainer.steps] == [(2, True)]
+
+
+def test_forgetting_to_push_weights_is_an_error(make_trainer):
+    with pytest.raises(RolloutError, match=r"at step 1, but the engine sampled from the weights 'first'"):
+        make_trainer("1 0", max_steps=2).train()
+
+
+def test_the_examples_logprob_check_catches_stale_weights(make_trainer):
+    with pytest.raises(SystemExit, match="logprob differs"):
+        make_trainer("1 0", CheckedTrainer, check_weights=False, max_steps=2).train()
+
+
+def test_a_cut_distribution_is_refused(make_trainer):
+    with pytest.raises(ValueError, match=r"top_p=0\.9"):
+        make_trainer("1 0", top_p=0.9).train()
+
+
+def test_a_step_in_which_all_fail_raises(make_trainer):
+    with pytest.raises(BatchFailed, match="Boom"):
+        make_trainer("fail fail").train()
+
+
+def test_the_async_trainer_builds_every_row():
+    forked, _, failed = map(to_trl_rollout, mixed_batch().episodes)
+    rows, _ = _chain_to_sequences(forked)
+    assert [(row.input_ids, row.completion_mask) for row in rows] == [
+        ([7, 8, 9], [0, 1, 1]),
+        ([1, 2, 3, 4, 5, 6], [0, 0, 1, 0, 0, 1]),
+    ]
+    assert rows[0].old_log_probs == [0, -8 / 64, -9 / 64]
+    assert (forked.reward, failed.reward, failed.turns) == (1, None, [])

@@ -1,0 +1,223 @@
+"""verl's own worker, load balancer, queue, replay buffer and estimator. Only SGLang is scripted."""
+
+import asyncio
+from copy import deepcopy
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+import ray
+import torch
+import transfer_queue as tq
+import verl
+from huggingface_hub import snapshot_download
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap
+from verl.trainer.ppo.core_algos import AdvantageEstimator
+from verl.trainer.ppo.ray_trainer import compute_advantage
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
+from verl.utils import tensordict_utils
+from verl.utils.model import compute_position_id_with_mask
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.router import get_router_handle
+
+from client_sdk import GatewayClient
+from client_sdk.export import to_verl, to_verl_queue
+from client_sdk.export.verl_hook import VerlLoop
+from tests.export.support import agent, episode, mixed_batch
+from tests.support.processes import ServeProcess, free_port
+from tests.support.scripted_engine import ScriptedEngine
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLY = [504, 2988, 2]
+PORT = free_port()
+GRPO = {"adv_estimator": AdvantageEstimator.GRPO, "norm_adv_by_std_in_grpo": False}
+
+client = GatewayClient(f"http://127.0.0.1:{PORT}", "secret")
+loop = VerlLoop(client, agent)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    loops = tmp_path_factory.mktemp("verl") / "loops.yaml"
+    loops.write_text(f"- name: gateway\n  _target_: {__name__}.loop\n")
+    rollout = {
+        "name": "sglang",
+        "n": 3,
+        "temperature": 0.7,
+        "agent.default_agent_loop": "gateway",
+        "agent.agent_loop_config_path": loops,
+    }
+    overrides = [
+        f"actor_rollout_ref.model.path={snapshot_download(MODEL, allow_patterns=['*.json', '*.txt'])}",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+        *(f"actor_rollout_ref.rollout.{name}={value}" for name, value in rollout.items()),
+    ]
+    with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        return compose("ppo_trainer", overrides)
+
+
+@pytest.fixture(scope="module")
+def cluster(config):
+    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=2**27)
+    tq.init(config.transfer_queue)
+    yield
+    tq.close()
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+async def engine():
+    gateway = ServeProcess("--model", MODEL, "--engine", "none", "--admin-key", "secret", port=PORT)
+    gateway.command[0] = str(Path(__file__).parents[3] / ".venv/bin/python")
+    async with gateway, client, ScriptedEngine(script=lambda _: REPLY, skip_tokenizer=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def balancer(cluster, engine):
+    return get_router_handle({f"127.0.0.1:{engine.port}": None})
+
+
+@pytest.fixture(scope="module")
+def worker(config, balancer):
+    return AgentLoopWorkerTQ.__ray_actor_class__(config, LLMServerClient(config, balancer))
+
+
+def submit(count):
+    """Registers groups as verl's trainer does."""
+    uids = [str(uuid4()) for _ in range(count)]
+    tags = [{"is_prompt": True, "status": "pending", "global_steps": 5} for _ in uids]
+    tq.kv_batch_put(uids, "train", tags=tags)
+    return uids
+
+
+async def roll_out(worker, *prompts):
+    uids = submit(len(prompts))
+    columns = {"uid": uids, "raw_prompt": list(prompts), "index": list(range(len(prompts)))}
+    await worker.generate_sequences(tensordict_utils.get_tensordict(columns, {"global_steps": 5}))
+    await asyncio.gather(*worker.background_tasks)
+    return uids
+
+
+def advantages_of(count, **filtering):
+    """By key, as the trainer would compute them for the next `count` groups. Empties the queue."""
+    buffer = ReplayBuffer("sync", {}, 8, "drop", {}, poll_interval=0.1, **filtering)
+    meta, _ = buffer.sample(global_steps=5, partition_id="train", batch_size=count)
+    data = tq.kv_batch_get(meta.keys, "train", ["uid", "response_mask", "rm_scores"])
+    tq.kv_clear(list(tq.kv_list("train")["train"]), "train")
+    mask, scores = (torch.nested.to_padded_tensor(data[name], 0) for name in ("response_mask", "rm_scores"))
+    proto = verl.DataProto.from_dict(
+        {"response_mask": mask, "token_level_rewards": scores}, {"uid": list(data["uid"])}
+    )
+    rows = compute_advantage_for_multi_trajectories(proto, meta.keys, **GRPO).batch["advantages"]
+    return dict(zip(meta.keys, rows[:, 0].tolist(), strict=True))
+
+
+async def test_the_loop_gives_each_episode_its_advantage_once(worker):
+    mixed, lone = await roll_out(worker, "fork 0 fail", "none 1 fail")
+    assert advantages_of(2) == {
+        f"{mixed}_0_0": 0.5,
+        f"{mixed}_0_1": 0.5,
+        f"{mixed}_1_0": -0.5,
+        f"{lone}_1_0": 0,
+    }
+
+
+async def test_a_group_with_no_reward_is_a_failure_and_the_dynamic_filter_goes_on(worker):
+    dead, unscored, flat, mixed = await roll_out(worker, "fail", "none", "1", "1 0 none")
+    tags = tq.kv_list("train")["train"]
+    assert [tags[uid]["status"] for uid in (dead, unscored, flat)] == ["failure", "failure", "finished"]
+    filtering = {"filter_groups_metric": "acc", "train_batch_size": 1, "gen_batch_size": 1}
+    found = advantages_of(1, refill_fn=lambda _: pytest.fail("No group was kept"), **filtering)
+    assert found == {f"{mixed}_0_0": 0.5, f"{mixed}_1_0": -0.5}
+
+
+async def test_the_export_writes_what_verls_own_worker_writes(worker, engine):
+    engine.log.clear()
+    (theirs,) = await roll_out(worker, "1")
+    assert {(sent.sampling["temperature"], sent.sampling["top_p"]) for sent in engine.log} == {(0.7, 1)}
+    (ours,) = submit(1)
+    batch = await client.run_batch([{"raw_prompt": "1", "uid": ours}], agent, n=3)
+    to_verl_queue(batch, global_steps=5).put()
+
+    tags = tq.kv_list("train")["train"]
+    assert (tags[ours], tags[f"{ours}_2_0"]) == (tags[theirs], tags[f"{theirs}_2_0"])
+    expected, found = (tq.kv_batch_get([f"{uid}_2_0"], "train") for uid in (theirs, ours))
+    assert set(expected.keys()) - set(found.keys()) == {"metrics", "index"}
+    for name in set(found.keys()) - {"uid"}:
+        one, other = found[name][0], expected[name][0]
+        if isinstance(other, torch.Tensor):
+            torch.testing.assert_close(one, other, rtol=0, atol=0)
+        else:
+            assert one == other, name
+    assert found["input_ids"][0].tolist() == engine.log[-1].prompt + REPLY
+    assert len(advantages_of(2)) == 6
+
+
+def test_exported_records_give_each_episode_its_advantage_once(cluster):
+    (uid,) = submit(1)
+    to_verl_queue(mixed_batch(), global_steps=5, uids=[uid] * 3).put()
+    assert advantages_of(1) == {f"{uid}_0_0": 0.5, f"{uid}_0_1": 0.5, f"{uid}_1_0": -0.5}
+
+
+async def test_the_gateway_follows_verls_workers(worker, balancer, engine):
+    async with ScriptedEngine(script=lambda _: REPLY) as other:
+        await roll_out(worker, "1")
+        await balancer.add_servers.remote({f"127.0.0.1:{other.port}": None})
+        await balancer.remove_servers.remote([f"127.0.0.1:{engine.port}"])
+        engine.log.clear()
+        await roll_out(worker, "1")
+        assert (len(engine.log), len(other.log), len(advantages_of(2))) == (0, 6, 6)
+        await balancer.add_servers.remote({f"127.0.0.1:{engine.port}": None})
+        await balancer.remove_servers.remote([f"127.0.0.1:{other.port}"])
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("trainer.use_v1", False),
+        ("actor_rollout_ref.rollout.name", "hf"),
+        ("actor_rollout_ref.rollout.top_k", 9),
+    ],
+)
+def test_settings_that_the_loop_cannot_serve_are_refused(config, path, value):
+    changed = deepcopy(config)
+    OmegaConf.update(changed, path, value)
+    with pytest.raises(ValueError, match=path.rpartition(".")[2]):
+        loop(trainer_config=DictConfigWrap(changed), server_manager=None)
+
+
+def test_a_data_proto_has_one_padded_row_an_episode():
+    proto = to_verl(mixed_batch(), pad_token_id=99, max_prompt_length=4, max_response_length=5)
+    proto.check_consistency()
+    assert {name: proto.batch[name].tolist() for name in ("input_ids", "attention_mask", "rm_scores")} == {
+        "input_ids": [
+            [99, 99, 1, 2, 3, 4, 5, 6, 99],
+            [99, 1, 2, 10, 11, 99, 99, 99, 99],
+            [99, 99, 99, 0, 0, 99, 99, 99, 99],
+        ],
+        "attention_mask": [
+            [0, 0, 1, 1, 1, 1, 1, 1, 0],
+            [0, 1, 1, 1, 1, 0, 0, 0, 0],
+            [0, 0, 0, 1, 1, 0, 0, 0, 0],
+        ],
+        "rm_scores": [[0, 0, 0, 1, 0], [0] * 5, [0.5, 0, 0, 0, 0]],
+    }
+    assert proto.batch["position_ids"].equal(compute_position_id_with_mask(proto.batch["attention_mask"]))
+    assert proto.batch["rollout_log_probs"][0].tolist() == [-3 / 64, 0, 0, -6 / 64, 0]
+    assert proto.meta_info["reward_extra_keys"] == ["acc"]
+    assert proto.non_tensor_batch["acc"].tolist() == [1, 0, 0.5]
+    assert proto.non_tensor_batch["left_out_tokens"].tolist() == [2, 0, 2]
+
+    proto.batch["token_level_rewards"] = proto.batch["rm_scores"]
+    advantages = compute_advantage(proto, **GRPO).batch["advantages"]
+    assert advantages.tolist() == [[0.5, 0, 0, 0.5, 0], [-0.5, 0, 0, 0, 0], [0] * 5]
+
+
+def test_a_metric_cannot_replace_one_of_verls_columns():
+    with pytest.raises(ValueError, match="Rename that reward metric"):
+        to_verl([episode(1.0, reward_metrics={"uid": 1.0})], pad_token_id=0)
