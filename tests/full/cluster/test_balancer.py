@@ -151,7 +151,7 @@ async def test_with_no_replica_clients_are_told_to_retry_and_sessions_are_kept(c
     for service in [*cluster.replicas, cluster.redis]:
         service.kill()
     refusal = await session.ask([user("Hi")])
-    assert (refusal.status, refusal.headers["retry-after"]) == (503, "1")
+    assert (refusal.status, refusal.headers["retry-after"]) == (503, "10")
     assert "No gateway replica is up" in refusal.error["message"]
     await cluster.redis.start()
     await asyncio.gather(*(replica.start() for replica in cluster.replicas))
