@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from gateway_service.conversation import Message, Role, ToolCall
-from gateway_service.decoding import limit_depth
+from gateway_service.decoding import limit_depth, limit_values
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
@@ -38,8 +38,10 @@ def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall
 
 def spelled_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:
     """A call whose arguments came as text. Text that is no JSON stays as it is."""
+    data = arguments.encode() or b"{}"
+    limit_values(data, path)
     try:
-        return tool_call(call_id, name, msgspec.json.decode(arguments or "{}"), path)
+        return tool_call(call_id, name, msgspec.json.decode(data), path)
     except (msgspec.DecodeError, RecursionError):
         return ToolCall(call_id, name, arguments)
 

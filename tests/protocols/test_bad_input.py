@@ -104,7 +104,7 @@ async def test_deep_nesting(refused, dialect):
     await refused(dialect, dialect.structured(nested(70)), "schema`", "nested")
     for name in (dialect.field, "tools", "metadata"):
         abyss = b'{"%b": [{"a": %b}]}' % (name.encode(), b"[" * 100_000 + b"]" * 100_000)
-        await refused(dialect, abyss, "nested")
+        await refused(dialect, abyss, f"`{name}[0]", "nested")
 
 
 @pytest.mark.parametrize(
@@ -127,6 +127,11 @@ async def test_deep_nesting(refused, dialect):
 async def test_deep_arguments(refused, dialect, message):
     body = {dialect.field: [user("Hi."), message, user("So?")]}
     await refused(dialect, body, f"`{dialect.field}[1]", "nested")
+
+
+async def test_arguments_with_too_many_values(refused):
+    call = {"type": "function_call", "call_id": "c", "name": "read", "arguments": json.dumps([0] * 600_000)}
+    await refused(Responses, {"input": [user("Hi."), call]}, "`input[1].arguments`", "values")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +181,7 @@ async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair
     response = await agent.tell("cut \ud83d").post()
     assert response.status == 400
     assert "surrogate" in response.error["message"]
-    assert "cut \\ud83d" in response.error["message"]
+    assert f"`{dialect.field}[2].content`" in response.error["message"]
     agent.history.pop()
     gateway.say("Better.")
     await agent.tell("whole 😀").ask()

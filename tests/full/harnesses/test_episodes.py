@@ -173,7 +173,7 @@ async def test_an_overflow_that_ends_a_harness_loses_no_turn(gateway, workplace,
     Policy(gateway, harness, entries(harness, 8, padding=5000))
     outcome = await workplace.run_in(session, harness)
     assert outcome.status == 1
-    assert "prompt is too long" in " ".join(outcome.output.split())
+    assert ("ran out of room" if harness is CODEX else "ContextWindowExceededError") in outcome.output
     [row] = await session.rows()
     assert_exact_and_once([row], gateway.engine.log)
 
