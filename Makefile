@@ -60,7 +60,7 @@ test-redis: setup ## Redis Cluster, TLS and Valkey
 
 test-ray: setup ## The Ray runner, on a local Ray
 	$(INSTALL) --group ray
-	$(BIN)/pytest tests/full/ray
+	tests/full/ray/run
 
 test-scale: setup ## 4,096 episodes from one process
 	$(BIN)/pytest tests/full/scale

@@ -129,7 +129,7 @@ async def cold(stack, targets):
 
 
 async def hostile(stack, targets):
-    """The latency of small turns while one session sends 30 MB bodies, four at a time, in three shapes."""
+    """The latency of small turns while one session sends 30 MB bodies, four at a time, in four shapes."""
     ours = targets[0]
     await stack.plan(workload := replace(WORKLOADS["short"], sessions=1))
     [run] = await run_side_by_side(stack.http, workload, [ours])
@@ -139,6 +139,10 @@ async def hostile(stack, targets):
         "one message": {"messages": [{"role": "user", "content": text}]},
         "many messages": {
             "messages": [{"role": "user", "content": text[n : n + 1500]} for n in range(0, len(text), 1500)]
+        },
+        "a prefill": {
+            "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}],
+            "continue_final_message": True,
         },
         "a tool schema": {
             "messages": [{"role": "user", "content": "Hi"}],

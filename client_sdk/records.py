@@ -35,6 +35,19 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
 
+NEUTRAL_SAMPLING = Sampling(
+    temperature=1.0,
+    top_p=1.0,
+    top_k=-1,
+    min_p=0.0,
+    frequency_penalty=0.0,
+    presence_penalty=0.0,
+    repetition_penalty=1.0,
+    logit_bias={},
+)
+"""The model's own distribution, which is the one that trainers score tokens under."""
+
+
 class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """The body of `POST /sessions`."""
 

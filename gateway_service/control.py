@@ -26,6 +26,7 @@ from gateway_service.turn.budget import check_logit_bias
 
 KEY_PREFIX = "rg-"
 WRONG_KEY = "Send the session's api_key, as a Bearer token or in x-api-key."
+LARGE_ROWS_TOKENS = 200_000
 LARGE_SESSION_BYTES = 4 * 2**20
 
 
@@ -71,16 +72,18 @@ async def open_for_agent(gateway: Gateway, session_id: str | None, keys: Sequenc
     named = (key.removeprefix(KEY_PREFIX).rpartition(".")[0] for key in keys if key.startswith(KEY_PREFIX))
     if not (session_id := session_id or next(named, "")) or (must_prove and not keys):
         raise Unauthorized(WRONG_KEY)
-    session = await gateway.sessions.open(session_id)
-    if must_prove and not holds_key(keys, session.header.api_key):
-        raise Unauthorized(WRONG_KEY)
-    if session.status != "active":
-        raise SessionClosed(session.status)
-    if session.header.fingerprint != gateway.codec.fingerprint:
-        raise Conflict(
-            "This replica has another tokenizer or chat template than the one that made the session."
-        )
-    return session
+
+    def admit(header: Header, status: Status) -> None:
+        if must_prove and not holds_key(keys, header.api_key):
+            raise Unauthorized(WRONG_KEY)
+        if status != "active":
+            raise SessionClosed(status)
+        if header.fingerprint != gateway.codec.fingerprint:
+            raise Conflict(
+                "The session was made with another tokenizer or chat template than this replica has."
+            )
+
+    return await gateway.sessions.open(session_id, admit)
 
 
 async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
@@ -106,11 +109,11 @@ async def rows(gateway: Gateway, session_id: str) -> SessionRows:
     """From the store, never from a copy: what is trained on does not depend on which replica is asked."""
     tail = await gateway.store.read(session_id, b"")
 
-    def build() -> SessionRows:
-        session = SessionCopy.from_whole(session_id, tail)
-        return SessionRows(SCHEMA_VERSION, session_id, session.header.model, *build_rows(session.tree))
-
-    return await gateway.compute(build, large=sum(map(len, tail.entries)) > LARGE_SESSION_BYTES)
+    large = sum(map(len, tail.entries)) > LARGE_SESSION_BYTES
+    session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
+    tree = session.tree
+    built = await gateway.compute(lambda: build_rows(tree), large=tree.row_tokens > LARGE_ROWS_TOKENS)
+    return SessionRows(SCHEMA_VERSION, session_id, session.header.model, *built)
 
 
 async def delete(gateway: Gateway, session_id: str) -> None:

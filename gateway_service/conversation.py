@@ -56,11 +56,6 @@ class Tools(Struct, frozen=True, dict=True):
         return digest(self.schemas)
 
     @cached_property
-    def size(self) -> int:
-        """In bytes of JSON."""
-        return len(msgspec.json.encode(self.schemas))
-
-    @cached_property
     def by_name(self) -> dict[str, dict[str, Any]]:
         return {schema["function"]["name"]: schema["function"] for schema in self.schemas}
 

@@ -66,6 +66,14 @@ class Conflict(GatewayError):
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
 
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The request body is over the limit of {limit} bytes.")
+
+
+class BodyTooSlow(GatewayError):
+    code = "body_too_slow"
+    retry_seconds = 1
+
 
 class Busy(GatewayError):
     code = "too_many_requests"

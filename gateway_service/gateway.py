@@ -5,7 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
+
+import msgspec
 
 from gateway_service.codec import Codec
 from gateway_service.engines.pool import EnginePool
@@ -32,13 +35,17 @@ class Gateway:
     sessions: SessionCache
     metrics: Metrics
     side_thread: ThreadPoolExecutor
-    requests_in_flight: int = 0
 
     @property
     def context_length(self) -> int:
-        length = self.settings.context_length or self.engines.context_length or self.codec.context_length
+        limits = filter(None, (self.settings.context_length, self.engines.context_length))
+        length = min(limits, default=self.codec.context_length)
         assert length, "checked at start-up"
         return length
+
+    @cached_property
+    def vocabulary_json(self) -> bytes:
+        return msgspec.json.encode(self.codec.vocabulary())
 
     async def compute(self, work: Callable[[], T], *, large: bool) -> T:
         """Large work takes turns on one thread, which leaves the event loop to everyone else."""

@@ -1,13 +1,14 @@
 """A replica's copies of sessions. Turns never change, so a copy can be behind but never wrong."""
 
+import asyncio
+import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from client_sdk.records import Status
-from gateway_service.conversation import digest
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import ID_BYTES, Header, Turn, decode_header, decode_turn, encode_turn
 from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
@@ -16,26 +17,24 @@ from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
 SESSION_OVERHEAD = 4096
 TURN_OVERHEAD = 3072
 JSON_BYTES_PER_ID = 7
-MAX_SEEN_BYTES = 4 * 2**20
+MAX_SEEN_BYTES = 16 * 2**20
 
 
 @dataclass(eq=False)
 class SessionCopy:
     id: str
     header: Header
-    status: Status
     mark: bytes
     tree: Tree = field(default_factory=Tree)
     turn_bytes: int = 0
     seen: dict[Any, Any] = field(default_factory=dict)
     """Messages that have been decoded already, for the protocols' `Reader`."""
     seen_bytes: int = 0
-    _draws: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def from_whole(cls, session_id: str, tail: Tail) -> "SessionCopy":
         assert tail.header
-        session = cls(session_id, decode_header(tail.header), tail.status, tail.mark)
+        session = cls(session_id, decode_header(tail.header), tail.mark)
         session.add_stored(tail.entries)
         return session
 
@@ -58,32 +57,40 @@ class SessionCopy:
         if self.seen_bytes > MAX_SEEN_BYTES:
             self.seen, self.seen_bytes = {}, 0
 
-    def next_seed(self) -> int | None:
-        """One seed for all of a group would make its episodes equal, so each request gets its own."""
-        if (seed := self.header.options.sampling.seed) is None:
-            return None
-        return int.from_bytes(digest((seed, self.id, len(self.tree.turns), next(self._draws)))[:4]) >> 1
+
+class _Kept(NamedTuple):
+    session: SessionCopy
+    size: int
+    until: float
 
 
 class SessionCache:
-    """Keeps the copies that were used last, up to a number of bytes."""
+    """Keeps the copies that were used last, up to a number of bytes.
 
-    def __init__(self, store: Store, max_bytes: int) -> None:
+    Idle ones go too, since only one replica hears of a session's end.
+    """
+
+    def __init__(self, store: Store, max_bytes: int, idle_seconds: float = 600) -> None:
         self._store = store
-        self._max_bytes = max_bytes
-        self._copies: OrderedDict[str, tuple[SessionCopy, int]] = OrderedDict()
+        self._max_bytes, self._idle_seconds = max_bytes, idle_seconds
+        self._copies: OrderedDict[str, _Kept] = OrderedDict()
+        self._next_sweep: asyncio.TimerHandle | None = None
         self.bytes = 0
 
-    async def open(self, session_id: str) -> SessionCopy:
-        """The session as the store has it now, in one round trip."""
-        session, _ = self._copies.get(session_id, (None, 0))
-        tail = await self._store.read(session_id, session.mark if session else b"")
-        if session is None or tail.header is not None:
+    async def open(self, session_id: str, admit: Callable[[Header, Status], None]) -> SessionCopy:
+        """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
+        kept = self._copies.get(session_id)
+        tail = await self._store.read(session_id, kept.session.mark if kept else b"")
+        if tail.header is not None:
+            admit(decode_header(tail.header), tail.status)
             session = SessionCopy.from_whole(session_id, tail)
         else:
+            assert kept
+            session = kept.session
+            admit(session.header, tail.status)
             session.add_stored(tail.entries)
-            session.status, session.mark = tail.status, tail.mark
-        self.keep(session)
+            session.mark = tail.mark
+        self._keep(session)
         return session
 
     async def commit(self, session: SessionCopy, turn: Turn) -> None:
@@ -102,15 +109,25 @@ class SessionCache:
         session.add_stored(between)
         session.add(turn, len(entry.data))
         session.mark = mark
-        self.keep(session)
+        self._keep(session)
 
-    def keep(self, session: SessionCopy) -> None:
+    def forget(self, session_id: str) -> None:
+        if kept := self._copies.pop(session_id, None):
+            self.bytes -= kept.size
+
+    def _keep(self, session: SessionCopy) -> None:
         self.forget(session.id)
-        if session.status == "active" and (size := session.size) <= self._max_bytes:
-            self._copies[session.id] = session, size
+        if (size := session.size) <= self._max_bytes:
+            self._copies[session.id] = _Kept(session, size, time.monotonic() + self._idle_seconds)
             self.bytes += size
         while self.bytes > self._max_bytes:
             self.forget(next(iter(self._copies)))
+        if self._next_sweep is None:
+            self._sweep()
 
-    def forget(self, session_id: str) -> None:
-        self.bytes -= self._copies.pop(session_id, (None, 0))[1]
+    def _sweep(self) -> None:
+        now, self._next_sweep = time.monotonic(), None
+        for kept in list(takewhile(lambda kept: kept.until <= now, self._copies.values())):
+            self.forget(kept.session.id)
+        if self._copies:
+            self._next_sweep = asyncio.get_running_loop().call_later(self._idle_seconds / 10, self._sweep)

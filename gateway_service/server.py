@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import structlog
 import uvloop
@@ -49,7 +50,7 @@ def serve(settings: Settings, *, embed_engine: bool) -> None:
             url = stack.enter_context(embedded_engine(model, context_length=settings.context_length))
             settings = replace(settings, model=model, engines=(url,))
         if settings.workers > 1:
-            run_workers(settings.workers, _work, settings, listener)
+            run_workers(settings.workers, partial(_work, settings), listener)
         else:
             _work(settings, listener)
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -13,11 +14,11 @@ from gateway_service.errors import StartupError
 from gateway_service.metrics import SHARED_FOLDER_VARIABLE
 
 
-def run_workers(count: int, work: Callable[..., None], *arguments: object) -> None:
+def run_workers(count: int, work: Callable[[socket.socket], None], listener: socket.socket) -> None:
     """When one worker ends the rest drain, so that whatever runs the replica can start it again."""
     spawn = multiprocessing.get_context("spawn")
     complaints, complain = spawn.Pipe(duplex=False)
-    workers = [spawn.Process(target=_worker, args=(work, arguments, complain)) for _ in range(count)]
+    workers = [spawn.Process(target=_worker, args=(work, listener, complain)) for _ in range(count)]
 
     def stop(*_: object) -> None:
         for worker in workers:
@@ -27,6 +28,8 @@ def run_workers(count: int, work: Callable[..., None], *arguments: object) -> No
         os.environ[SHARED_FOLDER_VARIABLE] = folder
         for worker in workers:
             worker.start()
+        # Held open here, the port would go on taking connections while the workers drain.
+        listener.close()
         signal.signal(signal.SIGINT, stop)
         signal.signal(signal.SIGTERM, stop)
         wait([worker.sentinel for worker in workers])
@@ -40,11 +43,11 @@ def run_workers(count: int, work: Callable[..., None], *arguments: object) -> No
 
 
 def _worker(
-    work: Callable[..., None], arguments: tuple[object, ...], complain: "Connection[str, str]"
+    work: Callable[[socket.socket], None], listener: socket.socket, complain: "Connection[str, str]"
 ) -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        work(*arguments)
+        work(listener)
     except StartupError as error:
         complain.send(str(error))
 

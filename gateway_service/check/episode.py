@@ -4,16 +4,16 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from client_sdk.records import NEUTRAL_SAMPLING
 from gateway_service.check.findings import Finding
 from gateway_service.codec import Codec, Context
 from gateway_service.conversation import Conversation, Message
 from gateway_service.engines.base import Chunk, Generation
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, StartupError
-from gateway_service.turn.budget import NEUTRAL
 
 QUESTIONS = ["Name three animals.", "Which of them is the largest?", "Say that in French."]
-SAMPLING = replace(NEUTRAL, max_tokens=24)
+SAMPLING = replace(NEUTRAL_SAMPLING, max_tokens=24)
 WAIT_SECONDS = 60
 
 # Any language model finds this likely, unless the ids mean other words to it.

@@ -69,7 +69,7 @@ def key(value: str) -> str:
 @setting("--max-body-bytes", "Largest request body of an agent.", type=POSITIVE)
 @setting("--max-requests", "Most agent requests in flight in one process.", type=POSITIVE)
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
-@setting("--max-session-tokens", "Most tokens stored for one session, over all its rows.", type=POSITIVE)
+@setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
 @setting("--cache-bytes", "Memory for one process's copies of sessions.", type=click.IntRange(min=0))
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)
 @setting("--keep-alive-seconds", "Time between a stream's keep-alives, and before the first.", type=SECONDS)

@@ -104,6 +104,14 @@ class EnginePool:
             new = self._enlist([*self._given, *map(worker_url, await self._added())])
             await asyncio.gather(*map(_failure_of, new))
 
+    async def learn_context_length(self) -> None:
+        """The first workers may have been added a moment ago, through another replica."""
+        if self.context_length is None:
+            if not self._workers:
+                await self.refresh()
+            unread = (worker for worker in self._workers.values() if not worker.profile)
+            await asyncio.gather(*map(_failure_of, unread))
+
     async def ready(self) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(1):

@@ -17,10 +17,10 @@ from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
 from gateway_service.protocols import openai_chat
+from gateway_service.sessions.turns import ID_BYTES
 
 MSGPACK = "application/msgpack"
 MAX_BODY_BYTES = 256 * 2**10
-LARGE_ROWS_TOKENS = 200_000
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
 
@@ -120,7 +120,7 @@ async def _rows(request: Request, _: bytes) -> Response:
 
 
 async def _send_rows(request: Request, rows: SessionRows) -> Response:
-    if "msgpack" in request.headers.get("accept", ""):
+    def as_msgpack() -> Response:
         return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
 
     def as_json() -> Response:
@@ -129,13 +129,14 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
         ]
         return _json(structs.replace(rows, trajectories=unpacked))
 
-    tokens = sum(len(row.response_mask) + len(row.prompt_ids) for row in rows.trajectories)
-    return await gateway_of(request).compute(as_json, large=tokens > LARGE_ROWS_TOKENS)
+    encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
+    tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
+    return await gateway_of(request).compute(encode, large=tokens > control.LARGE_ROWS_TOKENS)
 
 
 async def _vocabulary(request: Request, _: bytes) -> Response:
     gateway = gateway_of(request)
-    return await gateway.compute(lambda: _json(gateway.codec.vocabulary()), large=True)
+    return Response(await gateway.compute(lambda: gateway.vocabulary_json, large=True), media_type=JSON)
 
 
 async def _engines(request: Request, _: bytes) -> Response:

@@ -10,10 +10,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from gateway_service import control
-from gateway_service.errors import Busy, SessionClosed, Unavailable
+from gateway_service.errors import SessionClosed, Unavailable
 from gateway_service.gateway import Gateway
 from gateway_service.http.answer import Answer
-from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body, report
+from gateway_service.http.exchange import (
+    JSON,
+    Refusal,
+    gateway_of,
+    keys_of,
+    most_body_bytes,
+    read_body,
+    report,
+)
 from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.base import WireProtocol
 from gateway_service.replica import SessionCopy
@@ -46,31 +54,30 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope, receive), Answer(send)
-        gateway = gateway_of(request)
-        gateway.requests_in_flight += 1
         response = None
         try:
-            if gateway.requests_in_flight > (limit := gateway.settings.max_requests):
-                raise Busy(
-                    f"This replica has {limit} requests in flight, which is its limit. Try again shortly."
-                )
-            session = await control.open_for_agent(
-                gateway, scope["path_params"].get("session_id"), keys_of(request)
-            )
-            scope["session_id"] = session.id
-            body = await read_body(request, gateway.settings.max_body_bytes)
-            response = await self._handle(request, session, self._protocol, body, answer)
+            response = await self._admit(request, answer)
         except ClientDisconnect:
-            gateway.metrics.hang_ups.inc()
+            gateway_of(request).metrics.hang_ups.inc()
         except Exception as error:
             if answer.begun:
                 await answer.fail(*report(request, error))
             else:
                 response = Refusal(request, self._protocol, error)
-        finally:
-            gateway.requests_in_flight -= 1
         if response:
             await response(scope, receive, send)
+
+    async def _admit(self, request: Request, answer: Answer) -> Response | None:
+        gateway, load = gateway_of(request), request.scope["state"]["load"]
+        limit = gateway.settings.max_body_bytes
+        with load.request():
+            session = await control.open_for_agent(
+                gateway, request.path_params.get("session_id"), keys_of(request)
+            )
+            request.scope["session_id"] = session.id
+            with load.share(session.id, most_body_bytes(request, limit)):
+                body = await read_body(request, limit)
+                return await self._handle(request, session, self._protocol, body, answer)
 
 
 async def _turn(
@@ -78,12 +85,12 @@ async def _turn(
 ) -> None:
     """Runs the turn for as long as its agent waits and its session is open."""
     gateway = gateway_of(request)
+    interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
     turn = asyncio.create_task(take_turn(gateway, session, protocol, body, answer))
     hang_up = asyncio.ensure_future(request.receive())
     try:
         while True:
-            timeout = gateway.settings.keep_alive_seconds
-            await asyncio.wait((turn, hang_up), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((turn, hang_up), timeout=interval, return_when=asyncio.FIRST_COMPLETED)
             if turn.done() or answer.replied:
                 return await turn
             if hang_up.done():
@@ -96,9 +103,9 @@ async def _turn(
 
 
 async def _check_still_open(gateway: Gateway, session: SessionCopy, answer: Answer) -> None:
-    # A store that is away now may be back for the commit.
+    """This renews the session's time to live too. A store that is away now may be back for the commit."""
     with suppress(Unavailable):
-        status = (await gateway.store.counts(session.id)).status
+        status = (await gateway.store.read(session.id, session.mark)).status
         if status != "active" and not answer.replied:
             raise SessionClosed(status)
 

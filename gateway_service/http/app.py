@@ -14,6 +14,7 @@ from gateway_service.gateway import Gateway
 from gateway_service.http.admin import admin_routes
 from gateway_service.http.agent import agent_routes
 from gateway_service.http.exchange import Refusal, gateway_of
+from gateway_service.http.load import Load
 from gateway_service.http.ui import ui_routes
 from gateway_service.protocols import anthropic_messages, openai_chat
 from gateway_service.protocols.base import WireProtocol
@@ -21,8 +22,8 @@ from gateway_service.protocols.base import WireProtocol
 
 def create_app(gateway: Gateway) -> Starlette:
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[dict[str, Gateway]]:
-        yield {"gateway": gateway}
+    async def lifespan(_: Starlette) -> AsyncIterator[dict[str, object]]:
+        yield {"gateway": gateway, "load": Load(gateway.settings.max_requests)}
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
     return Starlette(

@@ -16,12 +16,14 @@ from gateway_service.protocols.base import WireProtocol
 log = structlog.get_logger()
 
 JSON = "application/json"
+BODY_SECONDS = 120
 DISCARD_SECONDS = 10
 STATUSES: dict[type[GatewayError], int] = {
     errors.InvalidRequest: 400,
     errors.Unauthorized: 401,
     errors.NotFound: 404,
     errors.WrongMethod: 405,
+    errors.BodyTooSlow: 408,
     errors.Conflict: 409,
     errors.SessionClosed: 410,
     errors.BodyTooLarge: 413,
@@ -43,19 +45,29 @@ def keys_of(request: Request) -> list[str]:
     return [key for key in (bearer, request.headers.get("x-api-key")) if key]
 
 
+def most_body_bytes(request: Request, limit: int) -> int:
+    """How large the body can be, by its headers."""
+    headers = request.headers
+    size = limit if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+    if size > limit:
+        raise errors.BodyTooLarge(limit)
+    return size
+
+
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = f"The request body is over the limit of {limit} bytes."
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise errors.BodyTooLarge(too_large)
     chunks, size = [], 0
-    while not request.scope.get("body_read"):
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        request.scope["body_read"] = not message.get("more_body")
-        chunks.append(message["body"])
-        if (size := size + len(message["body"])) > limit:
-            raise errors.BodyTooLarge(too_large)
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while not request.scope.get("body_read"):
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                request.scope["body_read"] = not message.get("more_body")
+                chunks.append(message["body"])
+                if (size := size + len(message["body"])) > limit:
+                    raise errors.BodyTooLarge(limit)
+    except TimeoutError:
+        raise errors.BodyTooSlow(f"The request body did not arrive within {BODY_SECONDS} seconds.") from None
     return b"".join(chunks)
 
 

@@ -47,9 +47,9 @@ def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | Non
 
 
 def _forgiven(tree: Tree, turn: Turn, echo: Message) -> bool:
-    """Agents tidy a call as they first echo it. New text, or a later change, is an edit."""
-    adds_text = echo.content.strip() not in turn.reply.content
-    return not adds_text and tree.first_echo.get(turn.id, echo.digest) == echo.digest
+    """Agents tidy a call as they first echo it. Other text, or a later change, is an edit."""
+    same_text = echo.content.split() in ([], turn.reply.content.split())
+    return same_text and tree.first_echo.get(turn.id, echo.digest) == echo.digest
 
 
 def _same(reply: Message, echo: Message) -> bool:

@@ -1,6 +1,6 @@
 """A session's turns, and the indexes that matching and rows need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gateway_service.sessions.turns import ID_BYTES, Turn, ids_json, unpack_ids
 
@@ -12,15 +12,24 @@ class Tree:
         self.by_request: dict[bytes, list[Turn]] = {}
         self.first_echo: dict[str, bytes] = {}
         self.tokens = 0
-        self._prefixes: dict[str, tuple[bytes, int]] = {}
+        self.row_tokens = 0
+        self._lengths: dict[str | None, int] = {None: 0}
+        self._json: dict[str, bytes] = {}
 
     def add(self, turn: Turn) -> None:
+        added = (len(turn.context) + len(turn.sampled)) // ID_BYTES
+        self.tokens += added
+        self.row_tokens += added + self.repeated_tokens(turn.parent_id)
+        self._lengths[turn.id] = self._lengths[turn.parent_id] + added - turn.drops_last_id
         self.turns[turn.id] = turn
         self.children.setdefault(turn.parent_id, []).append(turn)
         self.by_request.setdefault(turn.request, []).append(turn)
         if turn.echoed_id is not None:
             self.first_echo.setdefault(turn.echoed_id, turn.echo)
-        self.tokens += (len(turn.context) + len(turn.sampled)) // ID_BYTES
+
+    def repeated_tokens(self, parent_id: str | None) -> int:
+        """How many recorded tokens a new turn would bring into one more row."""
+        return self._lengths[parent_id] if parent_id in self.children else 0
 
     @property
     def latest(self) -> Turn | None:
@@ -39,18 +48,11 @@ class Tree:
         self, parent: Turn | None, context: Sequence[int], drops_last_id: bool
     ) -> tuple[list[bytes], int]:
         """The ids of a new turn's prompt, as parts of a JSON list, and their number."""
-        parts: list[bytes] = []
-        length = len(context)
-        for text, count, dropped in self._upwards(parent, drops_last_id):
+        parts, dropped = [ids_json(context)], drops_last_id
+        for turn in reversed(self.path(parent)) if parent else ():
+            if (text := self._json.get(turn.id)) is None:
+                text = self._json[turn.id] = ids_json(unpack_ids(turn.context + turn.sampled))
             parts.append(text.rpartition(b",")[0] if dropped else text)
-            length += count - dropped
-        return [part for part in (*reversed(parts), ids_json(context)) if part], length
-
-    def _upwards(self, turn: Turn | None, dropped: bool) -> Iterator[tuple[bytes, int, bool]]:
-        while turn is not None:
-            if (ready := self._prefixes.get(turn.id)) is None:
-                ids = unpack_ids(turn.context + turn.sampled)
-                ready = self._prefixes[turn.id] = ids_json(ids), len(ids)
-            yield *ready, dropped
             dropped = turn.drops_last_id
-            turn = None if turn.parent_id is None else self.turns[turn.parent_id]
+        length = self._lengths[parent.id if parent else None] - drops_last_id + len(context)
+        return list(filter(None, reversed(parts))), length

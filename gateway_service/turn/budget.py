@@ -2,22 +2,12 @@
 
 from msgspec.structs import astuple
 
-from client_sdk.records import Sampling, SessionOptions
-from gateway_service.conversation import TurnRequest
+from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions
+from gateway_service.conversation import TurnRequest, digest
 from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull
 from gateway_service.gateway import Gateway
 from gateway_service.replica import SessionCopy
 from gateway_service.turn.prompts import Prompt, prompt_limit
-
-NEUTRAL = Sampling(
-    temperature=1.0,
-    top_p=1.0,
-    top_k=-1,
-    min_p=0.0,
-    frequency_penalty=0.0,
-    presence_penalty=0.0,
-    repetition_penalty=1.0,
-)
 
 # Some versions of SGLang cut a reply this far short of their context length.
 REPLY_MARGIN = 2
@@ -28,12 +18,13 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
     room = _room_for_reply(prompt.length, gateway.context_length, options)
     if len(tree.turns) >= settings.max_session_turns:
         raise SessionFull(f"The session has reached its limit of {settings.max_session_turns} turns.")
-    if tree.tokens + len(prompt.context.ids) >= settings.max_session_tokens:
+    new_tokens = len(prompt.context.ids) + tree.repeated_tokens(prompt.parent.id if prompt.parent else None)
+    if tree.row_tokens + new_tokens >= settings.max_session_tokens:
         raise SessionFull(
-            f"The session has reached its limit of {settings.max_session_tokens} stored tokens."
+            f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."
         )
     check_logit_bias(request.sampling, gateway.codec.vocab_size)
-    return _in_force(options.sampling, request.sampling, room=room, seed=session.next_seed())
+    return _in_force(options.sampling, request.sampling, room=room, turn_id=request.id)
 
 
 def check_logit_bias(sampling: Sampling, vocab_size: int) -> None:
@@ -51,17 +42,23 @@ def _room_for_reply(prompt_tokens: int, context_length: int, options: SessionOpt
     return min(context_length - REPLY_MARGIN, options.max_context_tokens or context_length) - prompt_tokens
 
 
-def _in_force(session: Sampling, agent: Sampling, *, room: int, seed: int | None) -> Sampling:
+def _in_force(session: Sampling, agent: Sampling, *, room: int, turn_id: str) -> Sampling:
     """The session's values, else the agent's, else neutral ones. Each `max_tokens` is a cap."""
-    choices = zip(Sampling.__struct_fields__, astuple(session), astuple(agent), astuple(NEUTRAL), strict=True)
+    choices = zip(
+        Sampling.__struct_fields__, astuple(session), astuple(agent), astuple(NEUTRAL_SAMPLING), strict=True
+    )
     values = {
         name: ours if ours is not None else theirs if theirs is not None else neutral
         for name, ours, theirs, neutral in choices
     }
     values["max_tokens"] = min(room, session.max_tokens or room, agent.max_tokens or room)
     values["top_k"] = values["top_k"] or -1
+    values["logit_bias"] = values["logit_bias"] or None
     if values["top_k"] == 1:
         # SGLang would put the temperature into the logprobs only in steps shared with other requests.
         values["temperature"] = 0.0
-    values["seed"] = seed
+    # One seed for all of a group, or for a repeated request, would make the replies equal.
+    values["seed"] = (
+        None if session.seed is None else int.from_bytes(digest((session.seed, turn_id))[:4]) >> 1
+    )
     return Sampling(**values)

@@ -1,19 +1,26 @@
 """From a conversation to the ids that the engine is given, rendering only what is new."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
-from gateway_service.conversation import Conversation, Message
+from gateway_service.conversation import Conversation, Message, Tools
 from gateway_service.errors import ContextOverflow
 from gateway_service.gateway import Gateway
 from gateway_service.replica import SessionCopy
 from gateway_service.sessions.matching import Match
 from gateway_service.sessions.turns import Turn, unpack_ids
 
-LARGE_TEXT_CHARS = 32_000
+T = TypeVar("T")
+
+NO_TOOLS = Tools()
+LARGE_TEXT_BYTES = 32_000
 MANY_MESSAGES = 64
 SLICE_CHARS = 100_000
 # Some versions of SGLang refuse a prompt that comes closer than this to their context length.
@@ -34,15 +41,27 @@ class Prompt(Struct, frozen=True):
 async def build_prompt(
     gateway: Gateway, session: SessionCopy, conversation: Conversation, match: Match
 ) -> Prompt:
+    await gateway.engines.learn_context_length()
     codec, tree, options = gateway.codec, session.tree, session.header.options
-    path = tree.path(match.turn) if match.turn and options.history == "template" else None
-    rendered = conversation.messages[0 if path else match.first_new :]
+    limit = prompt_limit(gateway.context_length, options)
 
-    def render() -> tuple[Turn | None, int, Context]:
-        _refuse_hopeless(codec, rendered, prompt_limit(gateway.context_length, options))
-        return _rendered_afresh(codec, conversation, path) if path else _appended(codec, conversation, match)
+    async def render(first: int, work: Callable[[], T]) -> T:
+        shown = replace(
+            conversation,
+            messages=conversation.messages[first:],
+            tools=NO_TOOLS if first else conversation.tools,
+        )
+        if len(shown.messages) <= MANY_MESSAGES and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES:
+            return work()
+        await gateway.compute(lambda: _refuse_hopeless(codec, shown, limit), large=True)
+        return await gateway.compute(work, large=True)
 
-    parent, first_new, context = await gateway.compute(render, large=_is_large(conversation, rendered, match))
+    parent, first_new, context = match.turn, match.first_new, None
+    if parent and options.history == "append":
+        context = await render(first_new, partial(_appended, codec, conversation, parent, first_new))
+    if context is None:
+        path = tree.path(parent) if parent and options.history == "template" else []
+        parent, first_new, context = await render(0, partial(_rendered_afresh, codec, conversation, path))
     json_parts, length = tree.prompt(parent, context.ids, context.drops_last_id)
     return Prompt(conversation, match, parent, conversation.messages[first_new:], context, json_parts, length)
 
@@ -51,27 +70,26 @@ def prompt_limit(context_length: int, options: SessionOptions) -> int:
     return min(context_length - PROMPT_MARGIN, (options.max_context_tokens or context_length) - 1)
 
 
-def _appended(codec: Codec, conversation: Conversation, match: Match) -> tuple[Turn | None, int, Context]:
-    if parent := match.turn:
-        sampled = unpack_ids(parent.sampled)
-        context = codec.extend(
-            conversation, match.first_new, opening=parent.opening, sampled=sampled, reply=parent.reply
-        )
-        if context is not None:
-            return parent, match.first_new, context
-    return None, 0, codec.start(conversation)
+def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:
+    sampled = unpack_ids(parent.sampled)
+    return codec.extend(conversation, first_new, opening=parent.opening, sampled=sampled, reply=parent.reply)
 
 
 def _rendered_afresh(
     codec: Codec, conversation: Conversation, path: list[Turn]
 ) -> tuple[Turn | None, int, Context]:
+    """Continues as much of `path` as the whole render extends."""
+    if not path:
+        return None, 0, codec.start(conversation)
     kept, context = codec.follow(conversation, [unpack_ids(turn.context + turn.sampled) for turn in path])
     return path[kept - 1] if kept else None, sum(len(turn.messages) + 1 for turn in path[:kept]), context
 
 
-def _refuse_hopeless(codec: Codec, messages: Sequence[Message], limit: int) -> None:
+def _refuse_hopeless(codec: Codec, shown: Conversation, limit: int) -> None:
     """Text of more than twice the limit is not tokenized to its end, so its length is an estimate."""
-    texts = [text for message in messages for text in _texts(message)]
+    texts = [shown.prefill, *(msgspec.json.encode(schema).decode() for schema in shown.tools.schemas)]
+    for message in shown.messages:
+        texts += [message.content, *(call.name + call.arguments for call in message.tool_calls)]
     if (total := sum(map(len, texts))) < max(SLICE_CHARS, 8 * limit):
         return
     chars = tokens = 0
@@ -79,14 +97,3 @@ def _refuse_hopeless(codec: Codec, messages: Sequence[Message], limit: int) -> N
         chars, tokens = chars + len(piece), tokens + len(codec.encode(piece))
         if tokens > 2 * limit:
             raise ContextOverflow(tokens * total // chars, limit)
-
-
-def _is_large(conversation: Conversation, rendered: Sequence[Message], match: Match) -> bool:
-    if len(rendered) > MANY_MESSAGES or (match.turn is None and conversation.tools.size > LARGE_TEXT_CHARS):
-        return True
-    return sum(len(text) for m in rendered for text in (m.reasoning, *_texts(m))) > LARGE_TEXT_CHARS
-
-
-def _texts(message: Message) -> list[str]:
-    """What every template shows of a message."""
-    return [message.content, *(call.arguments for call in message.tool_calls)]

@@ -163,3 +163,10 @@ async def test_a_full_redis_refuses_new_sessions_before_turns(start_gateway, own
             assert len(await session.rows()) == 1
             assert (await gateway.request("DELETE", session.path)).status == 204
             assert client.keys() == [b"ballast"]
+
+
+async def test_a_session_does_not_expire_during_a_generation(gateway):
+    session = await gateway.session(ttl_seconds=2)
+    ids = gateway.say("One two three.", delay=0.6)
+    await session.chat([user("Hi.")])
+    assert [trained_ids(row) for row in await session.rows()] == [ids]

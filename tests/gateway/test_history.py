@@ -94,6 +94,7 @@ async def test_echoing_one_of_two_calls_is_an_edit(gateway, session):
         (lambda reply: with_arguments(reply, path="tidied"), 1),
         (lambda reply: reply | {"content": None}, 1),
         (lambda reply: reply | {"content": "I will edit. And delete."}, 2),
+        (lambda reply: reply | {"content": "edit."}, 2),
         (lambda reply: reply | {"tool_calls": [reply["tool_calls"][0] | {"id": "mine"}]}, 1),
         (
             lambda reply: with_arguments(
@@ -102,7 +103,14 @@ async def test_echoing_one_of_two_calls_is_an_edit(gateway, session):
             2,
         ),
     ],
-    ids=["rewritten arguments", "dropped text", "added text", "own id", "own id and other arguments"],
+    ids=[
+        "rewritten arguments",
+        "dropped text",
+        "added text",
+        "cut text",
+        "own id",
+        "own id and other arguments",
+    ],
 )
 async def test_which_echoes_of_a_call_continue_the_row(gateway, session, change, rows):
     gateway.say(f"I will edit.\n{call_text(path='a')}")

@@ -1,22 +1,46 @@
 """Each stated limit gives a quick refusal, and leaves the session as it was."""
 
 import asyncio
+import re
 
 import openai
 import pytest
 
 from tests.gateway.agents import talk
-from tests.support.gateway import user
+from tests.support.gateway import assistant, user
 
 
-async def test_a_large_body_is_refused_before_it_is_sent(gateway, session):
-    reader, writer = await asyncio.open_connection(*gateway.url.removeprefix("http://").split(":"))
-    request = (
-        f"POST {session.path}/v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {2**25 + 1}\r\n\r\n"
-    )
-    writer.write(request.encode())
-    assert b" 413 " in await reader.readline()
-    writer.close()
+async def announce(session, body_bytes):
+    """Sends a request's headers, and no body."""
+    reader, writer = await asyncio.open_connection(*session.gateway.url.removeprefix("http://").split(":"))
+    head = f"POST {session.path}/v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {body_bytes}"
+    writer.write(f"{head}\r\n\r\n".encode())
+    session.gateway.cleanups.callback(writer.close)
+    return asyncio.ensure_future(reader.readline())
+
+
+async def test_a_large_body_is_refused_before_it_is_sent(session):
+    assert b" 413 " in await (await announce(session, 2**25 + 1))
+
+
+async def test_a_body_that_never_comes_is_given_up(session, monkeypatch):
+    monkeypatch.setattr("gateway_service.http.exchange.BODY_SECONDS", 0.1)
+    assert b" 408 " in await (await announce(session, 100))
+
+
+async def test_one_session_cannot_take_a_whole_replica(gateway, session):
+    answers = [await announce(session, 2**25) for _ in range(9)]
+    [refused], _ = await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
+    assert b" 429 " in refused.result()
+    await talk(await gateway.session(), [user("Hi.")], "One.")
+
+
+async def test_a_context_counts_again_for_each_row_that_holds_it(start_gateway):
+    async with start_gateway(max_session_tokens=1000) as gateway:
+        session = await gateway.session()
+        history = [*await talk(session, [user(" word" * 300)], "One."), user("Vote.")]
+        gateway.engine.script = lambda _: gateway.encode("Yes.<|im_end|>")
+        assert [(await session.ask(history)).status for _ in range(4)] == [200, 200, 200, 400]
 
 
 async def test_a_client_that_sends_all_before_it_reads_still_gets_the_refusal(start_gateway):
@@ -41,7 +65,7 @@ async def test_a_body_with_no_stated_length_is_cut_off_at_the_limit(start_gatewa
 async def test_turns_and_tokens_of_a_session_are_limited(start_gateway):
     async with start_gateway(max_session_turns=2, max_session_tokens=100) as gateway:
         session = await gateway.session()
-        assert "100 stored tokens" in (await session.ask([user("word " * 100)])).error["message"]
+        assert "limit of 100 tokens" in (await session.ask([user("word " * 100)])).error["message"]
         await talk(session, [user("Hi.")], "One.", "Two.")
         refused = await session.ask([user("Hi.")])
         assert (refused.status, refused.error["code"]) == (400, "session_limit_exceeded")
@@ -79,7 +103,17 @@ async def test_a_body_of_too_many_values_is_refused_but_commas_in_text_are_not_v
     await talk(session, [user("Hi.")], "One.", user='\\",[{' * 300_000)
 
 
-async def test_a_prompt_far_over_the_limit_is_told_about_how_long_it_is(gateway):
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda text: {"messages": [user(text)]},
+        lambda text: {"messages": [user("Hi."), assistant(text)], "continue_final_message": True},
+        lambda text: {"messages": [user("Hi.")], "tools": [{"function": {"name": "f", "description": text}}]},
+    ],
+    ids=["message", "prefill", "tool"],
+)
+async def test_a_prompt_far_over_the_limit_is_told_about_how_long_it_is(gateway, place):
     session = await gateway.session(max_context_tokens=1000)
-    refused = await session.ask([user(" word" * 1_000_000)])
-    assert refused.error["message"].startswith("prompt is too long: 1000000 tokens > 999 maximum")
+    message = (await session.ask(**place(" word" * 1_000_000))).error["message"]
+    tokens = int(re.match(r"prompt is too long: (\d+) tokens > 999 maximum", message)[1])
+    assert tokens == pytest.approx(1_000_000, rel=0.01)

@@ -8,16 +8,18 @@ import pytest
 from tests.gateway.agents import TOOLS, call_text, with_arguments
 from tests.support.gateway import assistant, system, tool_result, user
 from tests.support.ledger import assert_exact_and_once
+from tests.support.scripted_engine import Scripted
 
 WORDS = ["yes", "no", "naïve", "日本語", "🙂", " ", "\n", "banana", "{", '"']
 
 
 class RandomAgent:
-    def __init__(self, seed, replicas):
+    def __init__(self, seed, replicas, history_mode):
         self.random, self.replicas = random.Random(seed), replicas
         self.gateway = replicas[0].gateway
-        self.histories = [[system("Rules."), user(self.fact())]]
-        self.reply_ids = []
+        self.histories = [(None, [system("Rules."), user(self.fact())])]
+        self.parents = {}
+        self.history_mode = history_mode
 
     def fact(self):
         return f"fact-{self.random.getrandbits(40)}"
@@ -29,12 +31,16 @@ class RandomAgent:
         if choose.random() < 0.4:
             pieces = ["<think>", choose.choice(WORDS), "</think>", *pieces]
         pieces += ["\n" + call_text(path=choose.choice("ab")) for _ in range(choose.choice([0, 0, 1, 2]))]
-        return [token for piece in (*pieces, "<|im_end|>") for token in self.gateway.encode(piece)]
+        ids = [token for piece in (*pieces, "<|im_end|>") for token in self.gateway.encode(piece)]
+        return Scripted(ids, abort_after=choose.choice([None, None, None, 1]))
 
     async def step(self):
-        history = self.edited(list(self.random.choice(self.histories[-3:])))
+        last_id, recorded = self.random.choice(self.histories[-3:])
+        history = self.edited(list(recorded))
+        appends = self.history_mode == "append" and history[: len(recorded)] == recorded
         copies = self.random.choice([1, 1, 1, 3])
-        await asyncio.gather(*(self.ask(history) for _ in range(copies)))
+        for turn_id in await asyncio.gather(*(self.ask(history) for _ in range(copies))):
+            self.parents[turn_id] = last_id if appends else None
         prompt = self.gateway.decode(self.gateway.engine.log[-1].prompt)
         facts = [message["content"] for message in history if (message["content"] or "").startswith("fact-")]
         places = [prompt.index(fact) for fact in facts]
@@ -62,7 +68,6 @@ class RandomAgent:
         cap = self.random.choice([200, 200, 200, 4])
         response = await self.random.choice(self.replicas).ask(history, tools=TOOLS, max_tokens=cap)
         assert response.status == 200, response.body
-        self.reply_ids.append(response.json["id"])
         echo = response.json["choices"][0]["message"]
         calls = echo.get("tool_calls") or []
         if self.random.random() < 0.5:
@@ -70,7 +75,17 @@ class RandomAgent:
         if len(calls) == 1 and self.random.random() < 0.3:
             echo = with_arguments(echo, path="tidied")
         answers = [tool_result(call, self.fact()) for call in calls] or [user(self.fact())]
-        self.histories.append([*history, echo, *answers])
+        self.histories.append((response.json["id"], [*history, echo, *answers]))
+        return response.json["id"]
+
+
+def assert_appends_continue(rows, parents):
+    """A request that only appended follows the reply that it echoed, or a twin of that reply."""
+    turns = {turn.id: turn for row in rows for turn in row.turns}
+    assert turns.keys() == parents.keys()
+    for turn_id, parent_id in parents.items():
+        if parent_id:
+            assert turns[turns[turn_id].parent_id].parent_id == turns[parent_id].parent_id
 
 
 @pytest.mark.parametrize("history", ["append", "template"])
@@ -83,14 +98,14 @@ async def test_random_conversations(start_gateway, redis_url, model, history):
         for seed in range(6):
             first.engine.log.clear()
             session = await first.session(history=history)
-            agent = RandomAgent(seed, [session, session.on(second)])
+            agent = RandomAgent(seed, [session, session.on(second)], history)
             first.engine.script = agent.reply
             for _ in range(20):
                 await agent.step()
 
             rows = await session.rows()
             assert_exact_and_once(rows, first.engine.log)
-            assert {turn.id for row in rows for turn in row.turns} == set(agent.reply_ids)
+            assert_appends_continue(rows, agent.parents)
             assert [row.kind for row in rows].count("main") == 1
             assert await session.on(second).rows() == rows
 

@@ -1,5 +1,8 @@
 """A replica's copies save work, within their bound, and never change a result."""
 
+import asyncio
+from functools import partial
+
 from gateway_service.replica import SessionCache
 from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import talk
@@ -8,16 +11,22 @@ from tests.support.ledger import assert_exact_and_once
 from tests.support.scripted_engine import ScriptedEngine
 
 
-async def test_copies_stay_within_their_bytes(gateway, redis_url):
+async def test_copies_stay_within_their_bytes_and_go_when_idle(gateway, redis_url):
     sessions = [await gateway.session() for _ in range(10)]
     for session in sessions:
         await talk(session, [user("word " * 2000)], "One.")
     async with open_redis(redis_url) as store:
-        cache = SessionCache(store, 100_000)
-        copies = [await cache.open(session.session_id) for session in sessions]
-        assert 50_000 < cache.bytes <= 100_000
-        assert await cache.open(sessions[-1].session_id) is copies[-1]
-        assert await cache.open(sessions[0].session_id) is not copies[0]
+        cache = SessionCache(store, 100_000, idle_seconds=1)
+        opened = partial(cache.open, admit=lambda *_: None)
+        copies = [await opened(session.session_id) for session in sessions]
+        assert 0 < cache.bytes <= 100_000
+        assert await opened(sessions[0].session_id) is not copies[0]
+        async with asyncio.timeout(30):
+            while cache.bytes:
+                await asyncio.sleep(0.05)
+
+        roomy = SessionCache(store, 2**20)
+        assert len({await roomy.open(sessions[0].session_id, lambda *_: None) for _ in range(2)}) == 1
 
 
 async def test_a_replica_that_keeps_no_copy_gives_the_same_prompts(start_gateway, redis_url):
@@ -44,7 +53,7 @@ async def test_turn_fifty_stores_no_more_than_turn_two(start_gateway, own_redis)
 
 async def test_workers_added_at_run_time_reach_every_replica(start_gateway, own_redis):
     async with (
-        ScriptedEngine() as engine,
+        ScriptedEngine(4096) as engine,
         start_gateway(redis=own_redis.url, engine=engine, engines=()) as first,
         start_gateway(redis=own_redis.url, engine=engine, engines=()) as second,
     ):
@@ -53,7 +62,8 @@ async def test_workers_added_at_run_time_reach_every_replica(start_gateway, own_
         assert (await first.request("POST", "/engines", {"url": "nonsense"})).status == 400
         added = await first.request("POST", "/engines", {"url": f"{engine.url}/"})
         assert [worker["url"] for worker in added.json["engines"]] == [engine.url]
-        await talk(session, [user("Hi.")], "One.")
+        engine.script = lambda _: first.encode("One.<|im_end|>")
+        await asyncio.gather(*(session.chat([user("Hi.")]) for _ in range(4)))
 
         await first.request("DELETE", f"/engines?url={engine.url}")
         assert (await second.request("GET", "/engines")).json == {"engines": []}

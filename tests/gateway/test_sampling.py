@@ -119,3 +119,9 @@ async def test_a_top_k_of_one_is_sent_and_recorded_as_greedy(gateway, session):
     await talk(session, [user("Hi.")], "One.", top_k=1, temperature=0.5)
     assert gateway.engine.log[0].sampling["temperature"] == 0
     assert (await session.rows())[0].turns[0].sampling.temperature == 0
+
+
+async def test_a_context_length_above_the_engines_does_not_count(start_gateway):
+    async with ScriptedEngine(64) as engine, start_gateway(engine=engine, context_length=4096) as gateway:
+        await talk(await gateway.session(), [user("Hi.")], "One.")
+        assert engine.log[0].sampling["max_new_tokens"] == 62 - len(engine.log[0].prompt)

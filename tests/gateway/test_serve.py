@@ -62,7 +62,7 @@ async def test_sigterm_lets_a_turn_finish(engine):
         assert await process.ended() == 0
 
 
-async def test_metrics_add_up_over_workers_and_all_stop_together(engine, redis_url):
+async def test_metrics_add_up_over_workers_and_all_drain_together(engine, redis_url):
     async with replica(engine, "--redis", redis_url, "--workers", 2) as process:
         async with asyncio.timeout(120):
             while len(process.events()) < 2:
@@ -79,7 +79,18 @@ async def test_metrics_add_up_over_workers_and_all_stop_together(engine, redis_u
                 turns = await gateway.metric("gateway_turns_total")
             sleeper.resume()
         assert turns == 2
-        process.process.terminate()
+        async with connect(process.url, engine, "smollm2") as gateway:
+            gateway.say("Last.", hold=(hold := asyncio.Event()))
+            asking = asyncio.create_task((await gateway.session()).chat([user("Hi.")]))
+            await engine.asked(3)
+            process.process.terminate()
+            with pytest.raises(ConnectionError):
+                async with asyncio.timeout(30):
+                    while True:
+                        (await asyncio.open_connection("127.0.0.1", process.port))[1].close()
+                        await asyncio.sleep(0.05)
+            hold.set()
+            assert (await asking)["content"] == "Last."
         assert await process.ended() == 0
         assert not any(worker.is_running() for worker in workers)
 

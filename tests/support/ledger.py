@@ -4,7 +4,7 @@ from collections import Counter
 
 
 def assert_exact_and_once(rows, exchanges, dropped=0):
-    """`exchanges` are those whose replies were stored, each sampled in one piece."""
+    """`exchanges` are those whose replies were stored."""
     sampled = Counter()
     for exchange in exchanges:
         sampled.update(_tokens(exchange.prompt, exchange.ids, [1] * len(exchange.ids), exchange.logprobs))
