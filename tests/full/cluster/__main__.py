@@ -1,10 +1,12 @@
 import asyncio
+import signal
+import socket
 from pathlib import Path
 
 import click
+from filelock import FileLock, Timeout
 
-from gateway_service.errors import StartupError
-from gateway_service.serving import listen, stop_signal
+from gateway_service.serving import stop_signal
 from tests.full.cluster.topology import Cluster
 
 
@@ -16,10 +18,20 @@ from tests.full.cluster.topology import Cluster
 @click.option("--folder", default="out/cluster", type=click.Path(file_okay=False, path_type=Path))
 def main(port, replicas, engine, model, folder):
     """Run the balancer, gateway replicas, Redis and an engine as processes, until Ctrl-C."""
+    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        listen("127.0.0.1", port).close()
-        asyncio.run(run(Cluster(folder.resolve(), port), replicas, engine, model))
-    except (StartupError, ChildProcessError) as error:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot listen on port {port} ({error.strerror}). Change --port."
+        ) from None
+    try:
+        # Two Redis servers would write over each other's log.
+        with FileLock(folder / "lock", timeout=0):
+            asyncio.run(run(Cluster(folder.resolve(), port), replicas, engine, model))
+    except Timeout:
+        raise click.ClickException(f"Another cluster is running in {folder}. Change --folder.") from None
+    except ChildProcessError as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -42,10 +42,7 @@ class Service:
 
     async def start(self):
         with self.log.open("ab") as log:
-            # In a session of its own, so that Ctrl-C leaves the order of stopping to the cluster.
-            self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, env=self._env, cwd=ROOT, start_new_session=True
-            )
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env, cwd=ROOT)
         async with asyncio.timeout(START_SECONDS):
             while not await self.is_healthy():
                 if self.process.poll() is not None:

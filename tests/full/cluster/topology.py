@@ -36,7 +36,9 @@ class Cluster:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         for name in ("keys", "redis"):
             (self.folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
-        subprocess.run([*START, "keys"], env=os.environ | self._env, check=True)
+        made = subprocess.run([*START, "keys"], env=os.environ | self._env, stderr=subprocess.PIPE, text=True)
+        if made.returncode:
+            raise ChildProcessError(made.stderr.strip())
         self._dns, _ = await asyncio.get_running_loop().create_datagram_endpoint(
             lambda: self._names, local_addr=("127.0.0.1", 0)
         )
