@@ -10,6 +10,8 @@ from hypercorn.config import Config
 
 from gateway_service.errors import StartupError
 
+CLOSING_SECONDS = 5
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Takes the port before the slow parts of start-up, so that a port in use fails at once."""
@@ -44,4 +46,13 @@ async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain
     config.keep_alive_max_requests = 2**31
     config.include_server_header = config.include_date_header = False
     config.loglevel = "WARNING"
-    await hypercorn.asyncio.serve(app, config, shutdown_trigger=stop.wait)
+    server = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=stop.wait))
+    stopping = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait((server, stopping), return_when=asyncio.FIRST_COMPLETED)
+        # Hypercorn waits with no limit for a connection that outlives its cancellation.
+        if (await asyncio.wait((server,), timeout=drain_seconds + CLOSING_SECONDS))[0]:
+            server.result()
+    finally:
+        server.cancel()
+        stopping.cancel()
