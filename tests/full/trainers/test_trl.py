@@ -1,5 +1,10 @@
 """TRL's own trainer, on a tiny random model that the embedded engine serves."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from datasets import Dataset
@@ -14,6 +19,7 @@ from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
 from tests.export.support import agent, mixed_batch
 from tests.support.models import SMOLLM2
+from tests.support.processes import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
@@ -92,6 +98,20 @@ def test_a_resumed_run_samples_from_its_checkpoint(make_trainer, urls):
     trainer.add_callback(WeightSync(trainer, urls[1]))
     trainer.train(resume_from_checkpoint=True)
     assert [(step["step"], step["gap"] < 1e-4) for step in trainer.steps] == [(2, True)]
+
+
+def test_a_group_may_span_processes_and_one_may_hold_only_failures(model, urls, tmp_path):
+    command = [sys.executable, "-m", "tests.full.trainers.trl_rank", model, *urls, str(tmp_path)]
+    world = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    world |= {"LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen(command, env=world | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=900) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    logs = json.loads((tmp_path / "0.json").read_text())
+    assert [(step["reward"], step["episodes/unscored"]) for step in logs] == [(0.5, 0), (1, 0.5)]
 
 
 def test_forgetting_to_push_weights_is_an_error(make_trainer):
