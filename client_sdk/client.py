@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, Unpack
 from uuid import uuid4
 
-from client_sdk import sessions
 from client_sdk.batch import Batch
 from client_sdk.control import PATIENCE_SECONDS, Control
 from client_sdk.episode import Episode, Group
@@ -24,18 +23,20 @@ from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory,
 from client_sdk.rollout import Job, Rollout
 from client_sdk.runners.base import Runners, Sample, require_sample
 from client_sdk.scheduler import Scheduler, Source
+from client_sdk.sessions import Sessions, path_of
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_CONCURRENCY = 64
 
 
 class GatewayClient:
-    """Belongs to one event loop. `patience` is how many seconds of a gateway's outage it sits out."""
+    """Belongs to one event loop. `patience` is how many seconds of an outage each request sits out."""
 
     def __init__(
         self, url: str = DEFAULT_URL, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
     ) -> None:
         self._control = Control(url, admin_key, patience)
+        self._sessions = Sessions(self._control)
         self._scheduler = Scheduler()
         self._vocabulary: Vocabulary | None = None
 
@@ -53,13 +54,13 @@ class GatewayClient:
             await self._control.aclose()
 
     def session(self, **options: Unpack[SessionKeywords]) -> AbstractAsyncContextManager[Session]:
-        """A session that is deleted when the block ends, so call `finalize` inside it."""
-        return sessions.opened(self._control, session_options(options))
+        """It is deleted when the block ends, so call `finalize` inside it. If that fails, it stays."""
+        return self._sessions.opened(session_options(options))
 
     async def finalize(self, session: Session | str, *, select: Select = "used") -> list[Trajectory]:
         """Closes the session to its agent and gives its rows, `main` first."""
         kinds = kinds_of(select)
-        rows = await sessions.rows_of(self._control, session)
+        rows = await self._sessions.rows_of(session)
         return [row.unpack() for row in rows.trajectories if row.kind in kinds]
 
     async def run_episode(
@@ -140,7 +141,7 @@ class GatewayClient:
 
     async def abort(self, session: Session | str) -> None:
         """Closes the session without rows. Its agent's next request is refused."""
-        await self._control.send("POST", f"{sessions.path_of(session)}/abort")
+        await self._control.send("POST", f"{path_of(session)}/abort")
 
     async def list_engines(self) -> list[dict[str, Any]]:
         return (await self._control.read(dict[str, list[dict[str, Any]]], "GET", "/engines"))["engines"]
@@ -154,8 +155,9 @@ class GatewayClient:
     def _episodes(
         self, jobs: Source[Job], runner: Runners, plan: Plan, concurrency: int
     ) -> AsyncGenerator[Episode]:
+        """Every episode of the package starts here, those of `rollout-gateway run` too."""
         require_count(concurrency, "concurrency")
-        return self._scheduler.episodes(Rollout(self._control, runner, plan), jobs, concurrency)
+        return self._scheduler.episodes(Rollout(self._sessions, runner, plan), jobs, concurrency)
 
     def _groups(
         self,

@@ -28,7 +28,6 @@ class Control:
         self.patience = patience
         self._http: aiohttp.ClientSession | None = None
         self._has_answered = False
-        self._failing_since: float | None = None
 
     async def read(self, kind: type[T], method: str, path: str, **request: Any) -> T:
         content_type, body = await self.send(method, path, **request)
@@ -44,21 +43,18 @@ class Control:
     async def send(
         self, method: str, path: str, *, patience: float | None = None, **request: Any
     ) -> tuple[str, bytes]:
-        """An outage is timed once for all requests, so a dead gateway costs `patience` once, not each."""
-        started, pause = time.monotonic(), 0.1
+        """Each request has its own patience, from its first failure on, whatever became of the others."""
+        failing_since, pause = None, 0.1
         while True:
             try:
-                answer = await self._send_once(method, path, **request)
+                return await self._send_once(method, path, **request)
             except _TryAgain as failure:
-                self._failing_since = self._failing_since or time.monotonic()
-                left = min(started, self._failing_since) + self._patience(patience) - time.monotonic()
+                failing_since = failing_since or time.monotonic()
+                left = failing_since + self._patience(patience) - time.monotonic()
                 if left <= 0:
                     raise InfrastructureError(str(failure)) from None
                 await asyncio.sleep(min(left, failure.retry_after + pause * random.uniform(0.5, 1)))
                 pause = min(2 * pause, 5)
-            else:
-                self._failing_since = None
-                return answer
 
     async def aclose(self) -> None:
         if self._http is not None:

@@ -8,15 +8,13 @@ import msgspec
 from msgspec import Struct, structs
 
 from client_sdk.adapters import RewardAdapter
-from client_sdk.records import Sampling, SessionOptions
+from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
 
 Select = Literal["main", "used", "all"]
 
 KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded")}
-# Trainers score tokens as if they came from the whole distribution at temperature 1.
-PINNED_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1}
 
 
 class SessionKeywords(TypedDict, total=False):
@@ -89,7 +87,7 @@ def session_options(options: Mapping[str, Any]) -> SessionOptions:
         given = {name: value for name, value in options.items() if value is not None}
         fields = msgspec.to_builtins(given, str_keys=True, enc_hook=_builtin)
         if isinstance(sampling := fields.get("sampling", {}), dict):
-            fields["sampling"] = PINNED_SAMPLING | sampling
+            fields["sampling"] = msgspec.to_builtins(NEUTRAL_SAMPLING) | sampling
         return msgspec.convert(fields, SessionOptions, str_keys=True)
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
         raise ValueError(f"Bad session option: {error}") from None

@@ -1,21 +1,39 @@
 """The work of `rollout-gateway session`: one command, in the user's terminal, recorded."""
 
 import asyncio
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from client_sdk.batch import Batch
 from client_sdk.client import GatewayClient
 from client_sdk.episode import Group
+from client_sdk.loading import installed
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
-from client_sdk.runners.environment import agent_environment
+from client_sdk.runners.environment import command_environment
+from client_sdk.terminal import Terminal
 
 
-async def record(gateway: GatewayClient, command: Sequence[str], **options: Any) -> Batch:
+def record(gateway: GatewayClient, command: Sequence[str], out: Path, **options: Any) -> int:
+    """Gives the exit status: the command's, or 1 if it succeeded and the episode did not."""
+    batch = asyncio.run(_one_episode(gateway, installed(command), **options))
+    (episode,) = batch.episodes
+    terminal = Terminal(stderr=True)
+    if episode.trajectories:
+        batch.save(out)
+        terminal.summary(batch.summary())
+        terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
+    else:
+        terminal.say(f"Nothing was saved. {episode.error}", "red")
+    return int(episode.metadata.get("exit_status") or episode.status != "ok")
+
+
+async def _one_episode(gateway: GatewayClient, command: Sequence[str], **options: Any) -> Batch:
     async with gateway:
         vocabulary = await gateway.vocabulary()
         episode = await gateway.run_episode({"command": list(command)}, _run_attached, **options)
@@ -24,7 +42,9 @@ async def record(gateway: GatewayClient, command: Sequence[str], **options: Any)
 
 async def _run_attached(session: Session, command: list[str]) -> TaskResult:
     """Signals end the command and not this process, which still has the rows to save."""
-    process = await asyncio.create_subprocess_exec(*command, env=agent_environment(session, {}, inherit=True))
+    process = await asyncio.create_subprocess_exec(
+        *command, env=command_environment(session, {}, inherit=True)
+    )
 
     def forward(number: signal.Signals) -> None:
         # A terminal has sent Ctrl-C to the command as well, and agents take a second one as "quit".

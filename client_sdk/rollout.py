@@ -7,17 +7,18 @@ from typing import Any
 
 from msgspec import Struct
 
-from client_sdk import rewards, sessions
+from client_sdk import rewards
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import OutOfTime, call, describe, supervised
-from client_sdk.control import Control
 from client_sdk.episode import Episode
 from client_sdk.errors import GatewayRefusal, InfrastructureError
 from client_sdk.options import Plan, kinds_of
+from client_sdk.pacing import Pacing
 from client_sdk.records import Session
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners import environment
 from client_sdk.runners.base import Runners, is_infrastructure, own_copy, require_runners, runner_for
+from client_sdk.sessions import Sessions
 
 NO_TURNS = "The agent got no reply from the model. Does it use the session's URL and key?"
 
@@ -32,14 +33,16 @@ class Job(Struct, frozen=True):
 
 
 class Rollout:
-    def __init__(self, control: Control, runners: Runners, plan: Plan) -> None:
+    def __init__(self, sessions: Sessions, runners: Runners, plan: Plan) -> None:
         require_runners(runners)
-        self.control = control
+        self.sessions = sessions
         self.runners = runners
         self.plan = plan
+        self._pacing = Pacing(sessions.control.patience)
+        self._has_created = False
 
     async def run(self, job: Job) -> Episode:
-        """Raises only when the gateway refuses to create the session, as it would for every episode."""
+        """Raises only when the gateway refuses the first session, as it would for every episode."""
         started = time.monotonic()
         episode = await self._run_with_retries(job)
         if episode.status != "failed":
@@ -58,22 +61,36 @@ class Rollout:
                 status="ok",
                 attempts=attempt,
             )
-            try:
-                async with sessions.opened(self.control, self.plan.session_for(attempt)) as session:
-                    episode.session_id = session.session_id
-                    lost = await self._run_agent(episode, session)
-                    await self._take_rows(episode)
-            except InfrastructureError as error:
-                lost = True
-                _fail(episode, str(error))
+            await self._pacing.wait_before(attempt)
+            lost = await self._attempt(episode)
+            self._pacing.record(lost=lost)
             if not lost:
                 break
         return episode
 
+    async def _attempt(self, episode: Episode) -> bool:
+        """Whether the episode was lost to the infrastructure."""
+        options = self.plan.session_for(episode.attempts)
+        try:
+            async with self.sessions.opened(options, 0 if self._pacing.hopeless else None) as session:
+                self._has_created, episode.session_id = True, session.session_id
+                lost = await self._run_agent(episode, session)
+                await self._take_rows(episode)
+                return lost
+        except (GatewayRefusal, InfrastructureError) as error:
+            if isinstance(error, GatewayRefusal) and self._is_callers_mistake(error):
+                raise
+            _fail(episode, str(error))
+            return True
+
+    def _is_callers_mistake(self, refusal: GatewayRefusal) -> bool:
+        """Not once these options have been taken; nor, if it is a proxy's, once this URL and key have."""
+        return not (self._has_created if refusal.code else self.sessions.has_created)
+
     async def _run_agent(self, episode: Episode, session: Session) -> bool:
         """Whether the episode was lost to the infrastructure."""
         own = {"session": session, "sample_index": episode.sample_index, "repeat_index": episode.repeat_index}
-        token = environment.admin_key.set(self.control.admin_key)
+        token = environment.admin_key.set(self.sessions.control.admin_key)
         try:
             work = call(runner_for(episode.sample, self.runners), **own, **own_copy(episode.sample))
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
@@ -89,7 +106,7 @@ class Rollout:
 
     async def _take_rows(self, episode: Episode) -> None:
         try:
-            answer = await sessions.rows_of(self.control, episode.session_id)
+            answer = await self.sessions.rows_of(episode.session_id)
         except GatewayRefusal as error:
             if error.status == 404:
                 raise InfrastructureError(f"The session was lost. {error}") from None

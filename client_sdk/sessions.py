@@ -16,27 +16,58 @@ from client_sdk.records import SCHEMA_VERSION, Session, SessionOptions, SessionR
 
 CLEANUP_RETRY_SECONDS = 3.0
 CLEANUP_SECONDS = 30.0
+NO_ROWS = ("session_not_found", "session_closed")
 
 logger = logging.getLogger(__name__)
 
 
 def path_of(session: Session | str) -> str:
-    return "/sessions/" + quote(session if isinstance(session, str) else session.session_id, safe="")
+    return "/sessions/" + quote(_id_of(session), safe="")
 
 
-@asynccontextmanager
-async def opened(control: Control, options: SessionOptions) -> AsyncIterator[Session]:
-    """Deletes the session however the block ends. The id is chosen here, so a create can be repeated."""
-    session_id = options.session_id or uuid4().hex
-    body = structs.replace(options, session_id=session_id)
-    creating = asyncio.create_task(control.read(Session, "POST", "/sessions", body=body))
-    try:
-        yield await asyncio.shield(creating)
-    finally:
-        await uninterrupted(_discard(control, session_id, creating, id_is_ours=options.session_id is None))
+class Sessions:
+    """Those of one client. It deletes each when its block ends, unless that would lose rows."""
+
+    def __init__(self, control: Control) -> None:
+        self.control = control
+        self.has_created = False
+        self._finalize_failed: set[str] = set()
+
+    @asynccontextmanager
+    async def opened(self, options: SessionOptions, patience: float | None = None) -> AsyncIterator[Session]:
+        """The id is chosen here, so a create can be repeated."""
+        session_id = options.session_id or uuid4().hex
+        body = structs.replace(options, session_id=session_id)
+        creating = asyncio.create_task(
+            self.control.read(Session, "POST", "/sessions", body=body, patience=patience)
+        )
+        try:
+            session = await asyncio.shield(creating)
+            self.has_created = True
+            yield session
+        finally:
+            if session_id in self._finalize_failed:
+                self._finalize_failed.remove(session_id)
+                logger.warning("Session %s is kept until it expires: finalize it for its rows.", session_id)
+            else:
+                id_is_ours = options.session_id is None
+                await uninterrupted(_discard(self.control, session_id, creating, id_is_ours))
+
+    async def rows_of(self, session: Session | str) -> SessionRows:
+        self._finalize_failed.discard(_id_of(session))
+        try:
+            return await _finalize(self.control, session)
+        except RolloutError as error:
+            if getattr(error, "code", None) not in NO_ROWS:
+                self._finalize_failed.add(_id_of(session))
+            raise
 
 
-async def rows_of(control: Control, session: Session | str) -> SessionRows:
+def _id_of(session: Session | str) -> str:
+    return session if isinstance(session, str) else session.session_id
+
+
+async def _finalize(control: Control, session: Session | str) -> SessionRows:
     rows = await control.read(SessionRows, "POST", f"{path_of(session)}/finalize", accept=MSGPACK)
     if rows.schema_version > SCHEMA_VERSION:
         raise GatewayRefusal(f"The gateway sends rows of version {rows.schema_version}. Upgrade this SDK.")

@@ -1,40 +1,82 @@
 """The work of `rollout-gateway run`: tasks in, a saved batch out."""
 
+import asyncio
 import shlex
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 from client_sdk import storage
+from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode
 from client_sdk.errors import BatchFailed
 from client_sdk.journal import open_journal
+from client_sdk.loading import Loader, required_keys
+from client_sdk.options import Plan
 from client_sdk.progress import progress_bar
-from client_sdk.records import Vocabulary
-from client_sdk.rollout import Rollout
-from client_sdk.scheduler import Scheduler
+from client_sdk.runners.base import require_runners
 from client_sdk.summary import summarize
+from client_sdk.tasks import read_tasks
 from client_sdk.terminal import Terminal
 
-
-async def run_tasks(
-    rollout: Rollout, tasks: Sequence[dict[str, Any]], out: Path, n: int, concurrency: int
-) -> None:
-    async with aclosing(rollout.control):
-        vocabulary = await rollout.control.read(Vocabulary, "GET", "/vocabulary")
-        with open_journal(out, tasks) as journal:
-            jobs = journal.remaining_jobs(n)
-            if saved := len(tasks) * n - len(jobs):
-                Terminal(stderr=True).say(f"{out} already has {saved} episodes; {len(jobs)} are left to run.")
-            with progress_bar(len(jobs), shown=bool(jobs)) as advance:
-                async with aclosing(Scheduler().episodes(rollout, jobs, concurrency)) as episodes:
-                    async for episode in episodes:
-                        journal.append(episode, vocabulary)
-                        advance(episode)
+INTERRUPTED = 130
 
 
-def report(out: Path) -> None:
+class TaskRun:
+    """Making one loads and checks all that the command line names, and starts no work."""
+
+    def __init__(
+        self, tasks_file: Path, agent: Sequence[str], *, grader: str | None, prompt_key: str, **options: Any
+    ) -> None:
+        loader = Loader()
+        self._runner = runner = loader.runner(agent, grader, prompt_key)
+        require_runners(runner)
+        self._tasks = read_tasks(tasks_file, required_keys(runner), getattr(runner, "prompt_key", None))
+        loaded = {
+            name: loader.instance(options[name]) for name in ("reward_adapter", "scorer") if options[name]
+        }
+        self._plan = Plan.of(options | loaded)
+
+    def run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> int:
+        """Gives the exit status."""
+        try:
+            asyncio.run(_until_signal(self._run(gateway, out, n, concurrency)))
+        except asyncio.CancelledError:
+            message = "Interrupted. Finished episodes are saved: run the same line again to go on."
+            Terminal(stderr=True).say(message)
+            return INTERRUPTED
+        _report(out)
+        return 0
+
+    async def _run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> None:
+        async with gateway:
+            vocabulary = await gateway.vocabulary()
+            with open_journal(out, self._tasks) as journal:
+                jobs = journal.remaining_jobs(n)
+                if saved := len(self._tasks) * n - len(jobs):
+                    Terminal(stderr=True).say(
+                        f"{out} already has {saved} episodes; {len(jobs)} are left to run."
+                    )
+                episodes = gateway._episodes(jobs, self._runner, self._plan, concurrency)
+                with progress_bar(len(jobs), shown=bool(jobs)) as advance:
+                    async with aclosing(episodes):
+                        async for episode in episodes:
+                            journal.append(episode, vocabulary)
+                            advance(episode)
+
+
+async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    # Under nohup a hang-up is ignored, and must stay so.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await task
+
+
+def _report(out: Path) -> None:
     """Prints the summary, and raises if every episode failed."""
     terminal, figures = Terminal(), summarize(_saved_episodes(out))
     terminal.summary(figures)

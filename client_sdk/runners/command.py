@@ -9,10 +9,10 @@ from typing import Any
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
-from client_sdk.plain import plain
 from client_sdk.records import Session
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result, require_result
 from client_sdk.runners.base import OWN_ARGUMENTS, AgentRunner
+from client_sdk.runners.exact import exact_sample
 from client_sdk.runners.process import Command, CommandOutcome, require_command, run_command
 
 PROMPT_FILE = "{prompt_file}"
@@ -23,6 +23,7 @@ class CommandRunner:
 
     The result comes from `grader`, a function or a second command, or else from the agent's own result file.
     An agent that has a grader is told of neither the sample file, which may hold the answer, nor that one.
+    A grading command is not told of the session, so a judge that it calls is not the policy.
     """
 
     def __init__(
@@ -46,7 +47,10 @@ class CommandRunner:
 
     async def __call__(self, /, **arguments: Any) -> TaskResult:
         session: Session = arguments["session"]
-        prompt = self._prompt(arguments)
+        sample = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
+        prompt = self._prompt(sample)
+        # Now, so that a sample that cannot be sent costs no run of the agent.
+        sample_json = "" if callable(self.grader) else json.dumps(exact_sample(sample))
         with _scratch() as folder:
             workdir = Path(folder, "work")
             workdir.mkdir()
@@ -58,34 +62,34 @@ class CommandRunner:
                 "ROLLOUT_REPEAT_INDEX": str(arguments["repeat_index"]),
             }
             if self.grader is None:
-                return await self._report(self.command, arguments, prompt, env) or TaskResult()
+                return await self._report(self.command, session, sample_json, prompt, env) or TaskResult()
             outcome = await self._run(self.command, session, prompt, env)
             if callable(self.grader):
                 graded = await call(self.grader, **arguments | {"outcome": outcome, "workdir": workdir})
                 return require_result(graded, "The grader")
             env["ROLLOUT_EXIT_STATUS"] = str(outcome.returncode)
-            if (result := await self._report(self.grader, arguments, outcome.stdout, env)) is None:
+            if (result := await self._report(self.grader, None, sample_json, outcome.stdout, env)) is None:
                 raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
             return result
 
-    def _prompt(self, arguments: dict[str, Any]) -> str:
+    def _prompt(self, sample: dict[str, Any]) -> str:
         """One that is not text, such as a list of messages, goes as JSON."""
         if self.prompt_key is None:
             return ""
-        if (prompt := arguments.get(self.prompt_key)) is None:
+        if sample.get(self.prompt_key) is None:
             raise ValueError(f"The sample has no {self.prompt_key!r}. Name its prompt with prompt_key.")
-        return prompt if isinstance(prompt, str) else json.dumps(plain(prompt), ensure_ascii=False)
+        (prompt,) = exact_sample({self.prompt_key: sample[self.prompt_key]}).values()
+        return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
 
     async def _report(
-        self, command: Command, arguments: dict[str, Any], stdin: str, env: dict[str, str]
+        self, command: Command, session: Session | None, sample_json: str, stdin: str, env: dict[str, str]
     ) -> TaskResult | None:
         """A result file stands whatever the exit status: test runners exit with 1 on a reward of 0."""
-        sample = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
         with _scratch() as folder:
             sample_file, result_file = Path(folder, "sample.json"), Path(folder, "result.json")
-            sample_file.write_text(json.dumps(plain(sample)))
+            sample_file.write_text(sample_json)
             files = {"ROLLOUT_SAMPLE_FILE": str(sample_file), "ROLLOUT_RESULT_FILE": str(result_file)}
-            outcome = await self._run(command, arguments["session"], stdin, env | files)
+            outcome = await self._run(command, session, stdin, env | files)
             if not result_file.is_file():
                 outcome.check()
                 return None
@@ -93,7 +97,7 @@ class CommandRunner:
                 return parse_result(file.read(MAX_RESULT_BYTES + 1), "$ROLLOUT_RESULT_FILE")
 
     async def _run(
-        self, command: Command, session: Session, stdin: str, env: dict[str, str]
+        self, command: Command, session: Session | None, stdin: str, env: dict[str, str]
     ) -> CommandOutcome:
         filled = [word.replace(PROMPT_FILE, env["ROLLOUT_PROMPT_FILE"]) for word in require_command(command)]
         return await run_command(

@@ -1,4 +1,4 @@
-"""The environment variables of an agent's command."""
+"""The environment variables of an agent's or a grader's command."""
 
 import os
 from collections.abc import Mapping
@@ -9,21 +9,29 @@ from client_sdk.records import Session
 # Set for the length of an episode, so that the key is withheld under whatever name it was exported.
 admin_key: ContextVar[str | None] = ContextVar("admin_key", default=None)
 
-# Claude Code would send this one in place of the session's key.
-WITHHELD_NAMES = ("ANTHROPIC_AUTH_TOKEN",)
 SHORTEST_EMBEDDED_KEY = 8
 
 
-def agent_environment(session: Session, extra: Mapping[str, str], *, inherit: bool) -> dict[str, str]:
+def command_environment(
+    session: Session | None, extra: Mapping[str, str], *, inherit: bool
+) -> dict[str, str]:
     """`GATEWAY_*` variables are not inherited: they hold the admin key and the password of Redis."""
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if (inherit or name == "PATH") and not name.startswith("GATEWAY_") and name not in WITHHELD_NAMES
+        if (inherit or name == "PATH") and not name.startswith("GATEWAY_")
     }
+    if session is not None:
+        # Claude Code would send this one in place of the session's key.
+        inherited.pop("ANTHROPIC_AUTH_TOKEN", None)
     keys = [key for key in (admin_key.get(), os.environ.get("GATEWAY_ADMIN_KEY")) if key]
     given = {**inherited, **extra}
-    return {name: value for name, value in given.items() if not any(_holds(value, key) for key in keys)} | {
+    safe = {name: value for name, value in given.items() if not any(_holds(value, key) for key in keys)}
+    return safe if session is None else safe | _variables_of(session)
+
+
+def _variables_of(session: Session) -> dict[str, str]:
+    return {
         "ROLLOUT_SESSION_ID": session.session_id,
         "OPENAI_BASE_URL": session.base_url,
         "OPENAI_API_BASE": session.base_url,

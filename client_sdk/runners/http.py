@@ -1,5 +1,6 @@
 """An agent behind an HTTP service."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,9 @@ import msgspec
 from client_sdk.adapters import RewardAdapter
 from client_sdk.control import http_url
 from client_sdk.errors import InfrastructureError
-from client_sdk.plain import plain
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result
 from client_sdk.runners.base import OWN_ARGUMENTS, UNAVAILABLE
+from client_sdk.runners.exact import exact_sample
 
 
 class HttpRunner:
@@ -30,8 +31,9 @@ class HttpRunner:
 
     async def __call__(self, /, **arguments: Any) -> TaskResult:
         own = {name: arguments.pop(name) for name in OWN_ARGUMENTS}
+        data = json.dumps(msgspec.to_builtins(own) | {"sample": exact_sample(arguments)}).encode()
         try:
-            status, body = await self._post(msgspec.json.encode(own | {"sample": plain(arguments)}))
+            status, body = await self._post(data)
         except aiohttp.ClientError as error:
             raise InfrastructureError(f"Cannot reach the agent service: {error}") from None
         if status >= 300:

@@ -1,4 +1,4 @@
-"""Runs one command for a session, and leaves no process of it behind."""
+"""Runs one command, and leaves no process of it behind."""
 
 import asyncio
 import os
@@ -12,8 +12,10 @@ from typing import IO
 from msgspec import Struct
 
 from client_sdk.calling import uninterrupted
+from client_sdk.errors import InfrastructureError
 from client_sdk.records import Session
-from client_sdk.runners.environment import agent_environment
+from client_sdk.runners.environment import command_environment
+from client_sdk.runners.readiness import outage_of
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -36,16 +38,28 @@ class CommandOutcome(Struct, frozen=True):
 
 async def run_command(
     command: Command,
-    session: Session,
+    session: Session | None,
     *,
     stdin: str = "",
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     inherit_env: bool = True,
 ) -> CommandOutcome:
-    """No shell is involved. With `inherit_env=False` the command gets only PATH, `env` and the session."""
-    arguments = require_command(command)
-    environment = agent_environment(session, env or {}, inherit=inherit_env)
+    """No shell is involved. With `inherit_env=False` the command gets only PATH, `env` and the session.
+
+    A grader takes `None` for the session: what it asked of the model there would be trained on.
+    Raises `InfrastructureError` if a command with a session fails and the gateway then is not ready.
+    """
+    environment = command_environment(session, env or {}, inherit=inherit_env)
+    outcome = await _run(require_command(command), stdin, cwd, environment)
+    if session is not None and outcome.returncode != 0 and (outage := await outage_of(session)):
+        raise InfrastructureError(f"The command exited with status {outcome.returncode}, and {outage}")
+    return outcome
+
+
+async def _run(
+    arguments: list[str], stdin: str, cwd: str | os.PathLike[str] | None, environment: dict[str, str]
+) -> CommandOutcome:
     # Files, since a pipe stays open for as long as any stray child holds it.
     with TemporaryFile() as source, TemporaryFile() as stdout, TemporaryFile() as stderr:
         source.write(stdin.encode())

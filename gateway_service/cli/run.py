@@ -1,8 +1,5 @@
 """`rollout-gateway run`"""
 
-import asyncio
-import signal
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +33,6 @@ def command(
     out: Path,
     n: int,
     concurrency: int,
-    prompt_key: str,
-    grader: str | None,
     url: str,
     admin_key: str | None,
     **options: Any,
@@ -55,37 +50,11 @@ def command(
 
     Run the same line again to go on after an interruption, and to try failed episodes again.
     """
-    from client_sdk import loading, task_run
-    from client_sdk.control import PATIENCE_SECONDS, Control
-    from client_sdk.options import Plan
-    from client_sdk.rollout import Rollout
-    from client_sdk.tasks import read_tasks
+    from client_sdk import GatewayClient
+    from client_sdk.task_run import TaskRun
 
     withhold_admin_key()
     with plain_errors(ValueError, TypeError):
-        runner = loading.load_runner(agent, grader, prompt_key)
-        tasks = read_tasks(tasks_file, loading.required_keys(runner), getattr(runner, "prompt_key", None))
-        options |= {
-            name: loading.load_instance(options[name])
-            for name in ("reward_adapter", "scorer")
-            if options[name]
-        }
-        rollout = Rollout(Control(url, admin_key, PATIENCE_SECONDS), runner, Plan.of(options))
+        work, gateway = TaskRun(tasks_file, agent, **options), GatewayClient(url, admin_key)
     with plain_errors():
-        try:
-            asyncio.run(_until_signal(task_run.run_tasks(rollout, tasks, out, n, concurrency)))
-        except asyncio.CancelledError:
-            click.echo(
-                "Interrupted. Finished episodes are saved: run the same line again to go on.", err=True
-            )
-            raise SystemExit(130) from None
-        task_run.report(out)
-
-
-async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    # Under nohup a hang-up is ignored, and must stay so.
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    await task
+        raise SystemExit(work.run(gateway, out, n, concurrency))

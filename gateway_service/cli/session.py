@@ -1,8 +1,6 @@
 """`rollout-gateway session`"""
 
-import asyncio
 import os
-import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -36,21 +34,10 @@ def command(
 
     The command keeps the terminal, so it may be interactive. Its exit status is passed on.
     """
-    from client_sdk import GatewayClient, loading, recording
-    from client_sdk.terminal import Terminal
+    from client_sdk import GatewayClient
+    from client_sdk.recording import record
 
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     with plain_errors(ValueError):
         require_writable(out)
-        batch = asyncio.run(
-            recording.record(GatewayClient(url, admin_key), loading.installed(agent), **options)
-        )
-        (episode,) = batch.episodes
-        terminal = Terminal(stderr=True)
-        if episode.trajectories:
-            batch.save(out)
-            terminal.summary(batch.summary())
-            terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
-        else:
-            terminal.say(f"Nothing was saved. {episode.error}", "red")
-    raise SystemExit(episode.metadata.get("exit_status") or int(episode.status != "ok"))
+        raise SystemExit(record(GatewayClient(url, admin_key), agent, out, **options))

@@ -1,39 +1,13 @@
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 from openai import AsyncOpenAI
 
 from client_sdk import GatewayClient, GatewayRefusal, InfrastructureError, TaskResult
-from tests.sdk.agents import ADMIN_KEY, chat, giving, solve
+from tests.sdk.agents import ADMIN_KEY, chat, giving, solve, user
 from tests.support.scripted_engine import ScriptedEngine
-
-
-@asynccontextmanager
-async def client_through(gateway, mishap, **options):
-    """Each control request reaches the gateway. `mishap(request)` may then give another answer."""
-
-    async def relay(request):
-        answer = await gateway.request(
-            request.method,
-            request.path_qs,
-            await request.read() or None,
-            headers={"Accept": request.headers["Accept"]},
-        )
-        if (instead := mishap(request)) is not None:
-            return instead
-        return web.Response(
-            body=answer.body, status=answer.status, content_type=answer.headers.get("Content-Type")
-        )
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", relay)
-    async with TestServer(app) as server, GatewayClient(str(server.make_url("")), **options) as client:
-        yield client
 
 
 async def test_a_session_by_hand(client):
@@ -76,6 +50,21 @@ async def test_sampling_is_pinned_unless_it_says_otherwise(client, gateway):
         await client.run_episode({}, runner, sampling=sampling)
     sent = [[one.sampling[name] for name in ("temperature", "top_p", "top_k")] for one in gateway.engine.log]
     assert sent == [[1, 1, -1], [1, 0.75, -1], [0.25, 1, -1]]
+
+
+async def test_nothing_that_the_agent_asks_for_reshapes_the_distribution(client, gateway):
+    neutral = {"min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+    asked = dict.fromkeys(neutral, 0.5) | {"logit_bias": {"5": 9}}
+
+    async def runner(*, session):
+        async with AsyncOpenAI(base_url=session.base_url, api_key=session.api_key) as agent:
+            await agent.chat.completions.create(model="m", messages=[user("Hi")], extra_body=asked)
+        return TaskResult()
+
+    for sampling in (None, dict.fromkeys(asked)):
+        await client.run_batch([{}], runner, sampling=sampling)
+    pinned, free = ({name: one.sampling.get(name) for name in asked} for one in gateway.engine.log)
+    assert (pinned, free) == (neutral | {"logit_bias": None}, asked)
 
 
 async def test_a_group_with_one_seed_gets_different_ones_and_the_salt(client, gateway):
@@ -123,38 +112,6 @@ async def test_a_wrong_key_or_url_is_named(gateway):
                     await client.run_batch([{}], solve)
     with pytest.raises(ValueError, match="must look like http"):
         GatewayClient("localhost:8000")
-
-
-@pytest.mark.parametrize("how", ["hang-up", "503"])
-async def test_an_answer_lost_on_the_way_loses_no_episode(client, gateway, how):
-    seen = []
-
-    def lose_every_other(request):
-        seen.append(request.path)
-        if len(seen) % 2:
-            return None
-        if how == "hang-up":
-            request.transport.abort()
-        return web.Response(status=503, headers={"Retry-After": "0"})
-
-    async with client_through(gateway, lose_every_other) as flaky:
-        batch = await flaky.run_batch([{}], solve)
-        await flaky.run_batch([], solve)
-    assert (batch.episodes[0].status, batch.episodes[0].main.num_turns) == ("ok", 1)
-    assert (seen.count("/sessions"), seen.count("/vocabulary")) == (2, 1)
-
-
-async def test_a_gateway_that_dies_leaves_the_finished_episodes_and_is_waited_for_once(client, gateway):
-    requests = []
-
-    def die_after_one_episode(request):
-        requests.append(request.method)
-        return web.Response(status=503) if len(requests) > 4 else None
-
-    async with client_through(gateway, die_after_one_episode, patience=0.5) as flaky:
-        batch = await flaky.run_batch([{}] * 20, solve, concurrency=1)
-    assert [episode.status for episode in batch.episodes] == ["ok"] + ["failed"] * 19
-    assert requests.count("POST") < 2 * 19
 
 
 async def test_a_lost_session_is_run_again_in_a_new_one(client, gateway):

@@ -76,6 +76,30 @@ async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):
     assert "another task" in output
 
 
+@pytest.mark.parametrize(
+    ("scorer", "reward"), [("b/agent.py", 2), ("b/json.py", 3), ("./agent.py", 4), ("agent", 4)]
+)
+async def test_run_loads_the_file_that_was_named_and_only_once(cli, project, scorer, reward):
+    (project / "b").mkdir()
+    (project / "agent.py").write_text(AGENT + "print('Loaded')\ndef score(): return 4")
+    if scorer.startswith("b/"):
+        (project / scorer).write_text(f"def score(): return {reward}")
+    _, output = await cli(*RUN, "--scorer", f"{scorer}:score")
+    assert {outcome[1] for outcome in outcomes(project / "trajectories.jsonl")} == {reward}, output
+    assert output.count("Loaded") == 1
+
+
+@pytest.mark.parametrize("scorer", ["judge.py:score", "helper:score"])
+async def test_run_refuses_two_helpers_of_one_name(cli, project, scorer):
+    (project / "a").mkdir()
+    (project / "a/task.py").write_text("import helper\ndef solve(): pass")
+    (project / "judge.py").write_text("from helper import score")
+    for folder in (project, project / "a"):
+        (folder / "helper.py").write_text("def score(): return 1")
+    status, output = await cli("run", "tasks.jsonl", "a/task.py:solve", "--scorer", scorer)
+    assert status == 1 and "has a module helper" in output
+
+
 async def test_run_a_command_and_stop_it_with_ctrl_c(cli, project):
     code = """
 if sys.stdin.read() == "b":

@@ -2,6 +2,8 @@ import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
+from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +105,56 @@ async def test_a_grader_sees_the_work_and_the_agent_does_not_see_the_answer(clie
         SAMPLE | {"answer": "423"}, CommandRunner(python(WORKING), grader=grader)
     )
     assert (episode.error, episode.reward_score) == (None, 1)
+
+
+TELLING = """
+import json, os
+names = [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLOUT_SESSION", "MY_"))]
+sample = json.load(open(os.environ["ROLLOUT_SAMPLE_FILE"]))
+told = {"variables": {name: os.environ[name] for name in names}, "sample": sample}
+json.dump({"extra_info": told}, open(os.environ["ROLLOUT_RESULT_FILE"], "w"))
+"""
+TELLING_GRADER = [sys.executable, "-S", "-c", TELLING]
+
+
+async def test_a_grader_keeps_the_users_variables_and_gets_none_of_the_sessions(client, monkeypatch):
+    own = {"OPENAI_API_KEY": "judge", "ANTHROPIC_AUTH_TOKEN": "token"}
+    monkeypatch.setattr("os.environ", own | {"MY_ADMIN_KEY": ADMIN_KEY})
+    given = {"OPENAI_BASE_URL": "the judge's"}
+    episode = await client.run_episode(SAMPLE, CommandRunner(python(""), grader=TELLING_GRADER, env=given))
+    assert episode.metadata["variables"] == own | given
+
+
+async def test_a_grader_gets_the_sample_exactly(client):
+    path, big = "/data/" + "x" * 300, 10**30 + 1
+    sample = SAMPLE | {"path": Path(path), "deep": {"a": (big, 0.1, None, np.array([[1, 2]]))}}
+    episode = await client.run_episode(sample, CommandRunner(python(""), grader=TELLING_GRADER))
+    assert episode.metadata["sample"] == SAMPLE | {"path": path, "deep": {"a": [big, 0.1, None, [[1, 2]]]}}
+
+
+CYCLE = []
+CYCLE.append(CYCLE)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Decimal("3.14"), b"x", {1}, {1: 2}, float("nan"), "\ud83d", np.datetime64(1, "ns"), CYCLE],
+    ids=range(8),
+)
+async def test_a_value_that_json_would_change_is_named_before_the_agent_runs(client, gateway, value):
+    async def handler(request):
+        return web.json_response({"reward": 0})
+
+    async with service(handler) as url:
+        for key, runner in [
+            ("answer", CommandRunner(python(""))),
+            ("answer", CommandRunner(python(""), grader=TELLING_GRADER)),
+            ("raw_prompt", CommandRunner(python(""), grader=grade)),
+            ("answer", HttpRunner(url)),
+        ]:
+            episode = await client.run_episode(SAMPLE | {key: [value]}, runner)
+            assert episode.error.startswith(f"ValueError: sample[{key!r}]")
+    assert gateway.engine.log == []
 
 
 SPAWNING = """
