@@ -175,7 +175,7 @@ async def test_an_outage_longer_than_the_patience_spares_most_of_the_queue(clien
         return await solve(session=session, repeat_index=0)
 
     def mishap(request):
-        return web.Response(status=503) if is_create(request) and is_out("gateway") else None
+        return web.Response(status=503) if "sessions" in request.path and is_out("gateway") else None
 
     async with client_through(gateway, mishap, patience=0.5) as flaky:
         batch = await flaky.run_batch([{}] * 20, runner, concurrency=1)
