@@ -1,6 +1,7 @@
 """A short episode on a real engine, which then scores the row as a trainer would."""
 
 from statistics import fmean
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,7 +25,13 @@ COMMONPLACE = (
 LEAST_MEAN_LOGPROB = -4.0
 
 
-async def check_engine(codec: Codec, url: str, api_key: str | None, tolerance: float) -> list[Finding]:
+async def check_engine(
+    codec: Codec,
+    url: str,
+    api_key: str | None,
+    tolerance: float,
+    template_kwargs: dict[str, Any] | None = None,
+) -> list[Finding]:
     async with EnginePool([url], api_key=api_key, wait_seconds=WAIT_SECONDS) as engine:
         model = (await engine.describe()).model
         try:
@@ -33,7 +40,7 @@ async def check_engine(codec: Codec, url: str, api_key: str | None, tolerance: f
             return (
                 [vocabulary]
                 if vocabulary.verdict == "FAIL"
-                else [vocabulary, await _logprobs(codec, engine, tolerance)]
+                else [vocabulary, await _logprobs(codec, engine, tolerance, template_kwargs or {})]
             )
         except (GatewayError, StartupError) as error:
             return [Finding("engine", "FAIL", str(error))]
@@ -47,8 +54,8 @@ async def _vocabulary(codec: Codec, engine: EnginePool, model: str | None) -> Fi
     return Finding("engine", "ok", detail)
 
 
-async def _logprobs(codec: Codec, engine: EnginePool, tolerance: float) -> Finding:
-    row, recorded = await _run(codec, engine)
+async def _logprobs(codec: Codec, engine: EnginePool, tolerance: float, kwargs: dict[str, Any]) -> Finding:
+    row, recorded = await _run(codec, engine, kwargs)
     start = min(recorded)
     scores = dict(enumerate(await engine.score(row, start), start))
     worst = max(recorded, key=lambda at: abs(recorded[at] - scores[at]))
@@ -65,11 +72,13 @@ async def _logprobs(codec: Codec, engine: EnginePool, tolerance: float) -> Findi
     )
 
 
-async def _run(codec: Codec, engine: EnginePool) -> tuple[list[int], dict[int, float]]:
+async def _run(
+    codec: Codec, engine: EnginePool, kwargs: dict[str, Any]
+) -> tuple[list[int], dict[int, float]]:
     """The row, and the logprob at each of its sampled places. It ends early if the template forks."""
     row: list[int] = []
     recorded: dict[int, float] = {}
-    conversation = Conversation(messages=[Message("user", QUESTIONS[0])])
+    conversation = Conversation(messages=[Message("user", QUESTIONS[0])], template_kwargs=kwargs)
     context: Context | None = codec.start(conversation)
     for question in [*QUESTIONS[1:], "Thanks."]:
         if context is None:
@@ -83,7 +92,9 @@ async def _run(codec: Codec, engine: EnginePool) -> tuple[list[int], dict[int, f
         parser = codec.parser(conversation, context)
         parser.feed(chunk.ids)
         _, reply = parser.finish(cut=len(chunk.ids) == SAMPLING.max_tokens)
-        conversation = Conversation(messages=[*conversation.messages, reply, Message("user", question)])
+        conversation = replace(
+            conversation, messages=[*conversation.messages, reply, Message("user", question)]
+        )
         first_new = len(conversation.messages) - 1
         context = codec.extend(
             conversation, first_new, opening=context.opening, sampled=chunk.ids, reply=reply

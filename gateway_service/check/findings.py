@@ -5,9 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from client_sdk.plain import printable
 from gateway_service.codec import Codec
 
 Verdict = Literal["ok", "note", "FAIL"]
+Outcome = tuple[Verdict, str]
 SHOWN_TOKENS = 8
 
 
@@ -18,7 +20,7 @@ class Finding(Struct, frozen=True):
 
     def __str__(self) -> str:
         # A template's own words may be in the detail, and must not drive the terminal.
-        detail = "".join(char if char.isprintable() else repr(char)[1:-1] for char in self.detail)
+        detail = printable(self.detail).replace("\n", " ")
         return f"{self.verdict:<4}  {self.name:<25} {detail}"
 
 

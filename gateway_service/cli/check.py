@@ -1,5 +1,7 @@
 import asyncio
+import os
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,6 +19,12 @@ import click
 )
 @click.option("--reply-format", help="Overrides the detected format of reasoning and tool calls.")
 @click.option(
+    "--template-kwargs",
+    metavar="JSON",
+    default="{}",
+    help="Those that your sessions give the chat template, such as '{\"enable_thinking\": false}'.",
+)
+@click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
     default=0.5,
@@ -28,18 +36,25 @@ def command(
     engine_api_key: str | None,
     chat_template: Path | None,
     reply_format: str | None,
+    template_kwargs: str,
     tolerance: float,
 ) -> None:
     """Check that a model is safe to train. Exits with 1 if it is not."""
     from gateway_service.check.episode import check_engine
     from gateway_service.check.model import check_model
     from gateway_service.codec import Codec
+    from gateway_service.decoding import decode
+    from gateway_service.errors import InvalidRequest
 
+    try:
+        kwargs = decode(os.fsencode(template_kwargs), dict[str, Any], "--template-kwargs")
+    except InvalidRequest as error:
+        raise click.UsageError(str(error)) from None
     codec = Codec.load(model, chat_template=chat_template, reply_format=reply_format)
-    findings = list(check_model(codec))
+    findings = list(check_model(codec, kwargs))
     click.echo("\n".join(map(str, findings)))
     if engine is not None:
-        on_engine = asyncio.run(check_engine(codec, engine, engine_api_key, tolerance))
+        on_engine = asyncio.run(check_engine(codec, engine, engine_api_key, tolerance, kwargs))
         click.echo("\n".join(map(str, on_engine)))
         findings += on_engine
     if failed := [finding.name for finding in findings if finding.verdict == "FAIL"]:

@@ -21,6 +21,7 @@ from gateway_service.codec.openings import Opening, dictated
 from gateway_service.codec.rendering import Renderer
 from gateway_service.codec.replies.choice import Chooser
 from gateway_service.codec.replies.parser import Parser
+from gateway_service.codec.replies.style import ASKED
 from gateway_service.codec.replies.symbols import Symbols
 from gateway_service.codec.template import Template
 from gateway_service.codec.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class Context(Struct, frozen=True):
     """The parent's last sampled id is left out, because it opens another role's message than came."""
     json_schema: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
-    """Each way in which the model sees something other than what the agent sent."""
+    """Each way in which the model sees something other than what the agent sent, or is constrained."""
 
 
 class Codec:
@@ -144,6 +145,10 @@ class Codec:
             del ids[0]
         return self._context(ids, next_opening, render.notes, drops_last_id=joint.drops_last_id)
 
+    def renders_history(self, conversation: Conversation, first_new: int) -> bool:
+        """Whether `extend` renders the whole conversation, and not just a window before the new messages."""
+        return self._windows.reach(conversation, first_new) is Reach.HISTORY
+
     def follow(self, conversation: Conversation, turns: Sequence[Sequence[int]]) -> tuple[int, Context]:
         """How many of the leading turns (each its context, then its sampled ids) a fresh render extends.
 
@@ -207,7 +212,8 @@ class Codec:
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
         text = self.tokenizer.unescape(opening.text)
-        return Context(ids, text, drops_last_id, opening.json_schema, notes + opening.notes)
+        grammar = () if opening.json_schema is None else ("sampled_under_grammar",)
+        return Context(ids, text, drops_last_id, opening.json_schema, notes + opening.notes + grammar)
 
     def _remarks(self) -> list[str]:
         dialect = self.renderer.dialect
@@ -215,8 +221,7 @@ class Codec:
         remarks = {
             f"the template shows no tools, so {style} go into the system prompt": not dialect.tools,
             "no reply format reads the template's tool calls, so tools are refused": not self._reads_calls,
-            "the template needs the whole history rendered each turn": self._windows.reach(b"{}", False)
-            is Reach.HISTORY,
+            "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),
             "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
         }
         if forks := [name for name, messages in samples.CONTINUATIONS.items() if self._forks(messages)]:

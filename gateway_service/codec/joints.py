@@ -23,7 +23,7 @@ class Joints:
         self._style = style
 
     def join(self, after_mark: str, opening: str, sampled: Sequence[int], *, called: bool) -> Joint | None:
-        """None where the template does not end the reply in the way that it was seen to."""
+        """None where the template does not end the reply in the way that it was seen to, or cannot end it."""
         endings = self._endings
         ending = endings.call if called else endings.text
         if not after_mark.startswith(ending.closers):
@@ -32,10 +32,14 @@ class Joints:
         boundary, last = endings.leading_token(rest), sampled[-1] if sampled else None
         if ending.stop is not None and (boundary is None or boundary not in (ending.stop, ending.boundary)):
             return None
-        if last in endings.stop_ids and last in (boundary, ending.stop):
+        # Where each message has its own end, that of a malformed call has closed it too.
+        call_stop = endings.call.stop if self._style.format.message_end else None
+        if last is not None and last in (boundary, ending.stop, call_stop):
             return Joint(rest, has_first_id=True)
         if last in endings.openers:
             return Joint(rest, drops_last_id=True)
+        if self._style.ends_in_header(opening, sampled, ending.closers):
+            return None
         # A call is whole or it would not count as one, so only whitespace can be missing after it.
         closers = ending.closers[len(ending.closers.rstrip()) :] if called else ending.closers
         if not called and self._ends_in_reasoning(opening, sampled):

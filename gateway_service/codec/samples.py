@@ -62,6 +62,13 @@ HISTORY = [
     QUESTION,
 ]
 
+
+def history_saying(word: str) -> list[Message]:
+    """A message of each role is the word, and a plain question comes last."""
+    said = [result(_EARLIER, word), Message("system", word), Message("assistant", word)]
+    return [SYSTEM, Message("user", word), calling(_EARLIER), *said, QUESTION]
+
+
 # Each is a reply, then what an agent sends after it.
 CONTINUATIONS: dict[str, list[Message]] = {
     "user turn": [ANSWER, FOLLOW_UP],

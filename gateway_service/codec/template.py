@@ -1,13 +1,13 @@
 """A chat template, run as `transformers` runs it: in a sandbox, since it comes from the Hub."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -22,14 +22,21 @@ RESERVED = frozenset(
     | {"chat_template", "continue_final_message", "conversation", "tokenize", "self"}
 )
 DICT_ATTRIBUTES = frozenset(dir(dict))
+# Where a literal can be something that a template looks for, rather than something that it writes.
+SEEKING = (nodes.Compare, nodes.Operand, nodes.Call, nodes.Filter, nodes.Test)
+HOLDING = (nodes.Assign, nodes.List, nodes.Tuple, nodes.Pair)
 
 
 class Template:
     def __init__(self, files: ModelFiles) -> None:
         sandbox = Sandbox()
         self.source = files.template + (files.tool_template or "")
-        self._plain = sandbox.load(files.template)
-        self._with_tools = sandbox.load(files.tool_template) if files.tool_template else self._plain
+        self._plain, words = sandbox.load(files.template)
+        self._with_tools, tool_words = (
+            sandbox.load(files.tool_template) if files.tool_template else (self._plain, words)
+        )
+        self.words = sorted(words | tool_words)
+        """The literals that the template may look for in a message, such as `/no_think`."""
         self._given = {**sandbox.globals, **files.named_tokens, "documents": None}
         self.reserved = RESERVED.union(self._given)
 
@@ -64,9 +71,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
         self.globals |= {"raise_exception": _refuse, "namespace": PublicNamespace, "dict": _dict}
 
-    def load(self, source: str) -> jinja2.Template:
+    def load(self, source: str) -> tuple[jinja2.Template, set[str]]:
         try:
-            return self.from_string(source)
+            tree = self.parse(source)
+            words = set(_words(tree))
+            return self.from_string(tree), words
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template is broken at line {error.lineno}: {error.message}"
@@ -92,9 +101,9 @@ class Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 class PublicNamespace(Namespace):
@@ -116,6 +125,13 @@ def _require_public(name: str) -> None:
 
 
 HARMLESS = frozenset({str, PublicNamespace, LoopContext})
+
+
+def _words(tree: nodes.Template) -> Iterator[str]:
+    for parent in tree.find_all((*SEEKING, *HOLDING)):
+        for child in parent.iter_child_nodes():
+            if isinstance(child, nodes.Const) and isinstance(child.value, str) and child.value.strip():
+                yield child.value
 
 
 def _to_json(

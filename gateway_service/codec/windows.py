@@ -38,16 +38,22 @@ class Reach(IntEnum):
 class Windows:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self.reach = lru_cache(maxsize=64)(self._probe)
+        self._probed = lru_cache(maxsize=64)(self._probe)
+
+    def reach(self, conversation: Conversation, first_new: int) -> Reach:
+        kwargs = msgspec.json.encode(self._renderer.checked_kwargs(conversation))
+        if len(kwargs) > LONGEST_PROBED_KWARGS:
+            return Reach.HISTORY
+        own_replies = any(message.role == "assistant" for message in conversation.messages[first_new:])
+        return self._probed(kwargs, own_replies)
 
     def after(self, conversation: Conversation, first_new: int, reply: Message) -> Render | None:
         """The text after the mark in `reply`, a stub. None if the template does not show the mark once."""
-        kwargs = msgspec.json.encode(self._renderer.checked_kwargs(conversation))
-        if len(kwargs) <= LONGEST_PROBED_KWARGS:
-            own_replies = any(message.role == "assistant" for message in conversation.messages[first_new:])
+        reach = self.reach(conversation, first_new)
+        if reach is not Reach.HISTORY:
             # A template may refuse a window and still take the whole conversation.
             with suppress(InvalidRequest):
-                return self._render(conversation, first_new, reply, self.reach(kwargs, own_replies))
+                return self._render(conversation, first_new, reply, reach)
         return self._render(conversation, first_new, reply, Reach.HISTORY)
 
     def _render(
@@ -75,7 +81,19 @@ class Windows:
                     and self._try(conversation, len(history) + 1, reach) != whole
                 ):
                     reach = Reach(reach + 1)
-        return reach
+        return Reach.HISTORY if reach is Reach.HISTORY or self._has_lasting_switch(base, reach) else reach
+
+    def _has_lasting_switch(self, base: Conversation, reach: Reach) -> bool:
+        """Whether one of the template's own words, in a message before the window, changes what follows."""
+
+        def after(word: str, reach: Reach) -> Render | None:
+            history = samples.history_saying(word)
+            messages = [*history, *samples.CONTINUATIONS["tool result, then user"]]
+            return self._try(replace(base, messages=messages), len(history) + 1, reach)
+
+        short = after("", reach)
+        words = self._renderer.template.words
+        return short is not None and any(after(word, Reach.HISTORY) not in (None, short) for word in words)
 
     def _try(self, conversation: Conversation, first_new: int, reach: Reach) -> Render | None:
         with suppress(InvalidRequest):

@@ -51,7 +51,9 @@ async def build_prompt(
             messages=conversation.messages[first:],
             tools=NO_TOOLS if first else conversation.tools,
         )
-        if len(shown.messages) <= MANY_MESSAGES and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES:
+        if _is_small(shown) and (
+            not first or not codec.renders_history(conversation, first) or _is_small(conversation)
+        ):
             return work()
         await gateway.compute(lambda: _refuse_hopeless(codec, shown, limit), large=True)
         return await gateway.compute(work, large=True)
@@ -68,6 +70,10 @@ async def build_prompt(
 
 def prompt_limit(context_length: int, options: SessionOptions) -> int:
     return min(context_length - PROMPT_MARGIN, (options.max_context_tokens or context_length) - 1)
+
+
+def _is_small(shown: Conversation) -> bool:
+    return len(shown.messages) <= MANY_MESSAGES and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES
 
 
 def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from gateway_service.check.episode import check_engine
+from gateway_service.check.findings import Finding
 from gateway_service.check.model import check_model
 from gateway_service.cli import main
 from gateway_service.codec.joints import Joints
@@ -51,6 +52,43 @@ def test_a_wrong_joint_is_shown_by_its_first_tokens(monkeypatch):
         detail.startswith("from token 2, expected 198='\\n' 1='<|im_start|>'")
         and "got 1='<|im_start|>'" in detail
     )
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_a_template_that_refuses_a_second_turn_fails(most):
+    guard = f"{{% if messages|length > {most} %}}{{{{ raise_exception('too long') }}}}{{% endif %}}"
+    assert "too long" in failures(check_model(codec_for(guard + source("smollm2"))))["user turn"]
+
+
+def test_template_kwargs_reach_the_checks(tmp_path):
+    guard = "{% if brief and messages|length > 1 %}{{ raise_exception('one turn') }}{% endif %}"
+    (tmp_path / "own.jinja").write_text(guard + source("smollm2"))
+    outcome = check("--chat-template", tmp_path / "own.jinja", "--template-kwargs", '{"brief": true}')
+    assert outcome.exit_code == 1 and "Failed: user turn" in outcome.output
+
+
+async def test_template_kwargs_reach_the_engine():
+    codec = stock("qwen3")
+    async with ScriptedEngine(script=lambda _: codec.encode("Yes<|im_end|>")) as engine:
+        await check_engine(codec, engine.url, None, 0.5, {"enable_thinking": False})
+        prompts = [codec.decode(entry.prompt) for entry in engine.log[1:4]]
+    assert [prompt.count("<think>\n\n</think>") for prompt in prompts] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("text", ["[]", "{oops"])
+def test_template_kwargs_must_be_a_json_object(text):
+    outcome = check("--template-kwargs", text)
+    assert outcome.exit_code == 2 and "`--template-kwargs`" in outcome.output
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "gptoss"])
+def test_reasoning_that_a_cut_leaves_open_fails(monkeypatch, name):
+    monkeypatch.setattr(stock(name).style, "reasoning_end", "")
+    assert list(failures(check_model(stock(name)))) == ["cut inside reasoning"]
+
+
+def test_a_finding_is_one_line_that_cannot_drive_the_terminal():
+    assert str(Finding("engine", "ok", "a\x1b[2J\nb")).endswith("a\\x1b[2J b")
 
 
 def test_calls_that_no_format_reads_fail():

@@ -2,11 +2,12 @@
 
 import json
 import random
+import sys
 
 import pytest
 
 from gateway_service.conversation import Tools
-from gateway_service.errors import InvalidRequest
+from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.stock import codec_for, source, stock
 from tests.codec.talk import STRING, TOOLS, assistant, call, chat, go_on, meaning, parse, tool, user
 
@@ -24,6 +25,7 @@ ONE_OF_EACH = [
     ),
 ]
 RUN = [("run", {"cmd": "ls"})]
+NULL, TEXT_OR_NUMBER = {"type": "null"}, {"type": ["string", "number"]}
 
 
 def hermes(name="run", arguments='{"cmd": "ls"}'):
@@ -98,6 +100,19 @@ def test_the_schema_decides_the_type_of_an_unquoted_argument():
         "circular": ({"$ref": "#/properties/circular"}, "5", 5),
         "items": ({"type": "array"}, "['a', None]", ["a", None]),
         "misfit": ({"type": "integer"}, "3 or 4", "3 or 4"),
+        "listed": ({"anyOf": [{"type": "string", "enum": ["none", "auto"]}, NULL]}, "none", "none"),
+        "listed_null": ({"enum": ["null", None]}, "null", "null"),
+        "unlisted": ({"anyOf": [{"const": "auto"}, NULL]}, "none", None),
+        "none": ({"type": ["string", "null"]}, "none", "none"),
+        "nothing": ({"type": "string", "nullable": True}, "None", None),
+        "version": (TEXT_OR_NUMBER, "3.10", "3.10"),
+        "hash": (TEXT_OR_NUMBER, "12e3", "12e3"),
+        "number": (TEXT_OR_NUMBER, "3.1", 3.1),
+        "untyped": ({}, "3.10", "3.10"),
+        "price": ({"anyOf": [{"enum": ["auto"]}, {"type": "number"}]}, "3.10", 3.1),
+        "nan": (TEXT_OR_NUMBER, "NaN", "NaN"),
+        "huge": ({"type": "number"}, "1e999", "1e999"),
+        "nested": ({"type": ["string", "array"]}, "[-Infinity]", "[-Infinity]"),
         "edit": (STRING, "\n  a </parameter> b \n", "\n  a </parameter> b \n"),
     }
     tools = Tools([tool("run", **{key: schema for key, (schema, _, _) in cases.items()})])
@@ -118,6 +133,18 @@ def test_harmony_names_its_tool_on_either_side_of_the_channel(header):
     reply = f"<|channel|>commentary<|message|>On it<|end|><|start|>assistant{header}"
     reply += '<|message|>{"cmd":"ls"}<|call|>'
     assert meaning(parse(stock("gptoss"), reply)[0]) == ("", "On it", RUN)
+
+
+@pytest.mark.parametrize("sizes", [None, lambda: 1])
+def test_two_messages_of_one_kind_are_set_apart(sizes):
+    messages = [("analysis", "Hm."), ("commentary", "First. "), ("analysis", "So."), ("final", "\nSecond.")]
+    reply = "<|end|><|start|>assistant".join(f"<|channel|>{kind}<|message|>{text}" for kind, text in messages)
+    assert meaning(parse(stock("gptoss"), reply, sizes=sizes)[0]) == ("Hm.\n\nSo.", "First.\n\nSecond.", [])
+
+
+def test_a_model_may_open_its_own_turn():
+    reply = "<|turn>model\n<|channel>thought\nHm\n<channel|>Hi<turn|>"
+    assert meaning(parse(stock("diffusion_gemma"), reply)[0]) == ("Hm", "Hi", [])
 
 
 def test_a_json_answer_is_not_a_llama_call():
@@ -226,15 +253,17 @@ class TestDictatedStart:
     def test_a_schema_starts_where_the_text_does(self):
         context = stock("gptoss").start(chat(json_schema={"type": "object"}))
         assert stock("gptoss").decode(context.ids).endswith("assistant<|channel|>final<|message|>")
-        assert (context.json_schema, context.notes) == ({"type": "object"}, ())
+        assert (context.json_schema, context.notes) == ({"type": "object"}, ("sampled_under_grammar",))
 
     def test_a_schema_that_leaves_no_room_for_calls_is_noted(self):
-        assert stock("qwen3").start(chat(tools=TOOLS, json_schema={})).notes == ("tools_ruled_out_by_schema",)
+        notes = stock("qwen3").start(chat(tools=TOOLS, json_schema={})).notes
+        assert notes == ("tools_ruled_out_by_schema", "sampled_under_grammar")
 
     def test_forced_arguments_get_a_grammar_only_where_they_end_the_reply(self):
         asked = chat(tools=TOOLS, tool_choice="required", forced_tool="run")
         assert stock("mistral_large_4").start(asked).json_schema == TOOLS.by_name["run"]["parameters"]
-        assert stock("qwen3").start(asked).json_schema is None
+        assert stock("mistral_large_4").start(asked).notes == ("sampled_under_grammar",)
+        assert (stock("qwen3").start(asked).json_schema, stock("qwen3").start(asked).notes) == (None, ())
 
     def test_a_forced_call_is_continued(self):
         options = {"tools": TOOLS, "tool_choice": "required", "forced_tool": "run"}
@@ -266,6 +295,11 @@ class TestUnknownFormat:
         assert any("tools are refused" in remark for remark in codec.remarks)
         with pytest.raises(InvalidRequest, match="--reply-format"):
             codec.start(chat(tools=TOOLS))
+
+    def test_a_response_template_without_transformers_says_what_to_install(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "transformers.utils.chat_parsing", None)
+        with pytest.raises(StartupError, match="pip install 'transformers"):
+            codec_for(self.template, response_template={"fields": {}})
 
     def test_the_tokenizers_response_template_reads_it(self):
         calls = {"open": "<act>", "close": "</act>", "repeats": True, "content": "json"}

@@ -1,8 +1,11 @@
 """Where a sampled reply meets the next prompt."""
 
+from threading import get_ident
+
 import pytest
 
-from tests.codec.stock import codec_for, real, stock
+from gateway_service.codec import Codec
+from tests.codec.stock import codec_for, named_tokens, real, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, go_on, parse, prompt, result, system, user
 
 CALL = '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>'
@@ -28,6 +31,10 @@ HARMONY_NEXT = "<|start|>user<|message|>More<|end|><|start|>assistant"
             True,
             f"<|end|><|start|>assistant<|channel|>final<|message|><|end|>{HARMONY_NEXT}",
         ),
+        ("gptoss", "<|channel|>analysis<|message|>Hm<|end|>", True, HARMONY_NEXT),
+        ("gptoss", "<|channel|>final<|message|>", True, f"<|end|>{HARMONY_NEXT}"),
+        ("gptoss", " to=functions.run<|channel|>commentary<|message|>{", True, f"<|end|>{HARMONY_NEXT}"),
+        ("gptoss", " to=functions.run<|channel|>commentary<|message|>{<|call|>", False, HARMONY_NEXT),
         ("laguna", "Hi", True, "\n</assistant>\n<user>\nMore\n</user>\n<assistant>\n</think>"),
         ("phi3", "Hi<|endoftext|>", False, "<|end|>\n<|user|>\nMore<|end|>\n<|assistant|>\n"),
         ("glm4moe", "\nHi<|user|>", False, "\nMore<|assistant|>"),
@@ -37,6 +44,23 @@ HARMONY_NEXT = "<|start|>user<|message|>More<|end|><|start|>assistant"
 def test_what_the_model_left_open_is_closed(name, reply, cut, joint):
     context = go_on(stock(name), reply, user("More"), cut=cut, tools=TOOLS)
     assert (context.ids, context.drops_last_id) == (stock(name).encode(joint), False)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "muse_spark", "inkling"])
+def test_a_cut_forks_inside_a_header_and_never_repeats_the_end_of_a_message(name):
+    codec = stock(name)
+    format = codec.style.format
+    ids = codec.encode(
+        codec.endings.before_stop(codec.style.written(chat(), assistant("Hi", reasoning="Hm")))
+    )
+    for size in range(1, len(ids) + 1):
+        sampled, context = codec.decode(ids[:size]), go_on(codec, ids[:size], user("More"), cut=True)
+        in_text = sampled.endswith(("Hm", "H", "Hi", *format.header_ends))
+        # Muse's end of a message says that another follows.
+        closed = sampled.endswith(format.message_end) and name != "muse_spark"
+        assert (context is not None) == (in_text or closed), sampled
+        if closed:
+            assert not codec.decode(context.ids).startswith(format.message_end)
 
 
 def test_a_call_and_its_result_on_qwens_own_vocabulary():
@@ -89,6 +113,45 @@ def test_a_template_that_numbers_its_turns_gets_the_real_history():
         conversation, 6, opening="", sampled=codec.encode("b<|im_end|>"), reply=assistant("b")
     )
     assert codec.decode(context.ids) == "<|im_start|>7 c<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("switch", "said"),
+    [
+        ('"/no_think" in m.content', user("a /no_think")),
+        ('m.role == "user" and m.content.endswith("HUSH")', user("a HUSH")),
+        ('m.role == "system" and word in m.content', system("Be quick.")),
+        ('m.role == "tool" and m.content == "done"', result("done")),
+    ],
+)
+def test_a_switch_in_an_earlier_message_lasts(switch, said):
+    codec = codec_for(
+        '{% set word = "quick" %}{% set ns = namespace(think=true) %}{% for m in messages %}'
+        f"{{% if {switch} %}}{{% set ns.think = false %}}{{% endif %}}"
+        "<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{{ 'slow' if ns.think else 'fast' }}{% endif %}"
+    )
+    conversation = chat(user("Go"), said, assistant("x"), user("b"), assistant("y"), user("c"))
+    context = codec.extend(
+        conversation, 5, opening="", sampled=codec.encode("y<|im_end|>"), reply=assistant("y")
+    )
+    assert codec.decode(context.ids) == "<|im_start|>user c<|im_end|><|im_start|>fast"
+
+
+@pytest.mark.parametrize(("model", "on_the_loop"), [("smollm2", True), ("deepseekv3", False)])
+async def test_a_long_history_is_not_rendered_on_the_event_loop(
+    start_gateway, monkeypatch, model, on_the_loop
+):
+    threads, extend = [], Codec.extend
+    async with start_gateway(model) as gateway:
+        monkeypatch.setattr(Codec, "extend", lambda *a, **k: threads.append(get_ident()) or extend(*a, **k))
+        session, messages = await gateway.session(), []
+        for text in "word " * 8000, "More":
+            gateway.say("Hi", end=named_tokens(model)[1][0])
+            messages.append({"role": "user", "content": text})
+            messages.append(await session.chat(messages))
+        assert len(await session.rows()) == 1
+    assert [thread == get_ident() for thread in threads] == [on_the_loop]
 
 
 def test_results_are_named_after_the_sampled_calls_under_the_agents_own_ids():

@@ -6,17 +6,23 @@ from typing import Any
 
 from gateway_service.codec.replies.cursor import Call, Cursor
 from gateway_service.codec.replies.formats import Inline
+from gateway_service.errors import StartupError
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def declared_family(template: dict[str, Any], example: str, spell: Callable[[str], str]) -> Inline | None:
     """`example` is a call as the chat template writes it, which shows the tags around one."""
-    from transformers.utils.chat_parsing import parse_response
-
     tags = _TAG.findall(example)
     if not tags:
         return None
+    try:
+        from transformers.utils.chat_parsing import parse_response
+    except ImportError:
+        raise StartupError(
+            "This model's tool calls are read by its `response_template`, which needs transformers. "
+            "Run: pip install 'transformers>=5.27'"
+        ) from None
     closer = tags[-1] if example.rstrip().endswith(tags[-1]) else ""
 
     def read(cursor: Cursor) -> list[Call]:

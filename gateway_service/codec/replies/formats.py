@@ -31,6 +31,9 @@ class Format(Struct, frozen=True, kw_only=True):
     sections: Mapping[Place, Section]
     after_call: Place
     thinking: Thinking | None = None
+    message_end: str = ""
+    header_ends: tuple[str, ...] = ()
+    """Both are set where a reply is a series of messages."""
 
     @property
     def has_reasoning(self) -> bool:
@@ -44,12 +47,13 @@ class Inline(Struct, frozen=True):
     opener: str
     leading: tuple[str, ...] = ()
     """Markers that open a call only before any text."""
+    headers: tuple[str, ...] = ()
+    """What a model writes first where the prompt has not opened its turn."""
 
     def format(self, name: str, thinking: Thinking | None) -> Format:
+        first: dict[str, Place] = {thinking.open: "reasoning", thinking.close: "body"} if thinking else {}
         sections: dict[Place, Section] = {
-            "start": Section(
-                {thinking.open: "reasoning", thinking.close: "body"} if thinking else {}, "body"
-            ),
+            "start": Section(first | dict.fromkeys(self.headers, "start"), "body"),
             "reasoning": Section({thinking.close: "body"} if thinking else {}),
             "body": Section(dict.fromkeys(self.leading, "call"), "content"),
             "content": Section({self.opener: "call"}),
@@ -66,6 +70,7 @@ class Headed(Struct, frozen=True):
     end: str
     reasoning: str
     content: tuple[str, ...]
+    header_ends: tuple[str, ...] = ("<|message|>",)
 
     def format(self, name: str, thinking: Thinking | None) -> Format:
         headers: dict[str, Place] = {self.start: "start", self.reasoning: "reasoning"}
@@ -75,7 +80,14 @@ class Headed(Struct, frozen=True):
             "reasoning": message,
             "content": message,
         }
-        return Format(name=name, read=self.read, sections=sections, after_call="start")
+        return Format(
+            name=name,
+            read=self.read,
+            sections=sections,
+            after_call="start",
+            message_end=self.end,
+            header_ends=self.header_ends,
+        )
 
 
 THINKING = {
@@ -97,7 +109,7 @@ FAMILIES: dict[str, Inline | Headed] = {
     "deepseek": Inline(calls.deepseek, calls.deepseek_token("tool calls begin")),
     "dsml": Inline(calls.dsml, f"<{calls.DSML} calls>"),
     "mistral": Inline(calls.mistral, "[TOOL_CALLS]"),
-    "gemma": Inline(calls.gemma, "<|tool_call>"),
+    "gemma": Inline(calls.gemma, "<|tool_call>", headers=("<|turn>model",)),
     "olmo": Inline(calls.olmo, "<function_calls>"),
     "pythonic": Inline(calls.pythonic, "<|tool_call_start|>"),
     "pythonic_raw": Inline(calls.pythonic_raw, "<|tool_call_start|>"),
@@ -121,5 +133,6 @@ FAMILIES: dict[str, Inline | Headed] = {
         end="<|end_message|>",
         reasoning="<|content_thinking|>",
         content=("<|content_text|>",),
+        header_ends=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
     ),
 }

@@ -11,6 +11,7 @@ from gateway_service.codec.rendering import Renderer
 from gateway_service.codec.replies.formats import Format
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.scanner import Grammar
+from gateway_service.codec.replies.symbols import Decoder
 from gateway_service.codec.replies.writer import Writer
 from gateway_service.codec.samples import MARK
 from gateway_service.codec.strings import shared_start
@@ -48,6 +49,17 @@ class Style:
         """The part of a prompt that is already reply: reasoning that the template opens, or skips."""
         found = self._opening.search(prompt, max(0, len(prompt) - LONGEST_OPENING))
         return found[0] if found else ""
+
+    def ends_in_header(self, opening: str, sampled: Sequence[int], closers: str) -> bool:
+        """Whether a reply breaks off before a message's text, and not where `closers` would end it."""
+        end, symbols = self.format.message_end, self._grammar.symbols
+        if not end or not sampled:
+            return False
+        text = symbols.mark(opening) + Decoder(symbols).feed(sampled)
+        _, ended, message = text.rpartition(symbols.literal(end))
+        if ended and not message:
+            return not closers.endswith(end)
+        return not any(symbols.literal(marker) in message for marker in self.format.header_ends)
 
     def written(self, conversation: Conversation, reply: Message) -> str:
         """The template's own text for a reply to the conversation, from its opening on."""

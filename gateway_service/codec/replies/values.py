@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -59,32 +60,45 @@ def _unescape(escape: re.Match[str]) -> str:
 
 def typed(text: str, key: str, parameters: Any) -> Any:
     """The value of an unquoted argument. Text that fits none of the schema's types stays text."""
-    allowed = _types(_dig(parameters, ["properties", key]), parameters, set())
-    if allowed == {"string"}:
+    choices = list(_choices(_dig(parameters, ["properties", key]), parameters))
+    allowed = {name for choice in choices for name in _types(choice)}
+    if allowed and any(choice.get("nullable") for choice in choices):
+        allowed.add("null")
+    if allowed == {"string"} or any(text in _listed(choice) for choice in choices):
         return text
     cursor = Cursor(text)
     try:
         value = read_value(cursor)
+        spelling = json.dumps(value, allow_nan=False)
     except ValueError:
+        return text
+    takes_any_text = not allowed or any("string" in _types(one) and not _listed(one) for one in choices)
+    if takes_any_text and (text.strip() == "none" or (type(value) in (int, float) and spelling != text)):
         return text
     fits = not allowed or allowed & JSON_TYPES[type(value)]
     return value if fits and not isinstance(value, str) and not text[cursor.at :].strip() else text
 
 
-def _types(schema: Any, root: Any, seen: set[str]) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
+def _choices(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """The schema, and those that it is made of."""
+    pending, seen = [schema], set()
+    while pending:
+        if isinstance(one := pending.pop(), dict):
+            yield one
+            pending += _list(one.get("anyOf")) + _list(one.get("oneOf")) + _list(one.get("allOf"))
+            if isinstance(reference := one.get("$ref"), str) and reference not in seen:
+                seen.add(reference)
+                pending.append(_dig(root, reference.split("/")[1:]))
+
+
+def _types(schema: dict[str, Any]) -> set[str]:
     declared = schema.get("type")
     types = {name for name in [declared, *_list(declared)] if isinstance(name, str)}
-    if not types:
-        for value in _list(schema.get("enum")) + ([schema["const"]] if "const" in schema else []):
-            types |= JSON_TYPES[type(value)]
-    for choice in _list(schema.get("anyOf")) + _list(schema.get("oneOf")) + _list(schema.get("allOf")):
-        types |= _types(choice, root, seen)
-    if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
-        seen.add(reference)
-        types |= _types(_dig(root, reference.split("/")[1:]), root, seen)
-    return types | {"null"} if types and schema.get("nullable") else types
+    return types or {name for value in _listed(schema) for name in JSON_TYPES[type(value)]}
+
+
+def _listed(schema: dict[str, Any]) -> list[Any]:
+    return _list(schema.get("enum")) + ([schema["const"]] if "const" in schema else [])
 
 
 def _list(value: Any) -> list[Any]:

@@ -14,6 +14,7 @@ class Writer:
         self._trail = trail
         self._parts: dict[Field, list[str]] = {"reasoning": [], "content": []}
         self._begun: set[Field] = set()
+        self._ended: set[Field] = set()
         self._space: list[str] = []
         self._after_marker = False
         self._deltas: list[Delta] = []
@@ -30,11 +31,16 @@ class Writer:
         if field not in self._begun:
             self._begun.add(field)
             words = words.lstrip("\n") if self._after_marker else words.removeprefix(self._lead)
+        elif field in self._ended:
+            # The reply has another message of the same kind.
+            self._ended.remove(field)
+            words = "\n\n" + words.lstrip("\n")
         self._add(field, words)
 
     def pass_marker(self) -> None:
         self._space = []
         self._after_marker = True
+        self._ended = set(self._begun)
 
     def close(self) -> None:
         """Whitespace at the very end of a text is part of it."""
