@@ -6,18 +6,25 @@ import sys
 import time
 import zlib
 
-import numpy as np
+import msgspec
 import uvloop
 from aiohttp import web
 
 from benchmarks.workloads import MODEL, decode
 from tests.support.models import model_folder
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tests.support.scripted_engine import Scripted, ScriptedEngine, json_response
+
+LOGPROB = -0.5078125238418579
 
 
-def seal(prompt):
+class Request(msgspec.Struct):
+    input_ids: msgspec.Raw
+    stream: bool = False
+
+
+def seal(ids_json):
     """A reply's first logprob. From it, a row shows whether its ids are the ones that the engine got."""
-    return -(zlib.crc32(np.array(prompt, "<i4")) % 2**20 + 1) / 2**20
+    return -(zlib.crc32(ids_json) % 2**20 + 1) / 2**20
 
 
 class BenchmarkEngine(ScriptedEngine):
@@ -41,11 +48,11 @@ class BenchmarkEngine(ScriptedEngine):
         return web.json_response(self.timings)
 
     def answer(self, body):
-        logprobs = [seal(body["input_ids"])] + [-0.5078125238418579] * (len(self.ids) - 1)
+        logprobs = [seal(msgspec.json.encode(body["input_ids"]))] + [LOGPROB] * (len(self.ids) - 1)
         return Scripted(self.ids, logprobs=logprobs, delay=self.delay)
 
     async def generate(self, request):
-        return await self.timed(super().generate, request)
+        return await self.timed(self._generate, request)
 
     async def chat(self, request):
         return await self.timed(self._chat, request)
@@ -56,6 +63,23 @@ class BenchmarkEngine(ScriptedEngine):
         response = await handle(request)
         self.timings.append(time.perf_counter() - began)
         return response
+
+    async def _generate(self, request):
+        """A whole reply is as quick to give as the relay's, so that both meet the same pace."""
+        asked = msgspec.json.decode(await request.read(), type=Request)
+        if asked.stream or self.delay:
+            return await super().generate(request)
+        prompt = bytes(asked.input_ids).replace(b" ", b"")
+        entries = [(LOGPROB, token, None) for token in self.ids]
+        entries[0] = (seal(prompt), self.ids[0], None)
+        meta = {
+            "finish_reason": {"type": "stop", "matched": self.ids[-1]},
+            "prompt_tokens": prompt.count(b",") + 1,
+            "completion_tokens": len(self.ids),
+            "output_token_logprobs": entries,
+            "weight_versions": [{"version": self.version, "start": 0, "end": len(self.ids)}],
+        }
+        return json_response({"text": "".join(self.pieces), "output_ids": self.ids, "meta_info": meta})
 
     async def _chat(self, request):
         if b'"stream":true' not in (await request.read())[:64]:

@@ -80,11 +80,12 @@ class Stack:
 def check_row(row, agent):
     ids, reply, offset = row.prompt_ids + row.response_ids, agent.workload.reply_ids(), len(row.prompt_ids)
     assert sum(row.response_mask) == len(reply) * len(agent.latencies), "tokens are lost"
+    spelled, done = bytearray(b"["), 0
     for turn in row.turns:
         assert row.response_ids[turn.start : turn.end] == reply, "a reply has other ids"
-        assert row.response_logprobs[turn.start] == seal(ids[: offset + turn.start]), (
-            "the engine saw other ids"
-        )
+        spelled += b"," * bool(done) + msgspec.json.encode(ids[done : offset + turn.start])[1:-1]
+        done = offset + turn.start
+        assert row.response_logprobs[turn.start] == seal(spelled + b"]"), "the engine saw other ids"
     text, position = decode(ids), 0
     for message in agent.messages[:-1]:
         position = text.index(message["content"], position)

@@ -50,8 +50,8 @@ class Workload:
         """About 1,000 tokens of source code that no other turn has, or a sentence."""
         if not self.tools:
             return f"That was step {turn} of task {session}. What comes next?"
-        blocks = source_blocks()
-        return f"# {session}.{turn}\n{blocks[(session * self.turns + turn) % len(blocks)]}"
+        start = (session * self.turns + turn) * 4999 % (len(source_text()) - 6000)
+        return f"# {session}.{turn}\n{source_block(start)}"
 
     def reply(self):
         """The model's text, and its call's arguments."""
@@ -91,10 +91,5 @@ def source_text():
 
 
 @cache
-def source_blocks():
-    text = source_text()
-    slices = [text[start : start + 5000] for start in range(0, len(text) - 5000, 5000)]
-    return [
-        decode(piece.ids[:980])
-        for piece in tokenizer_of(MODEL).encode_batch_fast(slices, add_special_tokens=False)
-    ]
+def source_block(start):
+    return decode(encode(source_text()[start : start + 6000])[:980])

@@ -16,6 +16,7 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
+_CONTAINERS = (dict, list, tuple)
 _decoder = cache(msgspec.json.Decoder)
 _LOCATION = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _NAMED_FIELD = re.compile(r"(?:missing required|unknown) field `(.*)`", re.DOTALL)
@@ -44,12 +45,16 @@ def convert(value: object, shape: type[T], path: str = "", *, strict: bool = Tru
 
 def limit_depth(value: object, path: str) -> None:
     """For the parts of a request that may hold any JSON: templates and encoders recurse over them."""
-    level: list[Any] = [value]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not containers:
+        level = [
+            part
+            for item in level
+            for part in (item.values() if isinstance(item, dict) else item)
+            if isinstance(part, _CONTAINERS)
+        ]
+        if not level:
             return
-        level = [part for item in containers for part in (item.values() if isinstance(item, dict) else item)]
     raise _too_deep(path)
 
 

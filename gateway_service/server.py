@@ -70,6 +70,8 @@ def _work(settings: Settings, listener: socket.socket) -> None:
             _announce(gateway, serving.url_of(listener))
             # What start-up built stays for good; the collector need not walk it again.
             gc.freeze()
+            # Nearly all that a request makes is freed by its end, so most passes would find nothing.
+            gc.set_threshold(20_000)
             # Each system call of the event loop waits this long for a thread that is busy with a large input.
             sys.setswitchinterval(0.0005)
             await serving.serve(create_app(gateway), listener, stop, drain_seconds=settings.drain_seconds)

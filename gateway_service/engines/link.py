@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncGenerator, Awaitable
+from functools import cache
 from time import monotonic
 from typing import TypeVar
 
@@ -66,7 +67,8 @@ def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 class Link:
     def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
-        self._url, self._client = url, client
+        self._client = client
+        self._url_of = cache(lambda path: URL(url + path))
         self._waits: dict[asyncio.Timeout, tuple[float, bool]] = {}
 
     async def call(
@@ -107,7 +109,7 @@ class Link:
         self, path: str, body: bytes | None, headers: dict[str, str] | None
     ) -> aiohttp.ClientResponse:
         method = "GET" if body is None else "POST"
-        url = self._url + path
+        url = self._url_of(path)
         return await self._client.request(method, url, data=body, headers=headers, allow_redirects=False)
 
     async def _wait(self, answer: Awaitable[T], *, stream: bool) -> T:

@@ -14,6 +14,8 @@ from gateway_service.protocols.reader import Reader
 
 T = TypeVar("T")
 
+_spell = json.JSONEncoder(ensure_ascii=False).encode
+
 
 def required(value: T | None, path: str) -> T:
     if value is None:
@@ -33,7 +35,7 @@ def join_text(parts: Iterable[str], role: Role) -> str:
 def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall:
     """Arguments get one spelling, since some protocols carry them as text and some as an object."""
     limit_depth(arguments, path)
-    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
+    return ToolCall(call_id, name, _spell(arguments))
 
 
 def spelled_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:

@@ -41,7 +41,7 @@ def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | Non
         ids = _call_ids(echo)
         for turn in candidates:
             if _call_ids(turn.reply) == ids:
-                return turn if _same(turn.reply, echo) or _forgiven(tree, turn, echo) else None
+                return turn if _forgiven(tree, turn, echo) or _same(turn.reply, echo) else None
     alike = [turn for turn in reversed(candidates) if _same(turn.reply, echo)]
     return max(alike, key=lambda turn: turn.reply.reasoning.strip() == echo.reasoning.strip(), default=None)
 

@@ -56,3 +56,7 @@ class Tree:
             dropped = turn.drops_last_id
         length = self._lengths[parent.id if parent else None] - drops_last_id + len(context)
         return list(filter(None, reversed(parts))), length
+
+    def keep_json(self, turn_id: str, context: bytes, sampled: Sequence[int]) -> None:
+        """Spares the next prompt the work of spelling this turn's context a second time."""
+        self._json[turn_id] = b",".join(filter(None, (context, ids_json(sampled))))

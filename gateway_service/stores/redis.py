@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, cast
 
 import structlog
@@ -16,6 +16,7 @@ from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, StartupError, Unavailable, UnknownSession
 from gateway_service.stores import scripts
 from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
+from gateway_service.stores.batching import Batcher
 
 log = structlog.get_logger()
 
@@ -72,6 +73,7 @@ async def _connect(url: str) -> Redis | RedisCluster:
 class RedisStore:
     def __init__(self, client: Redis | RedisCluster) -> None:
         self._client: Any = client
+        self._batcher = Batcher(client, CALL_SECONDS)
         self._failing = False
         self._slots = asyncio.Semaphore(CONNECTIONS)
         self._create, self._read, self._append, self._close = map(
@@ -79,13 +81,13 @@ class RedisStore:
         )
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
-        outcome = await self._call(self._create, [_key(session_id)], [secret, header, ttl_seconds])
+        outcome = await self._run(self._create, session_id, [secret, header, ttl_seconds])
         if outcome == b"full":
             raise Unavailable(FULL)
         return bool(outcome == b"created")
 
     async def read(self, session_id: str, mark: bytes) -> Tail:
-        if not (tail := await self._call(self._read, [_key(session_id)], [mark])):
+        if not (tail := await self._run(self._read, session_id, [mark])):
             raise UnknownSession
         status, mark, header, *entries = tail
         return Tail(status.decode(), mark, header or None, entries)
@@ -94,7 +96,7 @@ class RedisStore:
         self, session_id: str, secret: str, mark: bytes, entry: Entry
     ) -> tuple[bytes, Sequence[bytes]]:
         facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
-        outcome, *tail = await self._insist(self._append, [_key(session_id)], [secret, mark, *facts])
+        outcome, *tail = await self._insist(self._append, session_id, [secret, mark, *facts])
         if outcome == b"stored":
             return tail[0], tail[1:]
         if outcome == b"unknown":
@@ -102,7 +104,7 @@ class RedisStore:
         raise HistoryLost if outcome == b"lost" else SessionClosed(outcome.decode())
 
     async def close(self, session_id: str, status: Status) -> Status:
-        if not (before := await self._call(self._close, [_key(session_id)], [status])):
+        if not (before := await self._run(self._close, session_id, [status])):
             raise UnknownSession
         return cast(Status, before.decode())
 
@@ -136,30 +138,41 @@ class RedisStore:
     async def ping(self) -> None:
         await self._call(self._client.ping)
 
-    async def _call(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
-        try:
-            async with asyncio.timeout(CALL_SECONDS), self._slots:
-                result = await command(*arguments)
-        except OutOfMemoryError:
-            raise Unavailable(FULL) from None
-        except FAULTS as error:
-            if not self._failing:
-                log.warning("redis_failed", error=repr(error))
-            self._failing = True
-            raise RedisAway from None
-        self._failing = False
-        return result
+    async def _run(self, script: Any, session_id: str, arguments: Sequence[object]) -> Any:
+        # In a cluster, one slow shard would hold up the others' calls.
+        if isinstance(self._client, RedisCluster):
+            return await self._call(script, [_key(session_id)], arguments)
+        with self._named_failures():
+            return await self._batcher.run(script, _key(session_id), arguments)
 
-    async def _insist(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+    async def _call(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+        with self._named_failures():
+            async with asyncio.timeout(CALL_SECONDS), self._slots:
+                return await command(*arguments)
+
+    async def _insist(self, script: Any, session_id: str, arguments: Sequence[object]) -> Any:
         """A finished generation cost GPU time, so it outwaits a restart or a failover."""
         deadline, pause = time.monotonic() + COMMIT_PATIENCE_SECONDS, 0.05
         while True:
             try:
-                return await self._call(command, *arguments)
+                return await self._run(script, session_id, arguments)
             except Unavailable:
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(pause := min(2 * pause, 1))
+
+    @contextmanager
+    def _named_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemoryError:
+            raise Unavailable(FULL) from None
+        except FAULTS as error:
+            if not self._failing:
+                log.warning("redis_failed", error=f"{type(error).__name__}: {error}")
+            self._failing = True
+            raise RedisAway from None
+        self._failing = False
 
 
 def _key(session_id: str) -> str:

@@ -42,6 +42,7 @@ async def take_turn(
 
     turn = as_turn(request, prompt, sample, reply)
     await gateway.sessions.commit(session, turn)
+    session.tree.keep_json(turn.id, prompt.json_parts[-1] if prompt.context.ids else b"", sample.ids)
     report(gateway.metrics, session, turn, sample, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 
