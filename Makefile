@@ -36,7 +36,7 @@ test: setup ## The default tests
 test-full: $(FULL) ## Those, and all that follow
 
 test-sglang: setup ## Real SGLang, on the CPU
-	$(BIN)/pytest tests/full/sglang
+	$(BIN)/pytest tests/full/sglang $(ARGS)
 
 test-install: setup ## The wheel and its extras, in clean environments
 	$(BIN)/pytest tests/full/install
@@ -47,7 +47,7 @@ test-viewer: setup ## The viewer, in headless Chromium
 
 check-deploy: setup ## Validate the deployment files
 	deploy/install-tools.sh
-	$(BIN)/pytest -rs tests/full/deploy
+	$(BIN)/pytest tests/full/deploy $(ARGS)
 
 test-cluster: haproxy ## The cluster, and a small chaos run
 	$(PYTEST_ON_TWO_CORES) tests/full/cluster tests/full/chaos

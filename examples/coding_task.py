@@ -22,13 +22,17 @@ class Workspace:
 
     async def run(self, command: Sequence[str], stdin: str = "", **env: str) -> CommandOutcome:
         """With a home of its own, and none of your variables but PATH."""
-        env["HOME"] = str(self.home)
-        return await run_command(
-            command, self.session, stdin=stdin, cwd=self.project, env=env, inherit_env=False
-        )
+        return await self._run(command, self.session, stdin, env)
+
+    async def _run(
+        self, command: Sequence[str], session: Session | None, stdin: str, env: Mapping[str, str]
+    ) -> CommandOutcome:
+        env = {**env, "HOME": str(self.home)}
+        return await run_command(command, session, stdin=stdin, cwd=self.project, env=env, inherit_env=False)
 
     async def grade(self, checks: Sequence[Sequence[str]], *, finished: bool) -> TaskResult:
-        passed = [(await self.run(check)).returncode == 0 for check in checks]
+        """The checks get no session: what they asked of a model would be trained on."""
+        passed = [(await self._run(check, None, "", {})).returncode == 0 for check in checks]
         success = bool(passed) and all(passed)
         return TaskResult(
             reward=float(success),

@@ -1,12 +1,11 @@
 """Each validator passes the files as they are, and fails on a planted mistake."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
 
-from tests.full.cluster.service import PATH, ROOT, tool
+from tests.full.cluster.service import ROOT, tool
 
 MANIFESTS = " ".join(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("deploy/kubernetes/*.yaml")))
 COMPOSE = "docker-compose --profile metrics config --quiet"
@@ -15,11 +14,6 @@ HAPROXY = "haproxy -c -dW -f deploy/haproxy.cfg"
 PROMTOOL = "promtool check config deploy/prometheus.yml"
 HADOLINT = "hadolint Dockerfile"
 
-# Neither Debian nor conda-forge has it, and its makers publish it only as a download.
-with_hadolint = pytest.mark.skipif(
-    not shutil.which("hadolint", path=PATH), reason="hadolint is not installed: the Dockerfile is not linted"
-)
-
 
 def validate(project, command):
     name, *arguments = command.split()
@@ -27,9 +21,7 @@ def validate(project, command):
     return subprocess.run([tool(name), *arguments], cwd=project, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    "command", [COMPOSE, KUBERNETES, HAPROXY, PROMTOOL, pytest.param(HADOLINT, marks=with_hadolint)]
-)
+@pytest.mark.parametrize("command", [COMPOSE, KUBERNETES, HAPROXY, PROMTOOL, HADOLINT])
 def test_the_files_are_valid(project, command):
     result = validate(project, command)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -47,7 +39,7 @@ def test_the_files_are_valid(project, command):
         (KUBERNETES, "deploy/kubernetes/engine.yaml", "serviceName", "serviceTitle"),
         (HAPROXY, "deploy/haproxy.cfg", "abortonclose", "abortonexit"),
         (PROMTOOL, "deploy/prometheus.yml", "dns_sd_configs", "dns_configs"),
-        pytest.param(HADOLINT, "Dockerfile", "USER 10001", "USER root", marks=with_hadolint),
+        (HADOLINT, "Dockerfile", "USER 10001", "USER root"),
     ],
 )
 def test_a_planted_mistake_is_found(project, command, file, right, wrong):

@@ -1,12 +1,14 @@
 """Each way to install, in a clean environment outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from client_sdk import Batch
 from tests.gateway.agents import talk
 from tests.support.gateway import connect, user
 from tests.support.models import model_folder
@@ -80,5 +82,9 @@ async def test_the_server_extra_serves_without_torch(wheel, tmp_path):
 
 def test_the_local_extra_runs_the_demo(wheel, tmp_path):
     local = Environment(tmp_path, f"{wheel}[local]")
-    assert "logprob" in local.command("demo", "--out", "demo.jsonl")
-    assert "reward" in local.command("show", "demo.jsonl").lower()
+    shown = local.command("demo")
+    assert "trained ┃ " in shown
+    assert float(re.search(r"Logprobs +within (\S+)", shown)[1]) < 1e-3
+    batch = Batch.load(tmp_path / "out" / "demo.jsonl")
+    assert [[row.num_turns for row in episode.trajectories] for episode in batch.episodes] == [[2]] * 16
+    assert batch.summary()["groups/mixed"] > 0
