@@ -41,7 +41,7 @@ def draw(curves):
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         label_y = max(label_y + 15, y_of(costs[-1]) + 4)
         parts.append(text(RIGHT + 8, label_y, name, colour=colour))
-    frame = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 700 370" font-family="sans-serif" font-size="13">'
+    frame = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 700 370" style="font: 13px sans-serif">'
     return "\n".join([frame, '<rect width="700" height="370" fill="#fff"/>', *parts, "</svg>"])
 
 

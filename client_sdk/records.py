@@ -147,7 +147,7 @@ class PackedRow(Struct, kw_only=True):
     messages: list[dict[str, Any]]
     turns: list[TurnSpan]
 
-    def arrays(self) -> dict[str, list[Any]]:
+    def arrays(self) -> dict[str, Any]:
         return {name: np.frombuffer(getattr(self, name), dtype).tolist() for name, dtype in DTYPES.items()}
 
     def unpack(self) -> Trajectory:

@@ -1,6 +1,7 @@
 """JSON from a caller, as a typed value or an error that names the field."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
 _CONTAINERS = (dict, list, tuple)
-_decoder = cache(msgspec.json.Decoder)
+_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 _LOCATION = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _NAMED_FIELD = re.compile(r"(?:missing required|unknown) field `(.*)`", re.DOTALL)
 
