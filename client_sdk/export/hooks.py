@@ -8,17 +8,10 @@ import msgspec
 
 from client_sdk.client import GatewayClient
 from client_sdk.options import EpisodeOptions, Plan
+from client_sdk.records import NEUTRAL_SAMPLING
 from client_sdk.runners.base import Runners, require_runners
 
-# Pinned on each session, so that an agent's own settings cannot reshape the distribution either.
-NEUTRAL = {
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-}
+NEUTRAL: dict[str, Any] = msgspec.to_builtins(NEUTRAL_SAMPLING)
 
 
 class HookOptions:
@@ -31,22 +24,22 @@ class HookOptions:
             raise TypeError("session_id names one session, and a hook opens many.")
         self.options = options
         self.sampling: dict[str, Any] = msgspec.to_builtins(options.get("sampling") or {}, enc_hook=dict)
-        if taken := self.sampling.keys() & {"temperature", *NEUTRAL}:
+        if taken := self.sampling.keys() & NEUTRAL.keys():
             raise ValueError(f"The hook takes {min(taken)} from the trainer. Set it there, not in sampling.")
 
     def joined(self, sampling: Mapping[str, Any], **defaults: Any) -> EpisodeOptions:
         """`sampling` and `defaults` come from the trainer's settings. The hook's own options win."""
         given = {name: value for name, value in sampling.items() if value is not None}
-        return cast(EpisodeOptions, {**defaults, **self.options, "sampling": NEUTRAL | given | self.sampling})
+        return cast(EpisodeOptions, {**defaults, **self.options, "sampling": given | self.sampling})
 
 
 def require_plain_sampling(settings: Mapping[str, Any]) -> None:
     for name, neutral in NEUTRAL.items():
         value = settings.get(name)
-        if value not in (None, neutral) and (name, value) != ("top_k", 0):
+        if name != "temperature" and value not in (None, neutral) and (name, value) != ("top_k", 0):
             raise ValueError(
                 f"The trainer samples with {name}={value}, but scores tokens as if they came from "
-                f"the whole distribution. Set it to {neutral:g} for training."
+                f"the whole distribution. Set it to {neutral} for training."
             )
 
 

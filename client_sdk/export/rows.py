@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from statistics import fmean
+from statistics import mean
 from typing import Literal, TypedDict
 
 from msgspec import Struct, structs
@@ -118,14 +118,10 @@ def with_stand_ins(values: Sequence[float | None], groups: Sequence[Hashable]) -
     for value, group in zip(values, groups, strict=True):
         if value is not None:
             known[group].append(value)
-    means = {group: exact_mean(found) for group, found in known.items()}
+    # Unlike `fmean`, this is exact, so a group of equal rewards does not come to look mixed.
+    means = {group: mean(found) for group, found in known.items()}
     pairs = zip(values, groups, strict=True)
     return [means.get(group, 0.0) if value is None else value for value, group in pairs]
-
-
-def exact_mean(values: list[float]) -> float:
-    # The mean of equal floats can be off by a rounding error, and the group would then look mixed.
-    return fmean(values) if len(set(values)) > 1 else values[0]
 
 
 def is_truncated(row: Trajectory) -> bool:

@@ -5,12 +5,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from copy import copy
-from statistics import stdev
+from statistics import mean, stdev
 from typing import Any
 
 from client_sdk.episode import Episode
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_plain_sampling
-from client_sdk.export.rows import Limits, entries_of, exact_mean
+from client_sdk.export.rows import Limits, entries_of
 from client_sdk.export.slime import METADATA_KEY, sample_fields
 from client_sdk.plain import printable
 
@@ -54,7 +54,7 @@ class _Generate(AsyncHook):
     async def _episode(
         self, args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool
     ) -> Episode:
-        sampling = {name: sampling_params.get(name) for name in ("temperature", "stop", *NEUTRAL)}
+        sampling = {name: sampling_params.get(name) for name in ("stop", *NEUTRAL)}
         sampling["max_tokens"] = sampling_params.get("max_new_tokens")
         sampling["seed"] = sampling_params.get("sampling_seed")
         metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
@@ -100,7 +100,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
     groups: dict[int, dict[int, float]] = defaultdict(dict)
     for sample in filter(_is_scored, samples):
         groups[sample.group_index][sample.index] = sample.reward
-    means = {group: exact_mean(list(rewards.values())) for group, rewards in groups.items()}
+    means = {group: mean(rewards.values()) for group, rewards in groups.items()}
     raw = [sample.reward if _is_scored(sample) else means.get(sample.group_index, 0.0) for sample in samples]
     if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
         return raw, raw

@@ -87,13 +87,12 @@ class VerlLoop(AsyncHook):
         await self._use_engines(await servers._load_balancer.get_all_servers.remote())
         rollout = config.actor_rollout_ref.rollout
         options = self._options.joined(
-            {name: sampling_params.get(name) for name in ("temperature", *NEUTRAL)},
+            {name: sampling_params.get(name) for name in NEUTRAL},
             max_context_tokens=rollout.prompt_length + rollout.response_length,
             template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
         )
         sample = dict(fields)
         repeat_index = sample.pop("session_id")
-        sample.setdefault("ground_truth", (sample.get("reward_model") or {}).get("ground_truth"))
         index = str(sample.get("index"))
         return await self._gateway.run_episode(
             sample,

@@ -27,7 +27,8 @@ def push_weights(
 ) -> None:
     """Pause, flush the cache, load, continue. Each worker must see `folder` at the same path.
 
-    No worker continues until all have loaded, so an episode never goes back to older weights.
+    No worker continues until all have loaded, so an episode never goes back to older weights. If a step
+    fails, it raises and leaves none paused; the workers may then differ, so push again before sampling.
     `admin_key` is SGLang's `--admin-api-key`, or else its `--api-key`.
     """
     workers = [_Worker(url, admin_key, timeout) for url in engine_urls(engines)]
