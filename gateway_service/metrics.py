@@ -2,7 +2,7 @@
 
 import os
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -26,6 +26,12 @@ class Metrics:
         self.notes = self._counter("notes", "Turns in which what the agent sent was changed", "note")
         self.errors = self._counter("errors", "Requests that failed", "code")
         self.hang_ups = self._counter("hang_ups", "Turns whose agent left before the reply")
+        self.healthy_engines = Gauge(
+            "gateway_healthy_engines",
+            "Usable workers",
+            registry=self._registry,
+            multiprocess_mode="mostrecent",
+        )
         self.gateway_seconds = self._histogram(
             "overhead", "A turn's time outside the engine", GATEWAY_BUCKETS
         )

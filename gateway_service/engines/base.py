@@ -61,4 +61,6 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     in_flight: int
     """Of this process alone."""
     context_length: int | None
+    weight_version: str | None
+    """Of the last token that it gave this process."""
     problem: str | None

@@ -31,6 +31,7 @@ class Worker:
         self.state: WorkerState = "down"
         self.problem: str | None = UNASKED
         self.profile: Profile | None = None
+        self.weight_version: str | None = None
         self.in_flight = 0
         self.chosen_at = 0.0
         self.retired = False
@@ -61,6 +62,7 @@ class Worker:
             state=self.state,
             in_flight=self.in_flight,
             context_length=self.profile.info.context_length if self.profile else None,
+            weight_version=self.weight_version,
             problem=self.problem and f"The engine {self.problem}.",
         )
 
@@ -111,6 +113,8 @@ class Worker:
             else:
                 output.read(await self._link.fetch(dialect.path, body, headers))
                 yield output
+            if output.versions:
+                self.weight_version = output.versions[-1].version
             if output.reason is None:
                 raise Interrupted("ended its answer early")
 

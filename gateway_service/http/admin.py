@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
+import structlog
 from msgspec import Meta, Struct, structs
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -15,9 +16,12 @@ from gateway_service.decoding import convert, decode
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
+from gateway_service.gateway import Gateway
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
 from gateway_service.protocols import openai_chat
 from gateway_service.sessions.turns import ID_BYTES
+
+log = structlog.get_logger()
 
 MSGPACK = "application/msgpack"
 MAX_BODY_BYTES = 256 * 2**10
@@ -57,7 +61,6 @@ def admin_routes() -> list[Route]:
 
 def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        request.scope["session_id"] = request.path_params.get("session_id")
         try:
             _check_admin(request)
             return await handle(request, await read_body(request, MAX_BODY_BYTES))
@@ -148,16 +151,23 @@ async def _engines(request: Request, _: bytes) -> Response:
 async def _add_engine(request: Request, body: bytes) -> Response:
     gateway, url = gateway_of(request), worker_url(decode(body, EngineAddress).url)
     await gateway.engines.admit(url)
-    await gateway.store.add_worker(url)
+    if not _given_at_start(gateway, url):
+        await gateway.store.add_worker(url)
+        log.info("engine_added", url=url)
     return await _engines(request, body)
 
 
 async def _remove_engine(request: Request, body: bytes) -> Response:
     gateway, url = gateway_of(request), worker_url(convert(dict(request.query_params), EngineAddress).url)
-    if url in map(worker_url, gateway.settings.engines):
+    if _given_at_start(gateway, url):
         raise Conflict("That engine was given with --engine, so only a restart removes it.")
     await gateway.store.remove_worker(url)
+    log.info("engine_removed", url=url)
     return await _engines(request, body)
+
+
+def _given_at_start(gateway: Gateway, url: str) -> bool:
+    return url in map(worker_url, gateway.settings.engines)
 
 
 ONE = "/sessions/{session_id}"

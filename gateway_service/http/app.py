@@ -49,7 +49,9 @@ async def _ready(request: Request) -> Response:
 
 
 async def _metrics(request: Request) -> Response:
-    return Response(gateway_of(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    gateway = gateway_of(request)
+    gateway.metrics.healthy_engines.set(sum(worker.healthy for worker in gateway.engines.workers()))
+    return Response(gateway.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 def _protocol_of(request: Request) -> WireProtocol:

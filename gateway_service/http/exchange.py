@@ -73,16 +73,20 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def report(request: Request, error: Exception) -> tuple[GatewayError, int]:
     """Counts and logs a failure, and gives what the caller is told of it, with the status."""
-    where = {"path": request.scope["path"][:256], "session_id": request.scope.get("session_id")}
+    session_id = request.scope.get("session_id") or request.path_params.get("session_id")
+    where = {
+        "method": request.method,
+        "path": request.scope["path"][:256],
+        "session_id": session_id and session_id[:128],
+    }
     if not isinstance(error, GatewayError):
         log.error("request_crashed", exc_info=error, **where)
         error = GatewayError("The gateway failed on this request; its log has the details.")
     status = next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), 500)
     gateway_of(request).metrics.errors.labels(error.code).inc()
     # The message of a 4xx can quote the prompt.
-    log.warning(
-        "request_failed", code=error.code, status=status, error=str(error) if status >= 500 else None, **where
-    )
+    reason = {"error": str(error)} if status >= 500 else {"param": error.param and error.param[:128]}
+    log.warning("request_failed", code=error.code, status=status, **reason, **where)
     return error, status
 
 

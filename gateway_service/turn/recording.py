@@ -66,6 +66,8 @@ def report(
         prompt_tokens=reply.prompt_tokens,
         sampled_tokens=reply.completion_tokens,
         finish_reason=reply.finish_reason,
+        engine=turn.worker,
+        weight_versions=[span.version for span in turn.weight_versions],
         fork=fork and fork.cause,
         seconds=round(seconds, 4),
     )

@@ -64,6 +64,9 @@ async def test_workers_added_at_run_time_reach_every_replica(start_gateway, own_
         assert [worker["url"] for worker in added.json["engines"]] == [engine.url]
         engine.script = lambda _: first.encode("One.<|im_end|>")
         await asyncio.gather(*(session.chat([user("Hi.")]) for _ in range(4)))
+        [worker] = (await second.request("GET", "/engines")).json["engines"]
+        assert worker["weight_version"] == "default"
+        assert await second.metric("gateway_healthy_engines") == 1
 
         await first.request("DELETE", f"/engines?url={engine.url}")
         assert (await second.request("GET", "/engines")).json == {"engines": []}

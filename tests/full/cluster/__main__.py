@@ -49,9 +49,12 @@ async def start(cluster, replicas, engines, flags):
     click.echo(f"Starting. Logs, keys and sessions are in {cluster.folder}")
     engines = engines or [await cluster.start_cpu_engine(*flags)]
     await cluster.start(engines, *flags, replicas=replicas)
-    click.echo(f"Gateway:   {cluster.url} (replicas: {replicas})")
+    click.echo(f"Gateway:   {cluster.url}")
+    for replica in cluster.replicas:
+        click.echo(f"Replica:   {replica.url} (pid {replica.process.pid})")
     click.echo(f"Engine:    {' '.join(engines)}")
     click.echo(f"Admin key: export GATEWAY_ADMIN_KEY=$(cat {cluster.folder}/keys/GATEWAY_ADMIN_KEY)")
+    click.echo("The engine's keys are in the same folder. A process that dies is not started again.")
 
 
 main(prog_name="make cluster")
