@@ -4,7 +4,9 @@ BIN := .venv/bin
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
+# Without cached bytecode, each import of torch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
 FULL := test test-sglang test-install test-viewer check-deploy test-cluster \
 	test-redis test-ray test-scale test-harnesses test-trainers

@@ -25,7 +25,7 @@ from gateway_service.sessions.turns import Header, decode_header, encode_header
 from gateway_service.turn.budget import check_logit_bias
 
 KEY_PREFIX = "rg-"
-WRONG_KEY = "Send the session's api_key, as a Bearer token or in x-api-key."
+WRONG_KEY = "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."
 LARGE_ROWS_TOKENS = 200_000
 LARGE_SESSION_BYTES = 4 * 2**20
 

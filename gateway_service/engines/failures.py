@@ -32,7 +32,10 @@ def refusal(status: int, message: str) -> Exception:
     if status in (400, 413, 422):
         return _invalid(message)
     if status == 401:
-        return Unfit("refuses the gateway's key. Set --engine-api-key to the engine's --api-key")
+        return Unfit(
+            "refuses the gateway's key. Set --engine-api-key to the engine's --api-key, "
+            "and see that the URL is an engine's and not a gateway's"
+        )
     if status in (408, 429, 502, 503, 504):
         return Interrupted(f"is too busy or is restarting (status {status})")
     return WorkerFailure(f"failed with status {status}")
