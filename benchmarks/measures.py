@@ -36,12 +36,12 @@ def cost_by_turn(runs):
 async def swe(stack, targets):
     """CPU a turn, also with turns alternating over two replicas."""
     targets = [*targets, await stack.gateway("two replicas", replicas=2)]
-    results = await rounds(stack, WORKLOADS["swe"], targets, 3)
+    results = await rounds(stack, WORKLOADS["swe"], targets, 2)
     return {name: cost_by_turn(runs) for name, runs in results.items()}
 
 
 async def short(stack, targets):
-    results = await rounds(stack, WORKLOADS["short"], targets, 9)
+    results = await rounds(stack, WORKLOADS["short"], targets, 5)
     return {name: cost_by_turn(runs) for name, runs in results.items()}
 
 
@@ -104,7 +104,11 @@ async def footprint(stack, target, workload):
 async def memory(stack, targets):
     """Memory, stored bytes and finalize time of `swe`; ours also at ten times the size."""
     swe = WORKLOADS["swe"]
-    shapes = {"": swe, ", 160 sessions": replace(swe, sessions=160), ", 500 turns": replace(swe, turns=500)}
+    shapes = {
+        "": swe,
+        ", 160 sessions": replace(swe, sessions=160),
+        ", 500 turns": replace(swe, sessions=2, turns=500),
+    }
     figures = {}
     for label, workload in shapes.items():
         target = await stack.gateway(targets[0].name + label)
