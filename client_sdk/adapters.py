@@ -1,5 +1,6 @@
 """Ways to turn what an episode achieved into a reward."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any, Protocol
@@ -9,23 +10,42 @@ from numpy.typing import NDArray
 
 from client_sdk.result import TaskResult, finite, is_scalar
 
+logger = logging.getLogger(__name__)
+
 
 class RewardAdapter(Protocol):
     def reward(self, result: TaskResult) -> float | Sequence[float] | NDArray[Any] | None:
         """A vector's mean is the reward, and its parts are kept as the episode's `reward_components`."""
 
 
-class SubgoalFraction:
+class _SubgoalAdapter:
+    _has_warned = False
+
+    def _warn_if_blank(self, result: TaskResult) -> None:
+        if not self._has_warned and all(
+            result.extra_info.get(key) is None for key in ("success", "subgoals")
+        ):
+            self._has_warned = True
+            logger.warning(
+                '%s gives 0.0 to a result with neither "success" nor "subgoals" in its extra_info, '
+                "whatever its reward (here %s). This is said only once.",
+                type(self).__name__,
+                result.reward,
+            )
+
+
+class SubgoalFraction(_SubgoalAdapter):
     """1.0 on success; else the share of subgoals passed; 0.0 if there are none."""
 
     def reward(self, result: TaskResult) -> float:
+        self._warn_if_blank(result)
         if _succeeded(result):
             return 1.0
         subgoals = _subgoals(result)
         return sum(subgoals) / len(subgoals) if subgoals else 0.0
 
 
-class SubgoalLadder:
+class SubgoalLadder(_SubgoalAdapter):
     """Subgoals are rungs, climbed in order up to the first that failed. Success is the top rung."""
 
     def __init__(self, rungs: Sequence[float] = (0.2, 0.6, 1.0)) -> None:
@@ -34,6 +54,7 @@ class SubgoalLadder:
             raise ValueError(f"Rungs must rise from 0, such as (0.2, 0.6, 1.0), not {self.rungs}")
 
     def reward(self, result: TaskResult) -> float:
+        self._warn_if_blank(result)
         if _succeeded(result):
             return self.rungs[-1]
         subgoals = _subgoals(result)

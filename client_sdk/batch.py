@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from client_sdk import storage
 from client_sdk.episode import Episode, Group
+from client_sdk.plain import counted
 from client_sdk.records import Vocabulary
 from client_sdk.summary import summarize
 
@@ -60,4 +61,4 @@ class Batch(Struct):
         return cls(episodes, Vocabulary(pieces, sorted(special_ids)))
 
     def __repr__(self) -> str:
-        return f"<Batch of {len(self.episodes)} episodes in {len(self.groups)} groups>"
+        return f"<Batch of {counted(len(self.episodes), 'episode')} in {counted(len(self.groups), 'group')}>"

@@ -21,7 +21,7 @@ from client_sdk.options import (
 from client_sdk.progress import progress_bar
 from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
 from client_sdk.rollout import Job, Rollout
-from client_sdk.runners.base import Runners, Sample, require_sample
+from client_sdk.runners.base import Runners, Sample, require_sample, require_several
 from client_sdk.scheduler import Scheduler, Source
 from client_sdk.sessions import Sessions, path_of
 
@@ -96,6 +96,7 @@ class GatewayClient:
 
         Raises `BatchFailed` after `give_up_after` groups in a row that failed whole or that `keep` refused.
         """
+        require_several(samples)
         require_count(give_up_after, "give_up_after")
         groups = self._groups(samples, runner, n, concurrency, options, lambda episode: None)
         return kept_groups(groups, keep, give_up_after)
@@ -111,6 +112,7 @@ class GatewayClient:
         **options: Unpack[EpisodeOptions],
     ) -> Batch:
         """One episode for each sample and repeat, in order. Raises `BatchFailed` if all of them fail."""
+        require_several(samples)
         checked = [require_sample(sample, f"Sample {index}") for index, sample in enumerate(samples)]
         require_count(n, "n")
         with progress_bar(len(checked) * n, shown=progress) as advance:

@@ -22,6 +22,8 @@ FIRST_CONTACT_SECONDS = 1.0
 class Control:
     def __init__(self, url: str, admin_key: str | None, patience: float) -> None:
         self.url = http_url(url, "The gateway's URL").rstrip("/")
+        if urlsplit(self.url).path.endswith("/v1"):
+            raise ValueError(f"The gateway's URL is its root, so drop /v1: {self.url.removesuffix('/v1')}")
         if admin_key and not (admin_key.isascii() and admin_key.isprintable()):
             raise ValueError("The admin key must be printable ASCII. Does it end in a newline?")
         self.admin_key = admin_key

@@ -10,7 +10,7 @@ from uuid import uuid4
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import BatchFailed
-from client_sdk.plain import printable
+from client_sdk.plain import counted, printable
 from client_sdk.rollout import Job
 from client_sdk.runners.base import Sample, require_sample
 from client_sdk.scheduler import Source, each
@@ -77,7 +77,8 @@ def report_failures(batch: Batch) -> None:
     failed = [episode for episode in batch.episodes if episode.status == "failed"]
     if not failed:
         return
-    message = f"{len(failed)} of {len(batch.episodes)} episodes failed. The first: {failed[0].error}"
+    total = counted(len(batch.episodes), "episode")
+    message = f"{len(failed)} of {total} failed. The first: {failed[0].error}"
     if len(failed) == len(batch.episodes):
         raise BatchFailed(message, batch)
     logger.warning("%s", printable(message.splitlines()[0]))

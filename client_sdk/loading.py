@@ -31,6 +31,11 @@ class Loader:
         is_service = len(words) == 1 and words[0].startswith(("http://", "https://"))
         is_function = len(words) == 1 and REFERENCE.fullmatch(words[0])
         if not is_service and not is_function:
+            if words[0].endswith(".py") and shutil.which(words[0]) is None:
+                raise ValueError(
+                    f"Cannot run {words[0]}. For a function in it, use {words[0]}:FUNCTION. "
+                    f"For a script, use: -- python {shlex.join(words)}"
+                )
             return CommandRunner(installed(words), grader=self._grader(grader), prompt_key=prompt_key or None)
         if grader:
             raise ValueError("--grader is for an agent that is a command. Use --scorer.")

@@ -69,7 +69,9 @@ class Plan(Struct, frozen=True, kw_only=True):
             raise TypeError(f"scorer must be a function, not {self.scorer!r:.80}")
         adapters = self.reward_adapter
         for adapter in adapters.values() if isinstance(adapters, Mapping) else [adapters]:
-            if adapter is not None and (isinstance(adapter, type) or not hasattr(adapter, "reward")):
+            if isinstance(adapter, type):
+                raise TypeError(f"reward_adapter must be an object, not a class. Write {adapter.__name__}().")
+            if adapter is not None and not hasattr(adapter, "reward"):
                 raise TypeError(f"reward_adapter must be an object with reward(result), not {adapter!r:.80}")
         require_count(self.retries, "retries", least=0)
         kinds_of(self.select)

@@ -18,9 +18,8 @@ from client_sdk.records import Session
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners import environment
 from client_sdk.runners.base import Runners, is_infrastructure, own_copy, require_runners, runner_for
+from client_sdk.runners.command import crash_of
 from client_sdk.sessions import Sessions
-
-NO_TURNS = "The agent got no reply from the model. Does it use the session's URL and key?"
 
 
 class Job(Struct, frozen=True):
@@ -118,7 +117,8 @@ class Rollout:
             else:
                 _count_dropped(episode, "unselected", row.response_mask.count(1))
         if not episode.trajectories and episode.status == "ok":
-            _fail(episode, NO_TURNS)
+            cause = crash_of(episode.result) or "Does it use the session's URL and key?"
+            _fail(episode, f"The agent got no reply from the model. {cause}")
         return None
 
     async def _score(self, episode: Episode) -> None:

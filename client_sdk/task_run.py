@@ -15,6 +15,7 @@ from client_sdk.errors import BatchFailed
 from client_sdk.journal import open_journal
 from client_sdk.loading import Loader, required_keys
 from client_sdk.options import Plan
+from client_sdk.plain import counted
 from client_sdk.progress import progress_bar
 from client_sdk.runners.base import require_runners
 from client_sdk.summary import summarize
@@ -57,7 +58,7 @@ class TaskRun:
                 jobs = journal.remaining_jobs(n)
                 if saved := len(self._tasks) * n - len(jobs):
                     Terminal(stderr=True).say(
-                        f"{out} already has {saved} episodes; {len(jobs)} are left to run."
+                        f"{out} already has {counted(saved, 'episode')}; {len(jobs)} left to run."
                     )
                 episodes = gateway._episodes(jobs, self._runner, self._plan, concurrency)
                 with progress_bar(len(jobs), shown=bool(jobs)) as advance:
@@ -87,7 +88,10 @@ def _report(out: Path) -> None:
             raise BatchFailed(f"Every episode failed. {cause}")
         terminal.say(f"Run the same line again to retry the episodes that failed. {cause}", "red")
     elif not figures["scored"]:
-        terminal.say("No episode has a reward. One comes from the agent's result, a --grader or a --scorer.")
+        terminal.say(
+            "No episode has a reward. One comes from the agent's result, a --grader or a --scorer. "
+            "Add one and use another --out: saved episodes are not run or graded again."
+        )
     terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
 
 

@@ -10,8 +10,9 @@ from rich.text import Text
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
-from client_sdk.plain import printable
+from client_sdk.plain import counted, printable
 from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.runners.command import crash_of
 
 LISTED_EPISODES = 32
 CONTEXT_TOKENS_AT_EACH_END = 100
@@ -63,15 +64,17 @@ class Terminal:
             f"reward {_number(episode.reward_score)}, advantage {_number(episode.advantage, '+')}",
             "bold",
         )
-        for line in (episode.error or "").splitlines():
+        for line in (episode.error or crash_of(episode.result) or "").splitlines():
             self.say(f"error   │ {line}", "red")
         for row in episode.trajectories:
-            self.trajectory(row, batch.vocabulary)
+            self.trajectory(row, batch.vocabulary, scored=episode.scored)
 
-    def trajectory(self, row: Trajectory, vocabulary: Vocabulary) -> None:
+    def trajectory(self, row: Trajectory, vocabulary: Vocabulary, *, scored: bool = True) -> None:
         """Each line starts with its kind, so the mask shows without colour too, and no text can fake it."""
         ids, mask = row.prompt_ids + row.response_ids, [0] * len(row.prompt_ids) + row.response_mask
-        self.say(f"{row.kind} row: {row.num_turns} turns, {len(ids)} tokens, {sum(mask)} trained", "bold")
+        size = f"{counted(row.num_turns, 'turn')}, {counted(len(ids), 'token')}"
+        use = "trained" if scored else "trainable, but the episode is unscored"
+        self.say(f"{row.kind} row: {size}, {sum(mask)} {use}", "bold")
         for trained, run in groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
             pieces = [_piece(token, vocabulary) for _, token in run]
             text = _trained_text(pieces) if trained else self._context_text(pieces)
@@ -122,4 +125,5 @@ def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     if metrics := [name for name in figures if name.startswith("metrics/")]:
         yield "Metrics", listed(*metrics)
     yield "Turns", f"{figures['turns']:,}: {listed('rows', 'forks', 'truncations')}"
-    yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped")
+    note = " (an unscored episode is not trained on)" if figures["scored"] < figures["episodes"] else ""
+    yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped") + note

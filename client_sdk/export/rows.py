@@ -12,6 +12,7 @@ from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
 from client_sdk.options import require_count
+from client_sdk.plain import counted
 from client_sdk.records import Trajectory
 
 Episodes = Batch | Group | Iterable[Episode]
@@ -89,11 +90,15 @@ def entries_of(
         raise ValueError(f"There are {len(groups)} ids for {len(episodes)} episodes. Give one for each.")
     rewards = with_stand_ins([episode.reward_score for episode in episodes], groups)
     entries = [_entry(*pair, limits, main_only) for pair in zip(episodes, rewards, strict=True)]
+    # Hooks export one episode at a time, and a single failure is no news.
+    is_batch = isinstance(source, Batch | Group) or len(episodes) > 1
+    if is_batch and not any(episode.scored for episode in episodes):
+        logger.warning("No episode is scored, so the export has nothing to train on. Each needs a reward.")
     if lost := [entry.left_out for entry in entries if entry.episode.scored and entry.left_out]:
         logger.warning(
-            "The export leaves out %d sampled tokens of %d scored episodes: %s.",
-            sum(lost),
-            len(lost),
+            "The export leaves out %s of %s: %s.",
+            counted(sum(lost), "sampled token"),
+            counted(len(lost), "scored episode"),
             "it takes only each one's main row, within the limits" if main_only else "rows are too long",
         )
     return entries

@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from client_sdk.batch import Batch
+from client_sdk.episode import Group
 from client_sdk.export.arrays import Arrays, padded, require_token_id
 from client_sdk.export.rows import (
     Entry,
@@ -138,7 +140,8 @@ def _with_uids(
     episodes = episodes_of(source)
     given = [episode.sample.get("uid", episode.group_id) for episode in episodes] if uids is None else uids
     names = [str(uid) for uid in given]
-    return entries_of(episodes, limits, main_only=main_only, groups=names), names
+    whole = source if isinstance(source, Batch | Group) else episodes
+    return entries_of(whole, limits, main_only=main_only, groups=names), names
 
 
 def _masked(entry: Entry) -> Entry:

@@ -34,6 +34,11 @@ def require_sample(sample: object, name: str) -> dict[str, Any]:
     return dict(sample)
 
 
+def require_several(samples: object) -> None:
+    if isinstance(samples, Mapping):
+        raise TypeError("samples must be a list of mappings, not one mapping. Write [sample].")
+
+
 def require_runners(runners: Runners) -> None:
     for runner in runners.values() if isinstance(runners, Mapping) else [runners]:
         if not callable(runner):

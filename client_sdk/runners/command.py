@@ -1,21 +1,34 @@
 """An agent that is a program."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Awaitable, Mapping
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from msgspec import structs
+
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
+from client_sdk.plain import printable
 from client_sdk.records import Session
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result, require_result
 from client_sdk.runners.base import OWN_ARGUMENTS, AgentRunner
 from client_sdk.runners.exact import exact_sample
-from client_sdk.runners.process import Command, CommandOutcome, require_command, run_command
+from client_sdk.runners.process import (
+    Command,
+    CommandOutcome,
+    exit_message,
+    last_words,
+    require_command,
+    run_command,
+)
 
 PROMPT_FILE = "{prompt_file}"
+
+logger = logging.getLogger(__name__)
 
 
 class CommandRunner:
@@ -64,13 +77,24 @@ class CommandRunner:
             if self.grader is None:
                 return await self._report(self.command, session, sample_json, prompt, env) or TaskResult()
             outcome = await self._run(self.command, session, prompt, env)
-            if callable(self.grader):
-                graded = await call(self.grader, **arguments | {"outcome": outcome, "workdir": workdir})
-                return require_result(graded, "The grader")
-            env["ROLLOUT_EXIT_STATUS"] = str(outcome.returncode)
-            if (result := await self._report(self.grader, None, sample_json, outcome.stdout, env)) is None:
-                raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
-            return result
+            grading = self._grade(self.grader, outcome, arguments, sample_json, env)
+            return await (_noting_crash(grading, outcome, arguments) if outcome.returncode else grading)
+
+    async def _grade(
+        self,
+        grader: AgentRunner | Command,
+        outcome: CommandOutcome,
+        arguments: dict[str, Any],
+        sample_json: str,
+        env: dict[str, str],
+    ) -> TaskResult:
+        if callable(grader):
+            work = {"outcome": outcome, "workdir": Path(env["ROLLOUT_WORKDIR"])}
+            return require_result(await call(grader, **arguments | work), "The grader")
+        env = env | {"ROLLOUT_EXIT_STATUS": str(outcome.returncode)}
+        if (result := await self._report(grader, None, sample_json, outcome.stdout, env)) is None:
+            raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
+        return result
 
     def _prompt(self, sample: dict[str, Any]) -> str:
         """One that is not text, such as a list of messages, goes as JSON."""
@@ -91,7 +115,7 @@ class CommandRunner:
             files = {"ROLLOUT_SAMPLE_FILE": str(sample_file), "ROLLOUT_RESULT_FILE": str(result_file)}
             outcome = await self._run(command, session, stdin, env | files)
             if not result_file.is_file():
-                outcome.check()
+                outcome.check("grader" if session is None else "command")
                 return None
             with result_file.open("rb") as file:
                 return parse_result(file.read(MAX_RESULT_BYTES + 1), "$ROLLOUT_RESULT_FILE")
@@ -103,6 +127,35 @@ class CommandRunner:
         return await run_command(
             filled, session, stdin=stdin, cwd=self.cwd, env=self.env | env, inherit_env=self.inherit_env
         )
+
+
+def crash_of(result: TaskResult | None) -> str | None:
+    """How a graded command ended, if not with status 0."""
+    info = result.extra_info if result else {}
+    if "agent_exit_status" not in info:
+        return None
+    return exit_message("agent", info["agent_exit_status"], info.get("agent_output", ""))
+
+
+async def _noting_crash(
+    grading: Awaitable[TaskResult], outcome: CommandOutcome, arguments: dict[str, Any]
+) -> TaskResult:
+    """A reward of 0 alone would not tell a broken agent from a weak policy."""
+    status, output = outcome.returncode, last_words(outcome)
+    logger.warning(
+        "The agent of sample %d, repeat %d exited with status %d, and is graded all the same. %s",
+        arguments["sample_index"],
+        arguments["repeat_index"],
+        status,
+        printable(output.rpartition("\n")[2][:200]),
+    )
+    try:
+        result = await grading
+    except Exception as error:
+        error.add_note(f"Before that: {exit_message('agent', status, output)}")
+        raise
+    crash = {"agent_exit_status": status, "agent_output": output}
+    return structs.replace(result, extra_info=result.extra_info | crash)
 
 
 def _scratch() -> TemporaryDirectory[str]:

@@ -30,10 +30,17 @@ class CommandOutcome(Struct, frozen=True):
     stdout: str
     stderr: str
 
-    def check(self) -> None:
+    def check(self, name: str = "command") -> None:
         if self.returncode != 0:
-            output = (self.stderr.strip() or self.stdout.strip())[-2000:]
-            raise RuntimeError(f"The command exited with status {self.returncode}\n{output}".strip())
+            raise RuntimeError(exit_message(name, self.returncode, last_words(self)))
+
+
+def last_words(outcome: CommandOutcome) -> str:
+    return (outcome.stderr.strip() or outcome.stdout.strip())[-2000:]
+
+
+def exit_message(name: str, status: int, output: str) -> str:
+    return f"The {name} exited with status {status}\n{output}".strip()
 
 
 async def run_command(

@@ -59,4 +59,7 @@ def command(
         findings += on_engine
     if failed := [finding.name for finding in findings if finding.verdict == "FAIL"]:
         raise click.ClickException(f"Not safe to train. Failed: {'; '.join(failed)}.")
-    click.echo("Safe to train.")
+    if engine is None:
+        click.echo("The model is safe to train. The engine was not checked: add --engine URL.")
+    else:
+        click.echo("Safe to train.")

@@ -22,10 +22,17 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.option("--retries", type=click.IntRange(0), default=0, help="For episodes lost to the infrastructure.")
 @click.option("--prompt-key", default="raw_prompt", help="The key of a command's prompt; '' for no prompt.")
-@click.option("--grader", help="Grades a command's work: another command, in quotes, or MODULE:FUNCTION.")
-@click.option("--reward-adapter", metavar="MODULE:NAME", help="Such as client_sdk:SubgoalFraction.")
-@click.option("--scorer", metavar="MODULE:FUNCTION", help="Has the last word on the reward.")
+@click.option("--grader", help="Grades a command's work: a command in quotes, module:NAME or file.py:NAME.")
+@click.option(
+    "--reward-adapter",
+    metavar="SOURCE:NAME",
+    help="module:NAME or file.py:NAME, such as client_sdk:SubgoalFraction.",
+)
+@click.option(
+    "--scorer", metavar="SOURCE:NAME", help="module:NAME or file.py:NAME. Has the last word on the reward."
+)
 @click.option("--mask-unfinished-episode", is_flag=True, help="Zero the mask where `finished` is false.")
+@click.option("--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling.")
 @client_options
 def command(
     tasks_file: Path,
@@ -33,6 +40,7 @@ def command(
     out: Path,
     n: int,
     concurrency: int,
+    max_tokens: int | None,
     url: str,
     admin_key: str | None,
     **options: Any,
@@ -49,10 +57,13 @@ def command(
     It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
 
     Run the same line again to go on after an interruption, and to try failed episodes again.
+    With another agent, grader or scorer, use another --out.
     """
     from client_sdk import GatewayClient
     from client_sdk.task_run import TaskRun
 
+    if max_tokens:
+        options["sampling"]["max_tokens"] = max_tokens
     withhold_admin_key()
     with plain_errors(ValueError, TypeError):
         work, gateway = TaskRun(tasks_file, agent, **options), GatewayClient(url, admin_key)

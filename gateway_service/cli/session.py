@@ -20,11 +20,17 @@ from gateway_service.cli.client_options import client_options, plain_errors, req
     "-o",
     "--out",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Where to save the episode.  [default: session-TIME-PID.jsonl]",
+    help="A new file for the episode.  [default: session-TIME-PID.jsonl]",
 )
+@click.option("--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling.")
 @client_options
 def command(
-    agent: tuple[str, ...], out: Path | None, url: str, admin_key: str | None, **options: Any
+    agent: tuple[str, ...],
+    out: Path | None,
+    max_tokens: int | None,
+    url: str,
+    admin_key: str | None,
+    **options: Any,
 ) -> None:
     """Open a session, run COMMAND with the OPENAI_* and ANTHROPIC_* variables set, and save its trajectories.
 
@@ -32,12 +38,17 @@ def command(
       rollout-gateway session -- python agent.py
       rollout-gateway session -o fix.jsonl -- claude --model policy
 
-    The command keeps the terminal, so it may be interactive. Its exit status is passed on.
+    The command keeps the terminal, so it may be interactive. Its exit status is passed on,
+    but 0 becomes 1 if nothing was recorded.
     """
     from client_sdk import GatewayClient
     from client_sdk.recording import record
 
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
+    if max_tokens:
+        options["sampling"]["max_tokens"] = max_tokens
     with plain_errors(ValueError):
+        if out.is_file() and out.stat().st_size:
+            raise click.BadParameter(f"{out} exists. Name another file, or delete it.", param_hint="--out")
         require_writable(out)
         raise SystemExit(record(GatewayClient(url, admin_key), agent, out, **options))

@@ -33,6 +33,7 @@ def run_demo(model: str, out: Path) -> None:
     batch.save(out)
     terminal.say()
     terminal.batch(batch)
+    terminal.say("Loading the model again, to check the recorded logprobs against it...", "dim")
     gap = largest_logprob_gap(model, [row for episode in batch.episodes for row in episode.trajectories])
     terminal.say(f"Logprobs  within {gap:.1e} of one forward pass over each row, as a trainer makes it")
     terminal.say(f"\nSaved. To look at it: rollout-gateway show {shlex.quote(str(out))} --episode 0")

@@ -35,6 +35,11 @@ async def test_a_sound_model_and_engine_pass():
     assert outcome.output.endswith("Safe to train.\n")
 
 
+def test_without_an_engine_the_verdict_says_so():
+    outcome = check()
+    assert outcome.exit_code == 0 and "The engine was not checked" in outcome.output
+
+
 def test_a_failure_exits_with_1(tmp_path):
     (tmp_path / "own.jinja").write_text(source("qwen3_coder"))
     outcome = check("--chat-template", tmp_path / "own.jinja", "--reply-format", "glm")

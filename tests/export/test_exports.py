@@ -35,7 +35,7 @@ def test_trl_gets_one_row_an_episode_and_hears_what_is_left_out(caplog):
         "episode_metadata": [{"case": 7}, {}, {}],
         "left_out_tokens": [2, 0, 2],
     }
-    assert "leaves out 2 sampled tokens of 1 scored episodes" in caplog.text
+    assert "leaves out 2 sampled tokens of 1 scored episode:" in caplog.text
 
 
 def test_arrays_count_an_episode_once_and_leave_failures_out():
@@ -227,3 +227,11 @@ def test_each_sampled_token_is_exported_once_after_its_own_context(seed):
     trl = to_trl(batch)
     sampled = sum(sum(r.response_mask) for e in batch.episodes for r in e.trajectories)
     assert sum(map(sum, trl["env_mask"])) + sum(trl["left_out_tokens"]) == sampled
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_batch_with_nothing_scored_gives_a_warning(export, caplog):
+    export(mixed_batch())
+    assert "No episode is scored" not in caplog.text
+    export(batch_of(episode(None)))
+    assert caplog.text.count("No episode is scored") == 1

@@ -5,7 +5,7 @@ import sys
 import pytest
 from openai import AsyncOpenAI
 
-from client_sdk import GatewayClient, GatewayRefusal, InfrastructureError, TaskResult
+from client_sdk import GatewayClient, GatewayRefusal, InfrastructureError, SubgoalFraction, TaskResult
 from tests.sdk.agents import ADMIN_KEY, chat, giving, solve, user
 from tests.support.scripted_engine import ScriptedEngine
 
@@ -88,6 +88,7 @@ async def test_a_group_with_one_seed_gets_different_ones_and_the_salt(client, ga
         ({"select": "longest"}, "select must be"),
         ({"session_id": "one"}, "names one session"),
         ({"reward_adapter": len}, "reward_adapter must be"),
+        ({"reward_adapter": SubgoalFraction}, "Write SubgoalFraction"),
         ({"samples": [{}, "text"]}, "Sample 1 must be a mapping"),
         ({"samples": [{"session": 1}]}, "Sample 0 has the key 'session'"),
         ({"runner": "solve"}, "runner must be"),
@@ -104,7 +105,7 @@ async def test_a_wrong_key_or_url_is_named(gateway):
         closed.bind(("127.0.0.1", 0))
         for url, key, message in [
             (gateway.url, "wrong", "401.*admin key"),
-            (f"{gateway.url}/v1", ADMIN_KEY, "/v1/vocabulary answered 404"),
+            (f"{gateway.url}/api", ADMIN_KEY, "/api/vocabulary answered 404"),
             (f"http://127.0.0.1:{closed.getsockname()[1]}", None, "Is it running"),
         ]:
             async with GatewayClient(url, key, patience=0) as client:
@@ -171,3 +172,10 @@ main(["demo", "--out", "/dev/null"])
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "Record one run" in done.stdout, done.stderr
     assert done.stderr.endswith("Run: pip install 'rollout-gateway[local]'\n")
+
+
+async def test_one_sample_in_place_of_a_list_gives_a_hint(client):
+    with pytest.raises(TypeError, match="not one mapping"):
+        await client.run_batch({"raw_prompt": "Hi"}, print)
+    with pytest.raises(TypeError, match="not one mapping"):
+        client.stream_groups({"raw_prompt": "Hi"}, print)

@@ -58,7 +58,7 @@ async def test_run_saves_as_it_goes_and_resumes(cli, project, client, gateway, n
     (project / "hold-a-0").unlink()
     status, output = await cli(*RUN)
     assert (status, outcomes(out), len(gateway.engine.log)) == (0, ALL_DONE, 5), output
-    assert "already has 3 episodes; 1 are left" in output
+    assert "already has 3 episodes; 1 left" in output
 
 
 async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):
@@ -157,6 +157,8 @@ def test_a_bad_task_is_named_before_any_work(tmp_path, monkeypatch, line, messag
         (["--sampling", "{temperature: 1}", "true"], "it is not JSON"),
         (["--sampling", '{"temperature": -1}', "true"], "sampling.temperature"),
         (["--gateway", "localhost:8000", "true"], "must look like http"),
+        (["--gateway", "http://127.0.0.1:8000/v1/", "true"], "drop /v1"),
+        (["mine.py"], "use mine.py:FUNCTION"),
     ],
 )
 def test_a_bad_argument_gives_a_message(tmp_path, monkeypatch, words, message):
@@ -191,3 +193,21 @@ async def test_session_says_so_when_the_command_never_called(cli, tmp_path):
     status, output = await cli("session", "--", "true")
     assert (status, list(tmp_path.iterdir())) == (1, [])
     assert "no reply from the model" in output
+
+
+def test_session_refuses_to_write_over_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.jsonl").write_text("kept")
+    result = CliRunner().invoke(main, ["session", "-o", "old.jsonl", "--", "touch", "ran"])
+    assert result.exit_code == 2 and "old.jsonl exists" in result.output
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("words", [("session",), ("run", "tasks.jsonl")])
+async def test_max_tokens_cuts_a_reply_and_an_unscored_episode_says_so(cli, project, words):
+    agent = (sys.executable, "-S", "-c", CHATTING)
+    status, output = await cli(*words, "-o", "out.jsonl", "--max-tokens", 2, "--", *agent)
+    assert status == 0 and "an unscored episode is not trained on" in output, output
+    assert ("use another --out" in output) == ("run" in words)
+    shown = CliRunner().invoke(main, ["show", str(project / "out.jsonl")]).output
+    assert "1 turn, " in shown and "2 trainable, but the episode is unscored" in shown

@@ -222,3 +222,12 @@ async def test_one_batch_mixes_domains_and_the_caller_overrides_their_adapters(c
     assert await rewards() == [1, 2, 9, None]
     assert await rewards(reward_adapter={"math": Fixed(3)}) == [1, 3, 9, None]
     assert await rewards(reward_adapter=Fixed(4), scorer=compute_score) == [4, 4, 4, None]
+
+
+@pytest.mark.parametrize("kind", [SubgoalFraction, SubgoalLadder])
+def test_a_stock_adapter_warns_once_when_it_has_nothing_to_read(kind, caplog):
+    adapter = kind()
+    adapter.reward(TaskResult(extra_info={"success": False}))
+    assert caplog.text == ""
+    assert [adapter.reward(TaskResult(reward=1)) for _ in range(2)] == [0, 0]
+    assert caplog.text.count('neither "success" nor "subgoals"') == 1

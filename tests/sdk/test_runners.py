@@ -107,6 +107,26 @@ async def test_a_grader_sees_the_work_and_the_agent_does_not_see_the_answer(clie
     assert (episode.error, episode.reward_score) == (None, 1)
 
 
+async def test_a_graded_agents_crash_is_kept_and_warned_of(client, caplog):
+    runner = CommandRunner(python("import nosuch"), grader=lambda: TaskResult(0, extra_info={"case": 7}))
+    episode = await client.run_episode(SAMPLE, runner)
+    assert (episode.status, episode.reward_score) == ("ok", 0)
+    assert (episode.metadata["case"], episode.metadata["agent_exit_status"]) == (7, 1)
+    assert episode.metadata["agent_output"].endswith("No module named 'nosuch'")
+    assert "exited with status 1" in caplog.text and "nosuch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("grader", "cause"),
+    [(lambda: TaskResult(0), "no reply from the model"), (["false"], "The grader exited with status 1")],
+)
+async def test_a_graded_agents_crash_is_in_the_error(client, grader, cause):
+    runner = CommandRunner(["sh", "-c", "echo no such file >&2; exit 2"], grader=grader)
+    episode = await client.run_episode(SAMPLE, runner)
+    assert episode.status == "failed" and cause in episode.error.splitlines()[0]
+    assert "The agent exited with status 2\nno such file" in episode.error
+
+
 TELLING = """
 import json, os
 names = [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "ROLLOUT_SESSION", "MY_"))]
