@@ -16,7 +16,7 @@ from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
 # What a copy takes in memory, beyond the bytes that it was decoded from.
 SESSION_OVERHEAD = 4096
 TURN_OVERHEAD = 3072
-JSON_BYTES_PER_ID = 7
+JSON_BYTES_PER_ID = 8
 MAX_SEEN_BYTES = 16 * 2**20
 
 

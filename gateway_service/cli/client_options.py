@@ -50,6 +50,9 @@ def client_options(command: F) -> F:
             callback=_json_object,
             help="For the chat template, such as '{\"enable_thinking\": false}'.",
         ),
+        click.option(
+            "--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling."
+        ),
         click.option("--max-context-tokens", type=click.IntRange(1), help="A limit below the model's own."),
         click.option(
             "--history",

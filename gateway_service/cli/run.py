@@ -32,7 +32,6 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     "--scorer", metavar="SOURCE:NAME", help="module:NAME or file.py:NAME. Has the last word on the reward."
 )
 @click.option("--mask-unfinished-episode", is_flag=True, help="Zero the mask where `finished` is false.")
-@click.option("--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling.")
 @client_options
 def command(
     tasks_file: Path,

@@ -22,7 +22,6 @@ from gateway_service.cli.client_options import client_options, plain_errors, req
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="A new file for the episode.  [default: session-TIME-PID.jsonl]",
 )
-@click.option("--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling.")
 @client_options
 def command(
     agent: tuple[str, ...],

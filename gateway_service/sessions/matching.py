@@ -11,8 +11,8 @@ from gateway_service.sessions.turns import Turn
 
 
 class Match(Struct, frozen=True):
-    request: bytes
-    """The digest of the whole conversation."""
+    chain: list[bytes]
+    """Item `i` is the digest of all that comes before message `i`, and the last is that of the whole."""
     turn: Turn | None = None
     first_new: int = 0
     """The index of the first message after the echo of that turn's reply."""
@@ -21,19 +21,26 @@ class Match(Struct, frozen=True):
 def find_match(tree: Tree, conversation: Conversation) -> Match:
     """The deepest turn whose request the conversation repeats, and whose reply it then echoes."""
     messages = conversation.messages
-    chain = _chain(conversation)
+    chain = _chain(tree, conversation)
     for index in reversed(range(len(messages))):
         if messages[index].role == "assistant" and (
             turn := _echoed(tree, tree.by_request.get(chain[index], ()), messages[index])
         ):
-            return Match(chain[-1], turn, index + 1)
-    return Match(chain[-1])
+            return Match(chain, turn, index + 1)
+    return Match(chain)
 
 
-def _chain(conversation: Conversation) -> list[bytes]:
-    """Item `i` is the digest of all that comes before message `i`."""
-    link = conversation.tools.digest + digest(conversation.template_kwargs)
-    return [link, *(link := xxh3_128_digest(link + message.digest) for message in conversation.messages)]
+def _chain(tree: Tree, conversation: Conversation) -> list[bytes]:
+    messages, links = (
+        conversation.messages,
+        [conversation.tools.digest + digest(conversation.template_kwargs)],
+    )
+    last = tree.last_served
+    if last and last.chain[0] == links[0] and messages[: len(last.messages)] == last.messages:
+        links = last.chain.copy()
+    for message in messages[len(links) - 1 :]:
+        links.append(xxh3_128_digest(links[-1] + message.digest))
+    return links
 
 
 def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | None:

@@ -12,7 +12,7 @@ from gateway_service.protocols.reader import Reader
 from gateway_service.replica import SessionCopy
 from gateway_service.turn.budget import check_budget
 from gateway_service.turn.prompts import build_prompt
-from gateway_service.turn.recording import as_turn, report
+from gateway_service.turn.recording import as_served, as_turn, report
 from gateway_service.turn.requests import decode_request, find_parent
 from gateway_service.turn.sampler import Sampler
 
@@ -42,7 +42,7 @@ async def take_turn(
 
     turn = as_turn(request, prompt, sample, reply)
     await gateway.sessions.commit(session, turn)
-    session.tree.keep_json(turn.id, prompt.json_parts[-1] if prompt.context.ids else b"", sample.ids)
+    session.tree.last_served = as_served(turn, prompt, sample)
     report(gateway.metrics, session, turn, sample, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 

@@ -9,7 +9,8 @@ from gateway_service.events import Reply
 from gateway_service.metrics import Metrics
 from gateway_service.replica import SessionCopy
 from gateway_service.sessions.forks import explain_fork
-from gateway_service.sessions.turns import Frame, Turn, pack_ids, pack_logprobs
+from gateway_service.sessions.tree import Served
+from gateway_service.sessions.turns import Frame, Turn, ids_json, pack_ids, pack_logprobs
 from gateway_service.turn.prompts import Prompt
 from gateway_service.turn.sampler import Sample
 
@@ -22,7 +23,7 @@ def as_turn(request: TurnRequest, prompt: Prompt, sample: Sample, reply: Reply) 
     ignored = ("seed_ignored",) if request.sampling.seed is not None else ()
     return Turn(
         id=request.id,
-        request=match.request,
+        request=match.chain[-1],
         parent_id=prompt.parent.id if prompt.parent else None,
         echoed_id=match.turn.id if match.turn else None,
         echo=conversation.messages[match.first_new - 1].digest if match.turn else b"",
@@ -40,6 +41,11 @@ def as_turn(request: TurnRequest, prompt: Prompt, sample: Sample, reply: Reply) 
         notes=tuple(dict.fromkeys((*request.notes, *context.notes, *ignored))),
         worker=sample.finish.worker,
     )
+
+
+def as_served(turn: Turn, prompt: Prompt, sample: Sample) -> Served:
+    json_parts = [*prompt.json_parts, ids_json(sample.ids)]
+    return Served(turn.id, prompt.conversation.messages, prompt.match.chain, json_parts)
 
 
 def report(

@@ -21,7 +21,7 @@ async def decode_request(
 ) -> T:
     reader = Reader(session.seen, replace_images=gateway.settings.replace_images)
     try:
-        return await gateway.compute(lambda: decode(body, reader), large=len(body) > LARGE_BODY_BYTES)
+        return await gateway.compute(lambda: reader.read(body, decode), large=len(body) > LARGE_BODY_BYTES)
     finally:
         session.note_seen(reader.new_bytes)
 

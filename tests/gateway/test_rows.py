@@ -56,3 +56,22 @@ async def test_a_late_and_long_title_is_not_main(session):
     await talk(session, [user("Task.")], "1", "2", "3")
     await talk(session, [user("Give this a title.")], "A very long title for so small a task")
     assert [kind for kind, text in await kinds_and_texts(session) if text == "123"] == ["main"]
+
+
+async def test_a_stop_token_that_opens_the_wrong_role_is_dropped_and_counted(start_gateway):
+    async with start_gateway("glm4moe") as gateway:
+        session = await gateway.session()
+        first = gateway.say("One.", end="<|observation|>")
+        history = [user("Hi."), await session.chat([user("Hi.")]), user("More.")]
+        second = gateway.say("Two.", end="<|user|>")
+        history += [await session.chat(history), user("Again.")]
+        # The second time, the prompt is put together from the stored turns and not from the last one's.
+        again = [gateway.say("Three.", end="<|user|>") for _ in range(2)]
+        for _ in again:
+            await session.chat(history)
+
+        rows = await session.rows()
+        assert trained_ids(rows[0]) == first[:-1] + second + again[1]
+        assert_exact_and_once(rows, gateway.engine.log, dropped=1)
+        assert (await session.finalize())["dropped"] == {"wrong_stop_token": 1}
+        assert await gateway.metric('gateway_dropped_tokens_total{reason="wrong_stop_token"}') == 1
