@@ -1,6 +1,7 @@
 """The parts of one replica, opened and closed together."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -22,6 +23,9 @@ from gateway_service.stores.redis import open_redis
 
 T = TypeVar("T")
 
+LARGE_BODY_BYTES = 2**20
+LONG_JOB_SECONDS = 0.025
+PAUSE_SECONDS = 0.1
 TOKENIZER_PROBE = "Do the gateway and its engine spell 2048 tokens, naïvely, the same way?"
 
 
@@ -49,7 +53,21 @@ class Gateway:
 
     async def compute(self, work: Callable[[], T], *, large: bool) -> T:
         """Large work takes turns on one thread, which leaves the event loop to everyone else."""
-        return await asyncio.get_running_loop().run_in_executor(self.side_thread, work) if large else work()
+        return (
+            await asyncio.get_running_loop().run_in_executor(self.side_thread, _paced, work)
+            if large
+            else work()
+        )
+
+
+def _paced(work: Callable[[], T]) -> T:
+    """Decoders hold the interpreter while they run, so a long job is followed by a pause for the others."""
+    began = time.monotonic()
+    try:
+        return work()
+    finally:
+        if (took := time.monotonic() - began) > LONG_JOB_SECONDS:
+            time.sleep(min(took, PAUSE_SECONDS))
 
 
 @asynccontextmanager

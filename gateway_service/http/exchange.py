@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway_service import errors
 from gateway_service.errors import GatewayError
-from gateway_service.gateway import Gateway
+from gateway_service.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.protocols.base import WireProtocol
 
 log = structlog.get_logger()
@@ -68,7 +68,7 @@ async def read_body(request: Request, limit: int) -> bytes:
                     raise errors.BodyTooLarge(limit)
     except TimeoutError:
         raise errors.BodyTooSlow(f"The request body did not arrive within {BODY_SECONDS} seconds.") from None
-    return b"".join(chunks)
+    return await gateway_of(request).compute(lambda: b"".join(chunks), large=size > LARGE_BODY_BYTES)
 
 
 def report(request: Request, error: Exception) -> tuple[GatewayError, int]:

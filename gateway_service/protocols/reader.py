@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
-from gateway_service.errors import InvalidRequest
+from gateway_service.errors import ContextOverflow, InvalidRequest
 from gateway_service.protocols.parameters import MAX_MESSAGES
 from gateway_service.protocols.repeats import Repeat, digest_up_to, offset_in
 
@@ -17,14 +17,16 @@ P = TypeVar("P")
 IMAGE_NOTE = "[An image was left out: this model reads text only.]"
 _ENTRY_BYTES = 256
 _LEAST_REPEAT_BYTES = 32_000
+_HUGE_BYTES = 8 * 2**20
+_USUAL_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 4, 16
 
 
 class Reader:
     """`seen` belongs to the session, and outlives the request."""
 
-    def __init__(self, seen: dict[Any, Any], *, replace_images: bool) -> None:
+    def __init__(self, seen: dict[Any, Any], *, replace_images: bool, prompt_limit: int = 2**31) -> None:
         self._seen = seen
-        self._replace_images = replace_images
+        self._replace_images, self._prompt_limit = replace_images, prompt_limit
         self._notes: list[str] = []
         self._body = self._scanned = b""
         self._key: object = None
@@ -48,6 +50,7 @@ class Reader:
         """`convert(raw, path, self)`, which must be a plain function whose result nobody changes."""
         key = (convert, xxh3_128_digest(raw))
         if (known := self._seen.get(key)) is None:
+            self._refuse_huge(len(raw))
             first_note = len(self._notes)
             converted = convert(raw, path if index < 0 else f"{path}[{index}]", self)
             known = self._seen[key] = (converted, tuple(dict.fromkeys(self._notes[first_note:])))
@@ -70,6 +73,11 @@ class Reader:
             notes = tuple(dict.fromkeys(self._notes[first_note:]))
             self._seen[self._key] = Repeat(start, end, digest_up_to(self._body, end), items, notes)
         return [*items, self.one(raws[-1], convert, path, len(items))]
+
+    def _refuse_huge(self, size: int) -> None:
+        """Decoding one such text would hold up every other request, only to find that it cannot fit."""
+        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit) and not self._replace_images:
+            raise ContextOverflow(size // _USUAL_BYTES_A_TOKEN, self._prompt_limit)
 
     def _after_skipped(self, start: int | None, count: int) -> list[Any]:
         """The items that were cut out before the `count` that begin at `start`."""

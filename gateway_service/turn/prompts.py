@@ -41,7 +41,6 @@ class Prompt(Struct, frozen=True):
 async def build_prompt(
     gateway: Gateway, session: SessionCopy, conversation: Conversation, match: Match
 ) -> Prompt:
-    await gateway.engines.learn_context_length()
     codec, tree, options = gateway.codec, session.tree, session.header.options
     limit = prompt_limit(gateway.context_length, options)
 
@@ -73,7 +72,12 @@ def prompt_limit(context_length: int, options: SessionOptions) -> int:
 
 
 def _is_small(shown: Conversation) -> bool:
-    return len(shown.messages) <= MANY_MESSAGES and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES
+    """The lengths come first, since encoding a huge text would itself take long."""
+    return (
+        len(shown.messages) <= MANY_MESSAGES
+        and len(shown.prefill) + sum(len(message.content) for message in shown.messages) <= LARGE_TEXT_BYTES
+        and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES
+    )
 
 
 def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:

@@ -6,20 +6,21 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gateway_service.conversation import Conversation, TurnRequest
-from gateway_service.gateway import Gateway
+from gateway_service.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.protocols.reader import Reader
 from gateway_service.replica import SessionCopy
 from gateway_service.sessions.matching import Match, find_match
+from gateway_service.turn.prompts import prompt_limit
 
 T = TypeVar("T")
-
-LARGE_BODY_BYTES = 2**20
 
 
 async def decode_request(
     gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], body: bytes
 ) -> T:
-    reader = Reader(session.seen, replace_images=gateway.settings.replace_images)
+    await gateway.engines.learn_context_length()
+    limit = prompt_limit(gateway.context_length, session.header.options)
+    reader = Reader(session.seen, replace_images=gateway.settings.replace_images, prompt_limit=limit)
     try:
         return await gateway.compute(lambda: reader.read(body, decode), large=len(body) > LARGE_BODY_BYTES)
     finally:

@@ -117,3 +117,8 @@ async def test_a_prompt_far_over_the_limit_is_told_about_how_long_it_is(gateway,
     message = (await session.ask(**place(" word" * 1_000_000))).error["message"]
     tokens = int(re.match(r"prompt is too long: (\d+) tokens > 999 maximum", message)[1])
     assert tokens == pytest.approx(1_000_000, rel=0.01)
+
+
+async def test_a_huge_message_gets_the_overflow_error_without_being_decoded(session):
+    refused = await session.ask([{"role": "no such role", "content": "x" * 9 * 2**20}])
+    assert refused.error["code"] == "context_length_exceeded"
