@@ -132,6 +132,7 @@ async def test_a_group_with_no_reward_is_a_failure_and_the_dynamic_filter_goes_o
     tags = tq.kv_list("train")["train"]
     assert [tags[uid]["status"] for uid in (dead, unscored, flat)] == ["failure", "failure", "finished"]
     filtering = {"filter_groups_metric": "acc", "train_batch_size": 1, "gen_batch_size": 1}
+    filtering["sync_refill_failed_groups"] = True
     found = advantages_of(1, refill_fn=lambda _: pytest.fail("No group was kept"), **filtering)
     assert found == {f"{mixed}_0_0": 0.5, f"{mixed}_1_0": -0.5}
 
