@@ -1,6 +1,7 @@
 """The saved form of episodes: JSON Lines, where each line stands alone."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -82,6 +83,9 @@ def is_torn(line: bytes) -> bool:
     """Whether this is the last line of a file whose writer was killed in the middle of it."""
     opening = b'{"format_version":'
     if line.endswith(b"\n") or not (line.startswith(opening) or opening.startswith(line)):
+        return False
+    if re.search(rb"}\s*" + re.escape(opening), line):
+        # Episodes that no newline parts: taking them for one torn line would lose them all.
         return False
     try:
         msgspec.json.decode(line, type=msgspec.Raw)

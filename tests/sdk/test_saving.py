@@ -145,3 +145,11 @@ async def test_show_lets_no_text_drive_the_terminal(client, gateway, tmp_path):
     assert "\ntrained ┃ forged" not in output
     assert not set("\x1b\x07\r") & set(output)
     assert "context │ \\x1b[2J\\x07\\r[bold]↵\ncontext │ trained " in output
+
+
+@pytest.mark.parametrize("between", [b"\r", b""])
+def test_episodes_that_no_newline_parts_are_refused_and_not_dropped(tmp_path, between):
+    lines = Path(__file__).with_name("batch_v1.jsonl").read_bytes().splitlines()
+    (tmp_path / "batch.jsonl").write_bytes(between.join(lines))
+    with pytest.raises(FormatError, match="Line 1"):
+        Batch.load(tmp_path / "batch.jsonl")
