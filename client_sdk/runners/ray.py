@@ -1,12 +1,16 @@
 """Agents spread over a Ray cluster."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from client_sdk.calling import call, describe, supervised
 from client_sdk.errors import InfrastructureError
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners.base import AgentRunner, is_infrastructure
+
+POLL_SECONDS = 0.1
 
 
 class RayRunner:
@@ -41,8 +45,25 @@ class RayRunner:
 
 
 def _run_episode(runner: AgentRunner, arguments: dict[str, Any]) -> Any:
+    """Ray cancels by interrupting the main thread at any point, so the episode runs in another."""
+    interrupted = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            episode = thread.submit(asyncio.run, _until(interrupted, runner, arguments))
+            while not wait([episode], POLL_SECONDS).done:
+                pass
+        finally:
+            interrupted.set()
+    return episode.result()
+
+
+async def _until(interrupted: threading.Event, runner: AgentRunner, arguments: dict[str, Any]) -> Any:
+    task = asyncio.create_task(supervised(call(runner, **arguments), None))
+    while not task.done() and not interrupted.is_set():
+        await asyncio.wait([task], timeout=POLL_SECONDS)
+    task.cancel()
     try:
-        return asyncio.run(supervised(call(runner, **arguments), None))
+        return await task
     except Exception as error:
         # The errors of API clients cannot be unpickled, so only their meaning and their text travel.
         kind = InfrastructureError if is_infrastructure(error) else RuntimeError
