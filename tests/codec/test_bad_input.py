@@ -13,13 +13,7 @@ from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.stock import codec_for, real, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, go_on, prompt, result, tool, user
 from tests.support.models import model_folder
-
-
-def nested(depth):
-    value = {}
-    for _ in range(depth):
-        value = {"a": value}
-    return value
+from tests.support.values import nested
 
 
 @pytest.fixture

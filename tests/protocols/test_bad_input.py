@@ -7,13 +7,7 @@ import pytest
 
 from tests.protocols.dialects import Chat, Messages, Responses, every_dialect
 from tests.support.gateway import assistant, user
-
-
-def nested(depth):
-    value = {}
-    for _ in range(depth):
-        value = {"a": value}
-    return value
+from tests.support.values import nested
 
 
 @pytest.fixture
