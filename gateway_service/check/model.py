@@ -10,7 +10,7 @@ from gateway_service.check.continuations import FIRST_TURN, as_sampled, check_co
 from gateway_service.check.findings import Finding, Outcome, first_difference
 from gateway_service.codec import Codec, Context, samples
 from gateway_service.codec.replies.choice import meaning
-from gateway_service.codec.tokenizer import PROBES
+from gateway_service.codec.tokens.tokenizer import PROBES
 from gateway_service.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
 

@@ -24,7 +24,7 @@ from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.style import ASKED
 from gateway_service.codec.replies.symbols import Symbols
 from gateway_service.codec.template import Template
-from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.tokens.tokenizer import Tokenizer
 from gateway_service.codec.windows import Reach, Windows
 from gateway_service.conversation import Conversation, Message, ToolCall, digest
 from gateway_service.decoding import MAX_DEPTH

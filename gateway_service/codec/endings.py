@@ -8,7 +8,7 @@ from msgspec import Struct
 from gateway_service.codec import samples
 from gateway_service.codec.rendering import Renderer
 from gateway_service.codec.samples import FOLLOW_UP, MARK, QUESTION
-from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.tokens.tokenizer import Tokenizer
 from gateway_service.conversation import Conversation, Message, ToolCall
 from gateway_service.errors import InvalidRequest
 

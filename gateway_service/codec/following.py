@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 
-from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.tokens.tokenizer import Tokenizer
 
 
 def follow(tokenizer: Tokenizer, fresh: list[int], turns: Sequence[Sequence[int]]) -> tuple[int, list[int]]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gateway_service.codec.endings import Endings
 from gateway_service.codec.replies.style import ASKED, Style
-from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.tokens.tokenizer import Tokenizer
 
 
 class Joint(Struct, frozen=True):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import groupby
 
-from gateway_service.codec.tokenizer import Tokenizer
+from gateway_service.codec.tokens.tokenizer import Tokenizer
 
 SYMBOL = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 

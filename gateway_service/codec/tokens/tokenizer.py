@@ -10,9 +10,9 @@ from itertools import takewhile
 import fastokens
 from tokenizers import AddedToken
 
-from gateway_service.codec.encoders import load_fast, load_reference
-from gateway_service.codec.pieces import Pieces
 from gateway_service.codec.strings import any_of
+from gateway_service.codec.tokens.encoders import load_fast, load_reference
+from gateway_service.codec.tokens.pieces import Pieces
 
 PROBES = [
     "Hello, world! It's 2024; we'LL pay $1,234,567.89 for  12 CamelCase_items.",
