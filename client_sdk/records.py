@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct, structs
 
+from client_sdk.columns import ID_DTYPE, as_fields, columns_of
+
 SCHEMA_VERSION = 1
-DTYPES = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "u1", "response_logprobs": "<f8"}
 
 Status = Literal["active", "finalized", "aborted"]
 Kind = Literal["main", "branch", "superseded"]
@@ -130,13 +131,14 @@ class Trajectory(Struct, kw_only=True):
     kind: Kind
     messages: list[dict[str, Any]]
     turns: list[TurnSpan]
+    columns: dict[str, list[Any]] = {}
     finished: bool | None = None
     reward_score: float | None = None
     reward_metrics: dict[str, float] = {}
 
 
-class PackedRow(Struct, kw_only=True):
-    """A row as msgpack carries it: little-endian int32 ids, a uint8 mask and float64 logprobs."""
+class PackedRow(Struct, kw_only=True, omit_defaults=True):
+    """A row as msgpack carries it: little-endian int32 ids, and each column in its own type."""
 
     prompt_ids: bytes
     response_ids: bytes
@@ -146,12 +148,19 @@ class PackedRow(Struct, kw_only=True):
     kind: Kind
     messages: list[dict[str, Any]]
     turns: list[TurnSpan]
+    columns: dict[str, bytes] = {}
 
-    def arrays(self) -> dict[str, Any]:
-        return {name: np.frombuffer(getattr(self, name), dtype).tolist() for name, dtype in DTYPES.items()}
+    def unpacked_fields(self) -> dict[str, Any]:
+        fields = structs.asdict(self)
+        for name in ("prompt_ids", "response_ids"):
+            fields[name] = np.frombuffer(fields[name], ID_DTYPE).tolist()
+        fields |= as_fields({column: column.unpack(packed) for column, packed in columns_of(self).items()})
+        if not self.columns:
+            del fields["columns"]
+        return fields
 
     def unpack(self) -> Trajectory:
-        return Trajectory(**structs.asdict(self) | self.arrays())
+        return Trajectory(**self.unpacked_fields())
 
 
 class SessionRows(Struct):

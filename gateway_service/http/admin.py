@@ -128,7 +128,7 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
 
     def as_json() -> Response:
         unpacked: list[Any] = [
-            msgspec.Raw(msgspec.json.encode(structs.asdict(row) | row.arrays())) for row in rows.trajectories
+            msgspec.Raw(msgspec.json.encode(row.unpacked_fields())) for row in rows.trajectories
         ]
         return _json(structs.replace(rows, trajectories=unpacked))
 

@@ -1,0 +1,86 @@
+"""What is recorded for each token beside its id. Turns, rows, saved batches and exports loop over these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+ID_DTYPE = "<i4"
+_LENGTH_BYTES = 4
+
+
+class Column(Struct, frozen=True):
+    """One item a token. Packed items can be joined as they are."""
+
+    name: str
+    dtype: str
+    fill: float = 0
+    """The item of a token that the row does not train. In a ragged column, that is an empty list."""
+    ragged: bool = False
+    """Each item is a list of any length, and is packed after its length."""
+    covers_context: bool = False
+    """Every token of a row has a true item, those of the prompt too. Otherwise only the response's have."""
+
+    def blank(self, count: int) -> list[Any]:
+        if self.ragged:
+            return [[] for _ in range(count)]
+        return [self.fill] * count
+
+    def pack(self, items: Sequence[Any]) -> bytes:
+        if not self.ragged:
+            return self._pack_values(items)
+        return b"".join(
+            len(item).to_bytes(_LENGTH_BYTES, "little") + self._pack_values(item) for item in items
+        )
+
+    def unpack(self, packed: bytes) -> list[Any]:
+        if not self.ragged:
+            return self._unpack_values(packed)
+        items, at = [], 0
+        while at < len(packed):
+            start = at + _LENGTH_BYTES
+            at = start + int.from_bytes(packed[at:start], "little") * self._value_bytes
+            items.append(self._unpack_values(packed[start:at]))
+        return items
+
+    def cut(self, packed: bytes, start: int, end: int) -> bytes:
+        """The packed items from `start` up to `end`."""
+        if self.ragged:
+            return self.pack(self.unpack(packed)[start:end])
+        return packed[start * self._value_bytes : end * self._value_bytes]
+
+    @property
+    def _value_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def _pack_values(self, values: Sequence[float]) -> bytes:
+        return np.array(values, self.dtype).tobytes()
+
+    def _unpack_values(self, packed: bytes) -> list[Any]:
+        values: list[Any] = np.frombuffer(packed, self.dtype).tolist()
+        return values
+
+
+MASK = Column("response_mask", "u1")
+LOGPROBS = Column("response_logprobs", "<f8", fill=0.0)
+
+COLUMNS = {column.name: column for column in (MASK, LOGPROBS)}
+
+
+def column_named(name: str) -> Column:
+    if name not in COLUMNS:
+        raise ValueError(f"a row has the column {name!r:.80}, which needs a later release of rollout-gateway")
+    return COLUMNS[name]
+
+
+def columns_of(row: Any) -> dict[Column, Any]:
+    """All of a `Trajectory`'s or a `PackedRow`'s columns, whether or not they have a field of their own."""
+    others = {column_named(name): items for name, items in row.columns.items()}
+    return {MASK: row.response_mask, LOGPROBS: row.response_logprobs, **others}
+
+
+def as_fields(columns: dict[Column, Any]) -> dict[str, Any]:
+    """The fields of a row that has these columns."""
+    others = {column.name: items for column, items in columns.items()}
+    return {MASK.name: others.pop(MASK.name), LOGPROBS.name: others.pop(LOGPROBS.name), "columns": others}
