@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from client_sdk.adapters import RewardAdapter
-from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions
+from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
 
@@ -90,7 +90,7 @@ def session_options(options: Mapping[str, Any]) -> SessionOptions:
         fields = msgspec.to_builtins(given, str_keys=True, enc_hook=_builtin)
         if isinstance(sampling := fields.get("sampling", {}), dict):
             fields["sampling"] = msgspec.to_builtins(NEUTRAL_SAMPLING) | sampling
-        return msgspec.convert(fields, SessionOptions, str_keys=True)
+        return msgspec.convert(fields, SessionRequest, str_keys=True).options()
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
         raise ValueError(f"Bad session option: {error}") from None
 

@@ -20,7 +20,7 @@ StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 SessionId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$(?!\n)")]
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to sample. `None` leaves a value unset; a `top_k` of -1 or 0 turns it off."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -49,8 +49,8 @@ NEUTRAL_SAMPLING = Sampling(
 """The model's own distribution, which is the one that trainers score tokens under."""
 
 
-class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The body of `POST /sessions`."""
+class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """As they are stored. Keys that a later release has added are passed over."""
 
     session_id: SessionId | None = None
     sampling: Sampling = Sampling()
@@ -61,6 +61,21 @@ class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, forb
     cache_salt: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
     ttl_seconds: Count = 6 * 3600
     metadata: dict[str, Any] = {}
+
+
+class SamplingRequest(Sampling, frozen=True, forbid_unknown_fields=True):
+    """`Sampling`, as a caller gives it."""
+
+
+class SessionRequest(SessionOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The body of `POST /sessions`. An unknown key is the caller's mistake, and is refused."""
+
+    sampling: SamplingRequest = SamplingRequest()
+
+    def options(self) -> SessionOptions:
+        fields = structs.asdict(self)
+        fields["sampling"] = Sampling(**structs.asdict(self.sampling))
+        return SessionOptions(**fields)
 
 
 class Session(Struct, frozen=True):

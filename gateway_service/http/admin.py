@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from client_sdk.records import Session, SessionOptions, SessionPage, SessionRows, SessionSummary, Vocabulary
+from client_sdk.records import Session, SessionPage, SessionRequest, SessionRows, SessionSummary, Vocabulary
 from gateway_service import control
 from gateway_service.decoding import convert, decode
 from gateway_service.engines.base import WorkerStatus
@@ -86,7 +86,7 @@ def _json(value: object, status: int = 200) -> Response:
 
 async def _create(request: Request, body: bytes) -> Response:
     gateway = gateway_of(request)
-    session_id, api_key = await control.create(gateway, decode(body or b"{}", SessionOptions))
+    session_id, api_key = await control.create(gateway, decode(body or b"{}", SessionRequest).options())
     root = f"{(gateway.settings.public_url or str(request.base_url)).rstrip('/')}/sessions/{session_id}"
     return _json(Session(session_id, f"{root}/v1", root, api_key), 201)
 
@@ -172,7 +172,7 @@ def _given_at_start(gateway: Gateway, url: str) -> bool:
 
 ONE = "/sessions/{session_id}"
 OPERATIONS = (
-    Operation("POST", "/sessions", _create, "Create a session.", Session, 201, body=SessionOptions),
+    Operation("POST", "/sessions", _create, "Create a session.", Session, 201, body=SessionRequest),
     Operation("GET", "/sessions", _list, "List sessions.", SessionPage, query=PageQuery),
     Operation("GET", ONE, _summary, "A session's status and counts.", SessionSummary),
     Operation("DELETE", ONE, _delete, "Free a session.", status=204),
