@@ -27,10 +27,10 @@ bench: setup ## CPU, latency and memory, beside a bare relay
 	$(BIN)/python -m benchmarks $(ARGS)
 
 cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
-	$(BIN)/python -m tests.full.cluster $(ARGS)
+	$(BIN)/python -m tools.cluster $(ARGS)
 
 chaos: haproxy ## 1,000 sessions through crashes and weight updates
-	$(BIN)/python -m tests.full.chaos $(ARGS)
+	$(BIN)/python -m tools.chaos $(ARGS)
 
 test: setup ## The default tests
 	$(PYTEST_ON_TWO_CORES)

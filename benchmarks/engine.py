@@ -11,8 +11,8 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.workloads import MODEL, decode
-from tests.support.models import model_folder
-from tests.support.scripted_engine import Scripted, ScriptedEngine, json_response
+from tools.support.models import model_folder
+from tools.support.scripted_engine import Scripted, ScriptedEngine, json_response
 
 LOGPROB = -0.5078125238418579
 

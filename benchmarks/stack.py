@@ -15,9 +15,9 @@ from benchmarks.engine import seal
 from benchmarks.load import Target
 from benchmarks.workloads import MODEL, decode
 from client_sdk.records import SessionRows
-from tests.support.models import model_folder
-from tests.support.processes import ServeProcess, free_port
-from tests.support.redis_server import RedisServer
+from tools.support.models import model_folder
+from tools.support.processes import ServeProcess, free_port
+from tools.support.redis_server import RedisServer
 
 
 @dataclass

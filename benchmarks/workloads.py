@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tests.support.gateway import tokenizer_of
+from tools.support.gateway import tokenizer_of
 
 MODEL = "qwen2_5"
 STOP = "<|im_end|>"

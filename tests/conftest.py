@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def redis_url():
-    from tests.support.redis_server import RedisServer
+    from tools.support.redis_server import RedisServer
 
     with RedisServer() as server:
         yield server.url
@@ -15,9 +15,9 @@ def redis_url():
 
 @pytest.fixture(scope="session")
 def start_gateway():
-    """`tests.support.gateway.start_gateway`, with each model's codec loaded once for all the tests."""
+    """`tools.support.gateway.start_gateway`, with each model's codec loaded once for all the tests."""
     from gateway_service.codec import Codec
-    from tests.support.gateway import start_gateway
+    from tools.support.gateway import start_gateway
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Codec, "load", cache(Codec.load))

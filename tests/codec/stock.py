@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Reference
 from gateway_service.codec import Codec
 from gateway_service.codec.files import ModelFiles
 from gateway_service.codec.tokens.tokenizer import Tokenizer
-from tests.support.models import FAMILIES, PLAIN, SPECIAL, STOCK, TEMPLATES, model_folder
+from tools.support.models import FAMILIES, PLAIN, SPECIAL, STOCK, TEMPLATES, model_folder
 
 
 @cache

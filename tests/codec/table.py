@@ -7,7 +7,7 @@ from pathlib import Path
 from gateway_service.check.model import check_model
 from gateway_service.codec.samples import CONTINUATIONS
 from tests.codec.stock import stock
-from tests.support.models import STOCK
+from tools.support.models import STOCK
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 TABLE = re.compile(r"^\| Templates \|.*\n(?:\|.*\n)*", re.MULTILINE)

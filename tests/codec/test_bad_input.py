@@ -12,8 +12,8 @@ from gateway_service.conversation import ToolCall, Tools
 from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.stock import codec_for, real, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, go_on, prompt, result, tool, user
-from tests.support.models import model_folder
 from tests.support.values import nested
+from tools.support.models import model_folder
 
 
 @pytest.fixture

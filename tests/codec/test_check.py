@@ -11,9 +11,9 @@ from gateway_service.check.model import check_model
 from gateway_service.cli import main
 from gateway_service.codec.joints import Joints
 from tests.codec.stock import codec_for, real, source, stock
-from tests.support import scripted_engine
-from tests.support.models import model_folder
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tools.support import scripted_engine
+from tools.support.models import model_folder
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 
 def check(*flags):

@@ -13,7 +13,7 @@ from gateway_service.errors import InvalidRequest
 from tests.codec import table
 from tests.codec.stock import named_tokens, reference, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, meaning, parse, prompt, result, system, tool, user
-from tests.support.models import STOCK
+from tools.support.models import STOCK
 
 KWARGS = [{}, {"enable_thinking": True, "thinking": True}, {"enable_thinking": False, "thinking": False}]
 LAST_WORD = "zebra"

@@ -27,7 +27,7 @@ from tests.codec.talk import (
     tool,
     user,
 )
-from tests.support.models import model_folder
+from tools.support.models import model_folder
 
 ALPHABET = [
     *" \n\t\r'sStT12²٣a.é\u0301\xa0\x85\x1c\u2028世👩\u180e\U00011de0",

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway_service.engines.pool import EnginePool
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.scripted_engine import ScriptedEngine
 
 
 @pytest.fixture

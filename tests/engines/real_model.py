@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway_service.errors import ContextOverflow
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import real_model, sample
-from tests.support.gateway import system, trained_ids, user
+from tools.support.gateway import system, trained_ids, user
 
 STORY = [system("Be brief."), user("Tell a very long story.")]
 

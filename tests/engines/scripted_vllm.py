@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from tests.support.scripted_engine import Exchange, ScriptedEngine, json_response, logprob_of
+from tools.support.scripted_engine import Exchange, ScriptedEngine, json_response, logprob_of
 
 SAMPLING_KEYS = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty"),

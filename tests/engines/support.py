@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 
 from client_sdk.records import Sampling
 from gateway_service.engines.base import Chunk, Generation
-from tests.support.models import SMOLLM2, model_folder
+from tools.support.models import SMOLLM2, model_folder
 
 CONTEXT_LENGTH = 256
 NEUTRAL = {

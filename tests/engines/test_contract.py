@@ -5,7 +5,7 @@ from tests.engines.contract import HELLO, HELLO_REPLY, STORY_OPENING, EngineCont
 from tests.engines.real_model import RealModelChecks
 from tests.engines.scripted_vllm import ScriptedVllm
 from tests.engines.support import CONTEXT_LENGTH, real_model
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 KINDS = {
     "incremental": lambda: ScriptedEngine(CONTEXT_LENGTH, script=play_the_model),

@@ -13,7 +13,7 @@ from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import InvalidRequest, StartupError, Unavailable
 from tests.engines.scripted_vllm import ScriptedVllm
 from tests.engines.support import sample, until
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 
 class FreezingEngine(ScriptedEngine):

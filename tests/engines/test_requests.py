@@ -13,7 +13,7 @@ from gateway_service.errors import EngineFault, InvalidRequest, Unavailable
 from tests.engines.contract import streamed_and_whole
 from tests.engines.scripted_vllm import ScriptedVllm
 from tests.engines.support import NEUTRAL, sample, spans
-from tests.support.scripted_engine import ScriptedEngine, logprob_of
+from tools.support.scripted_engine import ScriptedEngine, logprob_of
 
 EVERYTHING = {"stop": ("END",), "logit_bias": {7: 1.5}, "seed": 0, "json_schema": {"type": "string"}}
 SHARED = {name: value for name, value in NEUTRAL.items() if name != "max_tokens"}

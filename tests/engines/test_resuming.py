@@ -9,7 +9,7 @@ from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import Unavailable
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import generation, join, sample, spans, until
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 
 def letters(ids):

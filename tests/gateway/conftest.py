@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.redis_server import RedisServer
+from tools.support.redis_server import RedisServer
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from client_sdk.records import SessionRows
 from tests.gateway.agents import talk
-from tests.support.gateway import user
-from tests.support.models import model_folder
+from tools.support.gateway import user
+from tools.support.models import model_folder
 
 
 @pytest.fixture(params=["memory", "redis"])

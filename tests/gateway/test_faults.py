@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tests.gateway.agents import TOOLS, call_text, talk
-from tests.support.gateway import trained_ids, user
 from tests.support.ledger import assert_exact_and_once
+from tools.support.gateway import trained_ids, user
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.gateway.agents import TOOLS, call_text, talk, with_arguments
-from tests.support.gateway import assistant, system, tool_result, trained_ids, user
 from tests.support.ledger import assert_exact_and_once
+from tools.support.gateway import assistant, system, tool_result, trained_ids, user
 
 
 async def checked_rows(session):

@@ -7,7 +7,7 @@ import pytest
 
 from client_sdk import GatewayClient
 from tests.gateway.agents import talk
-from tests.support.gateway import user
+from tools.support.gateway import user
 
 
 async def test_unknown_options_in_a_stored_session_are_passed_over(start_gateway, own_redis):

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.gateway.agents import talk
-from tests.support.gateway import assistant, user
+from tools.support.gateway import assistant, user
 
 
 async def announce(session, body_bytes):

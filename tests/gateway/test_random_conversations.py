@@ -6,9 +6,9 @@ import random
 import pytest
 
 from tests.gateway.agents import TOOLS, call_text, with_arguments
-from tests.support.gateway import assistant, system, tool_result, user
 from tests.support.ledger import assert_exact_and_once
-from tests.support.scripted_engine import Scripted
+from tools.support.gateway import assistant, system, tool_result, user
+from tools.support.scripted_engine import Scripted
 
 WORDS = ["yes", "no", "naïve", "日本語", "🙂", " ", "\n", "banana", "{", '"']
 

@@ -6,9 +6,9 @@ from functools import partial
 from gateway_service.replica import SessionCache
 from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import talk
-from tests.support.gateway import user
 from tests.support.ledger import assert_exact_and_once
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.gateway import user
+from tools.support.scripted_engine import ScriptedEngine
 
 
 async def test_copies_stay_within_their_bytes_and_go_when_idle(gateway, redis_url):

@@ -3,8 +3,8 @@
 import asyncio
 
 from tests.gateway.agents import talk
-from tests.support.gateway import system, trained_ids, user
 from tests.support.ledger import assert_exact_and_once
+from tools.support.gateway import system, trained_ids, user
 
 
 async def kinds_and_texts(session):

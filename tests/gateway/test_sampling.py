@@ -3,8 +3,8 @@
 import pytest
 
 from tests.gateway.agents import talk
-from tests.support.gateway import trained_ids, user
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.gateway import trained_ids, user
+from tools.support.scripted_engine import ScriptedEngine
 
 
 async def test_the_session_wins_and_what_nobody_sets_is_neutral(gateway):

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from tests.gateway.agents import talk
-from tests.support.gateway import connect, user
 from tests.support.ledger import assert_exact_and_once
-from tests.support.models import model_folder
-from tests.support.processes import COMMAND, ServeProcess, free_port
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.gateway import connect, user
+from tools.support.models import model_folder
+from tools.support.processes import COMMAND, ServeProcess, free_port
+from tools.support.scripted_engine import ScriptedEngine
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.agents import TOOLS, talk
-from tests.support.gateway import SessionUnderTest, user
+from tools.support.gateway import SessionUnderTest, user
 
 SAMPLES = sorted(Path(__file__).with_name("stored").glob("format-*.json"))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.protocols.dialects import Messages, call_text, thinking, whole_and_streamed
-from tests.support.gateway import assistant, system, trained_ids, user
+from tools.support.gateway import assistant, system, trained_ids, user
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
 

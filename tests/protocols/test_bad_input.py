@@ -6,8 +6,8 @@ from codecs import BOM_UTF8
 import pytest
 
 from tests.protocols.dialects import Chat, Messages, Responses, every_dialect
-from tests.support.gateway import assistant, user
 from tests.support.values import nested
+from tools.support.gateway import assistant, user
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.protocols.dialects import (
     thinking,
     whole_and_streamed,
 )
-from tests.support.gateway import trained_ids
+from tools.support.gateway import trained_ids
 
 AWKWARD = 'Zwölf 🦊, 100%s "quoted"\n\ndata: \\n'
 

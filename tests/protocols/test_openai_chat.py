@@ -4,7 +4,7 @@ import pydantic
 import pytest
 
 from tests.protocols.dialects import Chat, call_text, thinking, whole_and_streamed
-from tests.support.gateway import assistant, system, tool_result, trained_ids, user
+from tools.support.gateway import assistant, system, tool_result, trained_ids, user
 
 
 def parts(*texts):

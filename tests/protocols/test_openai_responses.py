@@ -2,7 +2,7 @@ import pydantic
 import pytest
 
 from tests.protocols.dialects import Responses, call_text, thinking, whole_and_streamed
-from tests.support.gateway import trained_ids, user
+from tools.support.gateway import trained_ids, user
 
 PATCH = {
     "type": "custom",

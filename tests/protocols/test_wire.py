@@ -16,7 +16,7 @@ from gateway_service.events import Delta, Reply, Started
 from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.reader import Reader
 from tests.protocols.dialects import DIALECTS, SCHEMA, Chat, Messages, Responses, every_dialect
-from tests.support.gateway import assistant
+from tools.support.gateway import assistant
 
 PROTOCOLS = {Chat: openai_chat, Messages: anthropic_messages, Responses: openai_responses}
 SHAPES = {

@@ -9,7 +9,7 @@ import pytest
 
 from client_sdk import BatchFailed, GatewayClient, SyncGatewayClient, TaskResult, calling, mixed_rewards
 from tests.sdk.agents import ADMIN_KEY, REPLY, chat, chat_blocking, giving, solve, until, user
-from tests.support.gateway import trained_ids
+from tools.support.gateway import trained_ids
 
 
 class Hanging:

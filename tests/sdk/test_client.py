@@ -7,7 +7,7 @@ from openai import AsyncOpenAI
 
 from client_sdk import GatewayClient, GatewayRefusal, InfrastructureError, SubgoalFraction, TaskResult
 from tests.sdk.agents import ADMIN_KEY, chat, giving, solve, user
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.scripted_engine import ScriptedEngine
 
 
 async def test_a_session_by_hand(client):

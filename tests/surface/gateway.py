@@ -11,7 +11,7 @@ from gateway_service.codec.replies.formats import FAMILIES, THINKING
 from gateway_service.http import app as gateway_app
 from gateway_service.http.exchange import STATUSES
 from gateway_service.local_engine import app as engine_app
-from tests.support.gateway import start_gateway, user
+from tools.support.gateway import start_gateway, user
 
 CHAT = {"model": "policy", "max_tokens": 16, "messages": [user("Hi.")]}
 AGENT_REQUESTS = [

@@ -1,4 +1,4 @@
-from tests.support.gateway import user
+from tools.support.gateway import user
 
 KEY = "admin-secret"
 

@@ -7,10 +7,10 @@ import pytest
 from msgspec import structs
 
 from client_sdk.records import VersionSpan
-from tests.full.chaos.engine import MODEL
-from tests.full.chaos.report import report
-from tests.full.chaos.run import run_chaos
-from tests.support.gateway import tokenizer_of
+from tools.chaos.engine import MODEL
+from tools.chaos.report import report
+from tools.chaos.run import run_chaos
+from tools.support.gateway import tokenizer_of
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack
 import pytest
 from yarl import URL
 
-from tests.full.cluster.topology import Cluster
-from tests.support.gateway import connect, user
-from tests.support.models import model_folder
-from tests.support.scripted_engine import ScriptedEngine
+from tools.cluster.topology import Cluster
+from tools.support.gateway import connect, user
+from tools.support.models import model_folder
+from tools.support.scripted_engine import ScriptedEngine
 
 TURNS = "gateway_turns_total"
 

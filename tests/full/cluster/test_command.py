@@ -8,16 +8,16 @@ from subprocess import PIPE
 
 import psutil
 
-from tests.full.cluster.service import ROOT
-from tests.support.gateway import connect, user
-from tests.support.models import model_folder
-from tests.support.processes import free_port
-from tests.support.scripted_engine import ScriptedEngine
+from tools.cluster.service import ROOT
+from tools.support.gateway import connect, user
+from tools.support.models import model_folder
+from tools.support.processes import free_port
+from tools.support.scripted_engine import ScriptedEngine
 
 
 async def cluster(folder, port, *flags, **env):
     flags = map(str, ["--folder", folder, "--port", port, "--replicas", 1, *flags])
-    command = [sys.executable, "-m", "tests.full.cluster", *flags]
+    command = [sys.executable, "-m", "tools.cluster", *flags]
     return await asyncio.create_subprocess_exec(
         *command, cwd=ROOT, env=os.environ | env, stdout=PIPE, stderr=PIPE
     )

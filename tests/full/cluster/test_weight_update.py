@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from client_sdk import GatewayClient, TaskResult
 from gateway_service.local_engine.scoring import largest_logprob_gap
-from tests.full.cluster.topology import Cluster
-from tests.support.gateway import assistant, connect, user
-from tests.support.models import SMOLLM2
+from tools.cluster.topology import Cluster
+from tools.support.gateway import assistant, connect, user
+from tools.support.models import SMOLLM2
 
 
 async def two_turns(*, session, question, **_):

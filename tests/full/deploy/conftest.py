@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.full.cluster.service import ROOT
+from tools.cluster.service import ROOT
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.full.cluster.service import ROOT, Service, answers
-from tests.support.gateway import connect, user
-from tests.support.models import SMOLLM2, model_folder
-from tests.support.processes import free_port
-from tests.support.scripted_engine import ScriptedEngine
+from tools.cluster.service import ROOT, Service, answers
+from tools.support.gateway import connect, user
+from tools.support.models import SMOLLM2, model_folder
+from tools.support.processes import free_port
+from tools.support.scripted_engine import ScriptedEngine
 
 
 def stages():

@@ -8,7 +8,7 @@ import yaml
 
 from gateway_service.cli import engine, serve
 from gateway_service.settings import Settings
-from tests.full.cluster.service import ROOT, tool
+from tools.cluster.service import ROOT, tool
 
 KEYS = ["GATEWAY_ADMIN_KEY", "ENGINE_API_KEY", "ENGINE_ADMIN_API_KEY", "REDIS_PASSWORD"]
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.full.cluster.service import ROOT, tool
+from tools.cluster.service import ROOT, tool
 
 MANIFESTS = " ".join(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("deploy/kubernetes/*.yaml")))
 COMPOSE = "docker-compose --profile metrics config --quiet"

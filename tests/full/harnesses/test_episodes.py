@@ -23,7 +23,7 @@ from tests.full.harnesses.policy import (
 )
 from tests.protocols.dialects import call_text
 from tests.support.ledger import assert_exact_and_once
-from tests.support.scripted_engine import Scripted
+from tools.support.scripted_engine import Scripted
 
 ON_CHAT = 'set_tracing_disabled(True)\nimport agents\nagents.set_default_openai_api("chat_completions")'
 EVERY_HARNESS = {

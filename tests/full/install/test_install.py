@@ -10,10 +10,10 @@ import pytest
 
 from client_sdk import Batch
 from tests.gateway.agents import talk
-from tests.support.gateway import connect, user
-from tests.support.models import model_folder
-from tests.support.processes import ServeProcess
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.gateway import connect, user
+from tools.support.models import model_folder
+from tools.support.processes import ServeProcess
+from tools.support.scripted_engine import ScriptedEngine
 
 ROOT = Path(__file__).parents[3]
 UV = Path(sys.executable).with_name("uv")

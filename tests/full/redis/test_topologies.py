@@ -10,10 +10,10 @@ from gateway_service.errors import StartupError
 from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import talk
 from tests.gateway.test_stores import StoreContract
-from tests.support.gateway import user
 from tests.support.ledger import assert_exact_and_once
-from tests.support.processes import free_port
-from tests.support.redis_server import RedisServer
+from tools.support.gateway import user
+from tools.support.processes import free_port
+from tools.support.redis_server import RedisServer
 
 
 def cluster_nodes(stack):

@@ -8,10 +8,10 @@ import psutil
 
 from client_sdk import Batch, GatewayClient, TaskResult
 from tests.sdk.agents import chat, user
-from tests.support.gateway import tokenizer_of, trained_ids
-from tests.support.models import model_folder
-from tests.support.processes import ServeProcess
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.gateway import tokenizer_of, trained_ids
+from tools.support.models import model_folder
+from tools.support.processes import ServeProcess
+from tools.support.scripted_engine import ScriptedEngine
 
 SAMPLES, REPEATS, CONCURRENCY = 512, 8, 1024
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.engines.support import CONTEXT_LENGTH, real_model
 from tests.full.sglang.install import HERE, PYTHON, install
-from tests.support.processes import free_port
+from tools.support.processes import free_port
 
 START_SECONDS = 900
 ON_CPU = (

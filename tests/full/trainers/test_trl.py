@@ -18,8 +18,8 @@ from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
 from tests.export.support import agent, mixed_batch
-from tests.support.models import SMOLLM2
-from tests.support.processes import free_port
+from tools.support.models import SMOLLM2
+from tools.support.processes import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 

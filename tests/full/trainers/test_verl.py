@@ -28,8 +28,8 @@ from client_sdk import GatewayClient
 from client_sdk.export import to_verl, to_verl_queue
 from client_sdk.export.verl_hook import VerlLoop
 from tests.export.support import agent, episode, mixed_batch
-from tests.support.processes import ServeProcess, free_port
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.processes import ServeProcess, free_port
+from tools.support.scripted_engine import ScriptedEngine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY = [504, 2988, 2]

@@ -8,7 +8,7 @@ from pathlib import Path
 from client_sdk.viewer import save_html
 from tests.full.viewer.chromium import chromium
 from tests.full.viewer.story import record_batch
-from tests.support.gateway import start_gateway
+from tools.support.gateway import start_gateway
 
 
 async def main(target, folder):

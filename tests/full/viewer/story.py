@@ -6,7 +6,7 @@ import random
 import re
 
 from client_sdk import GatewayClient, TaskResult
-from tests.support.gateway import SessionUnderTest, system, tool_result, user
+from tools.support.gateway import SessionUnderTest, system, tool_result, user
 
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"cmd": {"type": "string"}}}}]
 TASKS = ["test_last_page fails. Fix it.", "The last page of results is missing.", "Make the tests pass."]

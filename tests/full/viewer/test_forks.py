@@ -3,8 +3,8 @@ from playwright.async_api import expect
 from client_sdk import Batch
 from tests.full.viewer.chromium import press
 from tests.full.viewer.story import TOOLS
-from tests.support.gateway import assistant, user
 from tests.viewer.batches import episode
+from tools.support.gateway import assistant, user
 
 
 async def fork_of(page, session, *requests):

@@ -5,8 +5,8 @@ from playwright.async_api import expect
 from structlog.testing import capture_logs
 
 from tests.full.viewer.chromium import column, follow, press
-from tests.support.gateway import user
 from tests.viewer.batches import MARKUP
+from tools.support.gateway import user
 
 KEY = "s3cret/+&=key"
 

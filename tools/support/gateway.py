@@ -20,8 +20,8 @@ from tokenizers import Tokenizer
 from client_sdk.records import Trajectory
 from gateway_service.server import running
 from gateway_service.settings import Settings
-from tests.support.models import model_folder
-from tests.support.scripted_engine import ScriptedEngine
+from tools.support.models import model_folder
+from tools.support.scripted_engine import ScriptedEngine
 
 
 def user(text):

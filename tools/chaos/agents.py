@@ -13,7 +13,7 @@ import openai
 import uvloop
 
 from client_sdk.records import Session
-from tests.full.chaos.evidence import Receipt
+from tools.chaos.evidence import Receipt
 
 STREAM_ATTEMPTS = 3
 

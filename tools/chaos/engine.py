@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from tests.full.chaos.evidence import Step, prefix_of
-from tests.support.gateway import tokenizer_of
-from tests.support.scripted_engine import Scripted, ScriptedEngine
+from tools.chaos.evidence import Step, prefix_of
+from tools.support.gateway import tokenizer_of
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 MODEL = "smollm2"
 

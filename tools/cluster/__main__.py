@@ -7,7 +7,7 @@ import click
 from filelock import FileLock, Timeout
 
 from gateway_service.serving import stop_signal
-from tests.full.cluster.topology import Cluster
+from tools.cluster.topology import Cluster
 
 
 @click.command(context_settings={"show_default": True})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import redis
 
-from tests.support.processes import free_port
+from tools.support.processes import free_port
 
 
 class RedisServer:

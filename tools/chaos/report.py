@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from tests.full.chaos.run import TURNS
+from tools.chaos.run import TURNS
 
 
 def report(outcome):

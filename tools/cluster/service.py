@@ -9,7 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".venv-tools/bin"), os.environ["PATH"]])
 START_SECONDS = 600
 

@@ -11,9 +11,9 @@ import subprocess
 
 import redis.asyncio as redis
 
-from tests.full.cluster.names import NameServer
-from tests.full.cluster.service import ROOT, Service, answers, tool
-from tests.support.processes import free_port
+from tools.cluster.names import NameServer
+from tools.cluster.service import ROOT, Service, answers, tool
+from tools.support.processes import free_port
 
 START = ["sh", ROOT / "deploy/start.sh"]
 

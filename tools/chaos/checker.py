@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from tests.full.chaos.evidence import extended, prefix_of
+from tools.chaos.evidence import extended, prefix_of
 
 
 @dataclass

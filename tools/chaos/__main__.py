@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from tests.full.chaos.report import report
-from tests.full.chaos.run import run_chaos
-from tests.full.cluster.service import ROOT
+from tools.chaos.report import report
+from tools.chaos.run import run_chaos
+from tools.cluster.service import ROOT
 
 
 @click.command(context_settings={"show_default": True})

@@ -10,15 +10,15 @@ import msgspec
 
 from client_sdk import GatewayClient
 from client_sdk.records import Session
-from tests.full.chaos.checker import check
-from tests.full.chaos.engine import MODEL
-from tests.full.chaos.evidence import Receipt, read_journal
-from tests.full.chaos.faults import Faults
-from tests.full.cluster.service import ROOT, answers
-from tests.full.cluster.topology import Cluster
-from tests.support.gateway import connect, tokenizer_of
-from tests.support.models import model_folder
-from tests.support.processes import free_port
+from tools.chaos.checker import check
+from tools.chaos.engine import MODEL
+from tools.chaos.evidence import Receipt, read_journal
+from tools.chaos.faults import Faults
+from tools.cluster.service import ROOT, answers
+from tools.cluster.topology import Cluster
+from tools.support.gateway import connect, tokenizer_of
+from tools.support.models import model_folder
+from tools.support.processes import free_port
 
 TURNS = 10
 SESSIONS_A_PROCESS = 250
@@ -61,7 +61,7 @@ async def run_chaos(folder, sessions, *, redis_away_seconds, limit_seconds):
 async def _start_engine(cluster, number, reply_seconds):
     port, journal = free_port(), cluster.folder / f"engine-{number}.jsonl"
     url, key_file = f"http://127.0.0.1:{port}", cluster.folder / "keys/ENGINE_API_KEY"
-    command = [sys.executable, "-m", "tests.full.chaos.engine", journal, port, key_file, reply_seconds]
+    command = [sys.executable, "-m", "tools.chaos.engine", journal, port, key_file, reply_seconds]
     engine = cluster.service(f"engine-{number}", command, answers(f"{url}/health"), url=url)
     await engine.start()
     return engine, journal
@@ -74,7 +74,7 @@ async def _open_sessions(cluster, count):
 
 async def _run_agents(sessions, receipts, log_path):
     async def run_process(share, log):
-        command = [sys.executable, "-m", "tests.full.chaos.agents", str(TURNS)]
+        command = [sys.executable, "-m", "tools.chaos.agents", str(TURNS)]
         process = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, stderr=log, cwd=ROOT
         )

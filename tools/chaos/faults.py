@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tests.full.chaos.evidence import read_journal
-from tests.support.gateway import connect
+from tools.chaos.evidence import read_journal
+from tools.support.gateway import connect
 
 ENGINE_AWAY_SECONDS = 3
 
