@@ -10,11 +10,11 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from client_sdk.client import DEFAULT_URL, GatewayClient
-from client_sdk.control import PATIENCE_SECONDS
 from client_sdk.episode import Group
-from client_sdk.options import SessionKeywords
 from client_sdk.records import Session
 from client_sdk.runners.base import Runners, Sample
+from client_sdk.running.control import PATIENCE_SECONDS
+from client_sdk.running.options import SessionKeywords
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -6,10 +6,11 @@ from typing import Any, Self, Unpack
 from uuid import uuid4
 
 from client_sdk.batch import Batch
-from client_sdk.control import PATIENCE_SECONDS, Control
 from client_sdk.episode import Episode, Group
-from client_sdk.grouping import groups_of, jobs_of, kept_groups, report_failures
-from client_sdk.options import (
+from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
+from client_sdk.runners.base import Runners, Sample, require_sample, require_several
+from client_sdk.running.control import PATIENCE_SECONDS, Control
+from client_sdk.running.options import (
     EpisodeOptions,
     Plan,
     Select,
@@ -18,12 +19,10 @@ from client_sdk.options import (
     require_count,
     session_options,
 )
-from client_sdk.progress import progress_bar
-from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
-from client_sdk.rollout import Job, Rollout
-from client_sdk.runners.base import Runners, Sample, require_sample, require_several
-from client_sdk.scheduler import Scheduler, Source
-from client_sdk.sessions import Sessions, path_of
+from client_sdk.running.rollout import Job, Rollout
+from client_sdk.running.scheduler import Scheduler, Source, groups_of, jobs_of, kept_groups, report_failures
+from client_sdk.running.sessions import Sessions, path_of
+from client_sdk.terminal import progress_bar
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_CONCURRENCY = 64

@@ -1,16 +1,18 @@
-"""Batches and trajectories, for a terminal. What agents and models wrote is only ever shown as text."""
+"""Batches, rows and progress, for a terminal. What agents and models wrote is only ever shown as text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from io import TextIOWrapper
 from itertools import groupby
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
-from client_sdk.plain import counted, printable
+from client_sdk.formats.values import counted, printable
 from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.runners.command import crash_of
 
@@ -127,3 +129,32 @@ def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     yield "Turns", f"{figures['turns']:,}: {listed('rows', 'forks', 'truncations')}"
     note = " (an unscored episode is not trained on)" if figures["scored"] < figures["episodes"] else ""
     yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped") + note
+
+
+@contextmanager
+def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], None]]:
+    """Gives the function to call with each episode that ends."""
+    columns = ("Episodes", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(
+        *columns,
+        TextColumn("{task.description}"),
+        console=Console(stderr=True, quiet=not shown),
+        disable=not shown,
+        refresh_per_second=4,
+        # It would send what the program prints to standard error.
+        redirect_stdout=False,
+    )
+    task = bar.add_task("", total=total)
+    reward_sum, scored, troubled = 0.0, 0, 0
+
+    def advance(episode: Episode) -> None:
+        nonlocal reward_sum, scored, troubled
+        reward_sum += episode.reward_score or 0.0
+        scored += episode.scored
+        troubled += episode.status != "ok"
+        notes = [f"mean reward {reward_sum / scored:.3f}"] if scored else []
+        notes += [f"{troubled} failed or timed out"] if troubled else []
+        bar.update(task, advance=1, description=", ".join(notes))
+
+    with bar:
+        yield advance

@@ -7,9 +7,9 @@ from typing import Any, Unpack, cast
 import msgspec
 
 from client_sdk.client import GatewayClient
-from client_sdk.options import EpisodeOptions, Plan
 from client_sdk.records import NEUTRAL_SAMPLING
 from client_sdk.runners.base import Runners, require_runners
+from client_sdk.running.options import EpisodeOptions, Plan
 
 NEUTRAL: dict[str, Any] = msgspec.to_builtins(NEUTRAL_SAMPLING)
 
@@ -33,7 +33,7 @@ class HookOptions:
         return cast(EpisodeOptions, {**defaults, **self.options, "sampling": given | self.sampling})
 
 
-def require_plain_sampling(settings: Mapping[str, Any]) -> None:
+def require_neutral_sampling(settings: Mapping[str, Any]) -> None:
     for name, neutral in NEUTRAL.items():
         value = settings.get(name)
         if name != "temperature" and value not in (None, neutral) and (name, value) != ("top_k", 0):

@@ -11,9 +11,9 @@ from msgspec import Struct, structs
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
-from client_sdk.options import require_count
-from client_sdk.plain import counted
+from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory
+from client_sdk.running.options import require_count
 
 Episodes = Batch | Group | Iterable[Episode]
 Overlong = Literal["error", "truncate", "drop"]

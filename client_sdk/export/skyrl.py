@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from client_sdk.batch import summarize
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, entries_of, is_truncated
 from client_sdk.records import Trajectory
-from client_sdk.summary import summarize
 
 
 @dataclass(frozen=True)

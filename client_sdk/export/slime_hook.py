@@ -9,10 +9,10 @@ from statistics import mean, stdev
 from typing import Any
 
 from client_sdk.episode import Episode
-from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_plain_sampling
+from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
 from client_sdk.export.rows import Limits, entries_of
 from client_sdk.export.slime import METADATA_KEY, sample_fields
-from client_sdk.plain import printable
+from client_sdk.formats.values import printable
 
 __all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards"]
 
@@ -123,7 +123,7 @@ def _is_scored(sample: Any) -> bool:
 
 
 def _check(args: Any, sampling_params: Mapping[str, Any]) -> None:
-    require_plain_sampling(sampling_params)
+    require_neutral_sampling(sampling_params)
     for name, reason in REFUSED_FLAGS.items():
         if getattr(args, name, None):
             raise ValueError(f"Leave out --{name.replace('_', '-')}: {reason}.")

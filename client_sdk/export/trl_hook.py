@@ -13,11 +13,11 @@ from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import DEFAULT_CONCURRENCY
 from client_sdk.errors import BatchFailed, RolloutError
-from client_sdk.export.hooks import HookOptions, require_plain_sampling
+from client_sdk.export.hooks import HookOptions, require_neutral_sampling
 from client_sdk.export.trl import to_trl
 from client_sdk.export.weights import engine_urls, push_weights
-from client_sdk.options import EpisodeOptions
 from client_sdk.runners.base import Runners, Sample
+from client_sdk.running.options import EpisodeOptions
 
 __all__ = ["TrlRollout", "WeightSync", "episode_reward"]
 
@@ -49,7 +49,7 @@ class TrlRollout:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         config = trainer.args
-        require_plain_sampling(vars(config))
+        require_neutral_sampling(vars(config))
         options = self._options.joined(
             {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs
         )

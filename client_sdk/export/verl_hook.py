@@ -11,12 +11,12 @@ from client_sdk.batch import Batch
 from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode
 from client_sdk.errors import BatchFailed
-from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_plain_sampling
+from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
 from client_sdk.export.rows import Entry, Limits, entries_of
 from client_sdk.export.verl import extra_fields, num_turns, trainable
-from client_sdk.grouping import report_failures
-from client_sdk.options import EpisodeOptions
 from client_sdk.runners.base import Runners
+from client_sdk.running.options import EpisodeOptions
+from client_sdk.running.scheduler import report_failures
 
 __all__ = ["VerlLoop"]
 
@@ -46,7 +46,7 @@ class VerlLoop(AsyncHook):
             raise ValueError("VerlLoop needs trainer.use_v1=True. For the older trainer, use to_verl.")
         if rollout.name != "sglang":
             raise ValueError(f"VerlLoop needs actor_rollout_ref.rollout.name=sglang, not {rollout.name}.")
-        require_plain_sampling(rollout)
+        require_neutral_sampling(rollout)
         return AgentLoop(partial(self._run, config, server_manager))
 
     async def _run(

@@ -13,8 +13,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from msgspec import Struct
 
-from client_sdk.control import http_url
 from client_sdk.errors import RolloutError
+from client_sdk.formats.values import http_url
 
 
 def push_weights(

@@ -12,11 +12,10 @@ from msgspec import structs
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
-from client_sdk.plain import printable
+from client_sdk.formats.values import exact_sample, printable
 from client_sdk.records import Session
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result, require_result
 from client_sdk.runners.base import OWN_ARGUMENTS, AgentRunner
-from client_sdk.runners.exact import exact_sample
 from client_sdk.runners.process import (
     Command,
     CommandOutcome,

@@ -1,26 +1,33 @@
-"""Runs one command, and leaves no process of it behind."""
+"""Runs one command in the environment of its session, and leaves no process of it behind."""
 
 import asyncio
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
+import aiohttp
 from msgspec import Struct
 
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import InfrastructureError
 from client_sdk.records import Session
-from client_sdk.runners.environment import command_environment
-from client_sdk.runners.readiness import outage_of
 
 Command = Sequence[str | os.PathLike[str]]
 
 KEPT_OUTPUT_BYTES = 2**20
 TERMINATE_SECONDS = 2.0
+
+# Set for the length of an episode, so that the key is withheld under whatever name it was exported.
+admin_key: ContextVar[str | None] = ContextVar("admin_key", default=None)
+
+SHORTEST_EMBEDDED_KEY = 8
+
+READY_SECONDS = 10.0
 
 
 class CommandOutcome(Struct, frozen=True):
@@ -59,7 +66,7 @@ async def run_command(
     """
     environment = command_environment(session, env or {}, inherit=inherit_env)
     outcome = await _run(require_command(command), stdin, cwd, environment)
-    if session is not None and outcome.returncode != 0 and (outage := await outage_of(session)):
+    if session is not None and outcome.returncode != 0 and (outage := await _outage_of(session)):
         raise InfrastructureError(f"The command exited with status {outcome.returncode}, and {outage}")
     return outcome
 
@@ -125,3 +132,54 @@ def _signal(groups: set[int], number: signal.Signals) -> None:
 def _tail(file: IO[bytes]) -> str:
     file.seek(max(0, file.seek(0, os.SEEK_END) - KEPT_OUTPUT_BYTES))
     return file.read(KEPT_OUTPUT_BYTES).decode(errors="replace")
+
+
+def command_environment(
+    session: Session | None, extra: Mapping[str, str], *, inherit: bool
+) -> dict[str, str]:
+    """`GATEWAY_*` variables are not inherited: they hold the admin key and the password of Redis."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if (inherit or name == "PATH") and not name.startswith("GATEWAY_")
+    }
+    if session is not None:
+        # Claude Code would send this one in place of the session's key.
+        inherited.pop("ANTHROPIC_AUTH_TOKEN", None)
+    keys = [key for key in (admin_key.get(), os.environ.get("GATEWAY_ADMIN_KEY")) if key]
+    given = {**inherited, **extra}
+    safe = {name: value for name, value in given.items() if not any(_holds(value, key) for key in keys)}
+    return safe if session is None else safe | _variables_of(session)
+
+
+def _variables_of(session: Session) -> dict[str, str]:
+    return {
+        "ROLLOUT_SESSION_ID": session.session_id,
+        "OPENAI_BASE_URL": session.base_url,
+        "OPENAI_API_BASE": session.base_url,
+        "OPENAI_API_KEY": session.api_key,
+        "ANTHROPIC_BASE_URL": session.anthropic_base_url,
+        "ANTHROPIC_API_KEY": session.api_key,
+    }
+
+
+def _holds(value: str, key: str) -> bool:
+    # A very short key is inside PATH by chance.
+    return key in value if len(key) >= SHORTEST_EMBEDDED_KEY else key == value
+
+
+async def _outage_of(session: Session) -> str | None:
+    """Tells an agent that failed from one whose gateway did.
+
+    Asks at the agent's own address, which is the only one known on another machine.
+    """
+    url = session.base_url.rpartition("/sessions/")[0] + "/readyz"
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=READY_SECONDS)) as http,
+            http.get(url, allow_redirects=False) as response,
+        ):
+            # A proxy that hides the route says nothing of the gateway, and must not excuse every failure.
+            return f"{url} answered {response.status}" if response.status >= 500 else None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return f"{url} cannot be reached ({str(error) or type(error).__name__})"

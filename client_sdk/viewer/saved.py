@@ -13,12 +13,11 @@ from typing import Any
 
 import msgspec
 
-from client_sdk import storage
-from client_sdk.batch import Batch
+from client_sdk.batch import Batch, summarize
 from client_sdk.episode import Episode
-from client_sdk.plain import plain
+from client_sdk.formats import jsonl
+from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Vocabulary
-from client_sdk.summary import summarize
 from client_sdk.viewer.page import Page
 
 EPISODES_PER_BLOCK = 16
@@ -27,13 +26,13 @@ PREVIEW_CHARS = 200
 
 def save_html(batch: Batch, path: str | PathLike[str], *, title: str = "batch") -> None:
     """Writes the viewer and all of `batch` to one file, which needs no server and no network."""
-    storage.replace_file(Path(path), Page(live=False).html(_blocks(batch, title)))
+    jsonl.replace_file(Path(path), Page(live=False).html(_blocks(batch, title)))
 
 
 def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
     for start in range(0, len(batch.episodes), EPISODES_PER_BLOCK):
         episodes = batch.episodes[start : start + EPISODES_PER_BLOCK]
-        yield from _block("episodes", (storage.encode_line(episode, Vocabulary()) for episode in episodes))
+        yield from _block("episodes", (jsonl.encode_line(episode, Vocabulary()) for episode in episodes))
     index = {
         "title": title,
         "episodes_per_block": EPISODES_PER_BLOCK,
@@ -41,7 +40,7 @@ def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
         "episodes": [_listing(episode) for episode in batch.episodes],
     }
     yield from _block("vocabulary", [msgspec.json.encode(batch.vocabulary)])
-    yield from _block("index", [msgspec.json.encode(plain(index))])
+    yield from _block("index", [msgspec.json.encode(to_jsonable(index))])
 
 
 def _block(name: str, records: Iterable[bytes]) -> Iterator[bytes]:

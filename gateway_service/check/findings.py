@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from client_sdk.plain import printable
+from client_sdk.formats.values import printable
 from gateway_service.codec import Codec
 
 Verdict = Literal["ok", "note", "FAIL"]

@@ -90,10 +90,10 @@ def require_writable(out: Path) -> None:
 
 
 @contextmanager
-def plain_errors(*kinds: type[Exception]) -> Iterator[None]:
+def one_line_errors(*kinds: type[Exception]) -> Iterator[None]:
     """One line in place of a traceback: for the SDK's errors, the file system's, and `kinds`."""
     from client_sdk import RolloutError
-    from client_sdk.plain import printable
+    from client_sdk.formats.values import printable
 
     expected: tuple[type[Exception], ...] = (RolloutError, OSError, *kinds)
     try:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gateway_service.cli.client_options import plain_errors, require_writable
+from gateway_service.cli.client_options import one_line_errors, require_writable
 from gateway_service.local_engine.process import DEFAULT_MODEL
 
 
@@ -23,7 +23,7 @@ def command(out: Path, model: str) -> None:
     Prints the rewards, one trajectory with its trained tokens marked, and how far the recorded logprobs are
     from those that a trainer computes. Needs no GPU and no Redis.
     """
-    with plain_errors():
+    with one_line_errors():
         require_writable(out)
         click.echo(f"Loading {model} into the embedded engine. The first time, this downloads it.")
         from gateway_service.demo.run import run_demo

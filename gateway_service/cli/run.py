@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gateway_service.cli.client_options import client_options, plain_errors, withhold_admin_key
+from gateway_service.cli.client_options import client_options, one_line_errors, withhold_admin_key
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -59,12 +59,12 @@ def command(
     With another agent, grader or scorer, use another --out.
     """
     from client_sdk import GatewayClient
-    from client_sdk.task_run import TaskRun
+    from client_sdk.commands.run import TaskRun
 
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
     withhold_admin_key()
-    with plain_errors(ValueError, TypeError):
+    with one_line_errors(ValueError, TypeError):
         work, gateway = TaskRun(tasks_file, agent, **options), GatewayClient(url, admin_key)
-    with plain_errors():
+    with one_line_errors():
         raise SystemExit(work.run(gateway, out, n, concurrency))

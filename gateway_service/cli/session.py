@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gateway_service.cli.client_options import client_options, plain_errors, require_writable
+from gateway_service.cli.client_options import client_options, one_line_errors, require_writable
 
 
 @click.command(
@@ -41,12 +41,12 @@ def command(
     but 0 becomes 1 if nothing was recorded.
     """
     from client_sdk import GatewayClient
-    from client_sdk.recording import record
+    from client_sdk.commands.session import record
 
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
-    with plain_errors(ValueError):
+    with one_line_errors(ValueError):
         if out.is_file() and out.stat().st_size:
             raise click.BadParameter(f"{out} exists. Name another file, or delete it.", param_hint="--out")
         require_writable(out)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gateway_service.cli.client_options import plain_errors
+from gateway_service.cli.client_options import one_line_errors
 
 
 @click.command("show", short_help="Look at a saved batch, token by token.")
@@ -28,14 +28,14 @@ def command(path: Path, episode: int | None, full: bool, html: Path | None) -> N
 
     if html and html.exists() and html.samefile(path):
         raise click.BadParameter("that is BATCH itself. Name another file.", param_hint="--html")
-    with plain_errors():
+    with one_line_errors():
         batch = Batch.load(path)
     if not batch.episodes:
         raise click.ClickException(f"{path} has no episodes.")
     if episode is not None and episode >= len(batch.episodes):
         raise click.BadParameter(f"the last episode is {len(batch.episodes) - 1}.", param_hint="--episode")
     if html:
-        with plain_errors():
+        with one_line_errors():
             save_html(batch, html, title=path.name)
         click.echo(html.absolute().as_uri() + ("" if episode is None else f"#episode={episode}"), err=True)
     elif episode is None:

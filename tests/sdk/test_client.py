@@ -162,8 +162,9 @@ import pkgutil, sys
 absent = "starlette redis transformers torch tokenizers hypercorn uvloop jinja2 xxhash ray openai"
 sys.modules.update(dict.fromkeys(absent.split()))
 import client_sdk
-for module in pkgutil.iter_modules(client_sdk.__path__):
-    __import__(f"client_sdk.{module.name}")
+for module in pkgutil.walk_packages(client_sdk.__path__, "client_sdk."):
+    if module.name != "client_sdk.export.trl_hook":
+        __import__(module.name)
 assert "gateway_service" not in sys.modules
 from gateway_service.cli import main
 main(["--help"], standalone_mode=False)

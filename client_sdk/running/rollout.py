@@ -1,5 +1,8 @@
 """The one path of an episode: open a session, run the agent, take the rows, score."""
 
+import asyncio
+import math
+import random
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -12,14 +15,18 @@ from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Episode
 from client_sdk.errors import GatewayRefusal, InfrastructureError
-from client_sdk.options import Plan, kinds_of
-from client_sdk.pacing import Pacing
 from client_sdk.records import Session
 from client_sdk.result import TaskResult, require_result
-from client_sdk.runners import environment
+from client_sdk.runners import process
 from client_sdk.runners.base import Runners, is_infrastructure, own_copy, require_runners, runner_for
 from client_sdk.runners.command import crash_of
-from client_sdk.sessions import Sessions
+from client_sdk.running.options import Plan, kinds_of
+from client_sdk.running.sessions import Sessions
+
+# In multiples of the client's patience, which is also the longest pause.
+FIRST_PAUSE = 1 / 60
+FORGET_AFTER = 3
+GIVE_UP_AFTER = 10
 
 
 class Job(Struct, frozen=True):
@@ -37,7 +44,7 @@ class Rollout:
         self.sessions = sessions
         self.runners = runners
         self.plan = plan
-        self._pacing = Pacing(sessions.control.patience)
+        self._backoff = Backoff(sessions.control.patience)
         self._has_created = False
 
     async def run(self, job: Job) -> Episode:
@@ -60,9 +67,9 @@ class Rollout:
                 status="ok",
                 attempts=attempt,
             )
-            await self._pacing.wait_before(attempt)
+            await self._backoff.wait_before(attempt)
             lost = await self._attempt(episode)
-            self._pacing.record(lost=lost)
+            self._backoff.record(lost=lost)
             if not lost:
                 break
         return episode
@@ -71,7 +78,7 @@ class Rollout:
         """Whether the episode was lost to the infrastructure."""
         options = self.plan.session_for(episode.attempts)
         try:
-            async with self.sessions.opened(options, 0 if self._pacing.hopeless else None) as session:
+            async with self.sessions.opened(options, 0 if self._backoff.hopeless else None) as session:
                 self._has_created, episode.session_id = True, session.session_id
                 lost = await self._run_agent(episode, session)
                 await self._take_rows(episode)
@@ -89,7 +96,7 @@ class Rollout:
     async def _run_agent(self, episode: Episode, session: Session) -> bool:
         """Whether the episode was lost to the infrastructure."""
         own = {"session": session, "sample_index": episode.sample_index, "repeat_index": episode.repeat_index}
-        token = environment.admin_key.set(self.sessions.control.admin_key)
+        token = process.admin_key.set(self.sessions.control.admin_key)
         try:
             work = call(runner_for(episode.sample, self.runners), **own, **own_copy(episode.sample))
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
@@ -100,7 +107,7 @@ class Rollout:
             _fail(episode, describe(error))
             return is_infrastructure(error)
         finally:
-            environment.admin_key.reset(token)
+            process.admin_key.reset(token)
         return False
 
     async def _take_rows(self, episode: Episode) -> None:
@@ -165,3 +172,36 @@ def _fail(episode: Episode, error: str) -> None:
 
 def _count_dropped(episode: Episode, reason: str, tokens: int) -> None:
     episode.dropped = dict(Counter(episode.dropped) + Counter({reason: tokens}))
+
+
+class Backoff:
+    """Slows the episodes of a call down while they are being lost, so that an outage does not use them up.
+
+    An outage is a run of lost attempts, with no other attempt and no long quiet between them.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._first_loss = self._last_loss = -math.inf
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether the outage has lasted so long that the call should end rather than wait."""
+        return self._in_outage() and self._last_loss - self._first_loss > GIVE_UP_AFTER * self._patience
+
+    def record(self, *, lost: bool) -> None:
+        if not self._in_outage():
+            self._first_loss = time.monotonic()
+        self._last_loss = time.monotonic() if lost else -math.inf
+
+    async def wait_before(self, attempt: int) -> None:
+        """Twice as long for each retry, and at least as long as the outage has lasted."""
+        if self.hopeless:
+            return
+        pause = 0.0 if attempt == 1 else FIRST_PAUSE * self._patience * 2 ** min(attempt - 2, 10)
+        if self._in_outage():
+            pause = max(pause, FIRST_PAUSE * self._patience, self._last_loss - self._first_loss)
+        await asyncio.sleep(min(pause, self._patience) * random.uniform(0.5, 1))
+
+    def _in_outage(self) -> bool:
+        return time.monotonic() - self._last_loss < FORGET_AFTER * self._patience

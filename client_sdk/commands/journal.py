@@ -11,13 +11,13 @@ from uuid import uuid4
 
 from msgspec import Struct, structs
 
-from client_sdk import storage
 from client_sdk.episode import Episode
 from client_sdk.errors import FormatError, RolloutError
-from client_sdk.grouping import completed_group
-from client_sdk.plain import plain
+from client_sdk.formats import jsonl
+from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Vocabulary
-from client_sdk.rollout import Job
+from client_sdk.running.rollout import Job
+from client_sdk.running.scheduler import completed_group
 
 
 class Entry(Struct):
@@ -47,7 +47,7 @@ class Journal:
 
     def append(self, episode: Episode, vocabulary: Vocabulary) -> None:
         offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(storage.encode_line(episode, vocabulary))
+        self._file.write(jsonl.encode_line(episode, vocabulary))
         self._file.flush()
         self._index(episode, offset)
 
@@ -58,23 +58,21 @@ class Journal:
             groups[entry.outline.sample_index].append(entry.outline)
         for outlines in groups.values():
             completed_group(outlines)
-        storage.replace_file(
-            self.path, (self._final_line(self._entries[key]) for key in sorted(self._entries))
-        )
+        jsonl.replace_file(self.path, (self._final_line(self._entries[key]) for key in sorted(self._entries)))
 
     def _final_line(self, entry: Entry) -> bytes:
         self._file.seek(entry.offset)
-        episode, vocabulary = storage.decode_line(self._file.readline(), str(self.path))
+        episode, vocabulary = jsonl.decode_line(self._file.readline(), str(self.path))
         episode.advantage = entry.outline.advantage
-        return storage.encode_line(episode, vocabulary)
+        return jsonl.encode_line(episode, vocabulary)
 
     def _read(self) -> None:
         line = b"\n"
-        for where, offset, line in storage.numbered_lines(self.path):
-            if storage.is_torn(line):
+        for where, offset, line in jsonl.numbered_lines(self.path):
+            if jsonl.is_torn(line):
                 self._file.truncate(offset)
                 return
-            episode, _ = storage.decode_line(line, where)
+            episode, _ = jsonl.decode_line(line, where)
             self._check(episode, where)
             self._index(episode, offset)
         if not line.endswith(b"\n"):
@@ -82,7 +80,7 @@ class Journal:
 
     def _check(self, episode: Episode, where: str) -> None:
         index = episode.sample_index
-        if not 0 <= index < len(self._tasks) or plain(self._tasks[index]) != episode.sample:
+        if not 0 <= index < len(self._tasks) or to_jsonable(self._tasks[index]) != episode.sample:
             raise FormatError(
                 f"{where} is an episode of another task than task {index + 1}. "
                 "To resume, keep the tasks in their order; to start anew, choose another --out."

@@ -8,19 +8,18 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from client_sdk import storage
+from client_sdk.batch import summarize
 from client_sdk.client import GatewayClient
+from client_sdk.commands.journal import open_journal
+from client_sdk.commands.loading import Loader, required_keys
+from client_sdk.commands.tasks import read_tasks
 from client_sdk.episode import Episode
 from client_sdk.errors import BatchFailed
-from client_sdk.journal import open_journal
-from client_sdk.loading import Loader, required_keys
-from client_sdk.options import Plan
-from client_sdk.plain import counted
-from client_sdk.progress import progress_bar
+from client_sdk.formats import jsonl
+from client_sdk.formats.values import counted
 from client_sdk.runners.base import require_runners
-from client_sdk.summary import summarize
-from client_sdk.tasks import read_tasks
-from client_sdk.terminal import Terminal
+from client_sdk.running.options import Plan
+from client_sdk.terminal import Terminal, progress_bar
 
 INTERRUPTED = 130
 
@@ -96,4 +95,4 @@ def _report(out: Path) -> None:
 
 
 def _saved_episodes(path: Path) -> Iterator[Episode]:
-    return (storage.decode_line(line, where)[0] for where, _, line in storage.numbered_lines(path))
+    return (jsonl.decode_line(line, where)[0] for where, _, line in jsonl.numbered_lines(path))

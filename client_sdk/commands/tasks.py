@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from client_sdk.errors import FormatError
+from client_sdk.formats.jsonl import numbered_lines
 from client_sdk.runners.base import require_sample
-from client_sdk.storage import numbered_lines
 
 
 def read_tasks(

@@ -10,9 +10,9 @@ from uuid import uuid4
 from msgspec import structs
 
 from client_sdk.calling import uninterrupted
-from client_sdk.control import MSGPACK, Control
 from client_sdk.errors import GatewayRefusal, RolloutError
 from client_sdk.records import SCHEMA_VERSION, Session, SessionOptions, SessionRows
+from client_sdk.running.control import MSGPACK, Control
 
 CLEANUP_RETRY_SECONDS = 3.0
 CLEANUP_SECONDS = 30.0

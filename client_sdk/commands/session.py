@@ -11,11 +11,11 @@ from typing import Any
 
 from client_sdk.batch import Batch
 from client_sdk.client import GatewayClient
+from client_sdk.commands.loading import installed
 from client_sdk.episode import Group
-from client_sdk.loading import installed
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
-from client_sdk.runners.environment import command_environment
+from client_sdk.runners.process import command_environment
 from client_sdk.terminal import Terminal
 
 

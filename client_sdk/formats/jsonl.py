@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, structs
 
 from client_sdk.episode import Episode
 from client_sdk.errors import FormatError
-from client_sdk.plain import plain
+from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.rewards import RESERVED_KEYS
 
@@ -40,13 +40,13 @@ def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Voca
 
 def encode_line(episode: Episode, vocabulary: Vocabulary) -> bytes:
     fields = structs.asdict(episode)
-    fields |= {name: plain(fields[name]) for name in ("sample", "metadata", "error")}
+    fields |= {name: to_jsonable(fields[name]) for name in ("sample", "metadata", "error")}
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
         fields["result"] = structs.asdict(episode.result) | {"extra_info": extra_info}
     line = {"format_version": FORMAT_VERSION, **fields, "vocabulary": used_vocabulary([episode], vocabulary)}
-    return msgspec.json.encode(line, enc_hook=plain) + b"\n"
+    return msgspec.json.encode(line, enc_hook=to_jsonable) + b"\n"
 
 
 def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:

@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from client_sdk.errors import GatewayRefusal, InfrastructureError
+from client_sdk.formats.values import http_url
 
 T = TypeVar("T")
 
@@ -98,13 +99,6 @@ class Control:
             timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
             self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=128), timeout=timeout)
         return self._http
-
-
-def http_url(url: str, name: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError(f"{name} must look like http://127.0.0.1:8000, not {url!r}")
-    return url
 
 
 class _TryAgain(Exception):

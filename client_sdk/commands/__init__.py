@@ -1,0 +1,1 @@
+"""The work of `rollout-gateway run` and `rollout-gateway session`."""

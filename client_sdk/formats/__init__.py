@@ -1,0 +1,1 @@
+"""The forms in which values and episodes leave the process."""

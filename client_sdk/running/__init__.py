@@ -1,0 +1,1 @@
+"""How episodes are run: their options, their sessions, their retries and their order."""

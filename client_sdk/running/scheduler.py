@@ -1,0 +1,163 @@
+"""From samples to groups: runs many episodes at once, drawing work only as there is room for it."""
+
+import asyncio
+import logging
+import resource
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import aclosing, suppress
+from itertools import count
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from client_sdk.batch import Batch
+from client_sdk.calling import uninterrupted
+from client_sdk.episode import Episode, Group
+from client_sdk.errors import BatchFailed
+from client_sdk.formats.values import counted, printable
+from client_sdk.runners.base import Sample, require_sample
+from client_sdk.running.rollout import Job, Rollout
+
+T = TypeVar("T")
+Source = Iterable[T] | AsyncIterable[T]
+
+FILES_AN_EPISODE = 8
+
+logger = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """Knows all tasks that it started, so that closing the client ends those of a forgotten stream too."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def episodes(
+        self, rollout: Rollout, jobs: Source[Job], concurrency: int
+    ) -> AsyncGenerator[Episode]:
+        """As they finish. An episode holds its slot until it is taken, so a slow reader pauses the source."""
+        _allow_open_files(1024 + FILES_AN_EPISODE * concurrency)
+        slots = asyncio.Semaphore(concurrency)
+        ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
+        untaken: set[asyncio.Task[Any]] = set()
+
+        def watch(task: asyncio.Task[Any]) -> asyncio.Task[Any]:
+            for tasks in (untaken, self._tasks):
+                tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(ended.put_nowait)
+            return task
+
+        async def feed() -> None:
+            await slots.acquire()
+            async for job in each(jobs):
+                watch(asyncio.create_task(rollout.run(job)))
+                await slots.acquire()
+
+        feeder = watch(asyncio.create_task(feed()))
+        try:
+            while untaken:
+                untaken.remove(task := await ended.get())
+                episode = task.result()
+                if task is not feeder:
+                    yield episode
+                    slots.release()
+        finally:
+            await _cancel(untaken)
+
+    async def close(self) -> None:
+        await _cancel(self._tasks)
+
+
+async def each(source: Source[T]) -> AsyncIterator[T]:
+    if isinstance(source, AsyncIterable):
+        async for item in source:
+            yield item
+    else:
+        for item in source:
+            yield item
+
+
+async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
+    async def wait(cancelled: list[asyncio.Task[Any]]) -> None:
+        await asyncio.gather(*cancelled, return_exceptions=True)
+
+    for task in tasks:
+        task.cancel()
+    await uninterrupted(wait(list(tasks)))
+
+
+def _allow_open_files(wanted: int) -> None:
+    """The usual soft limit, 1,024, is less than 1,024 agents need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        # macOS reports no hard limit, and has one. Past it, episodes fail with "Too many open files".
+        with suppress(ValueError):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+async def jobs_of(samples: Source[Sample], n: int) -> AsyncIterator[Job]:
+    indices = count()
+    async for sample in each(samples):
+        index, group_id = next(indices), uuid4().hex
+        fields = require_sample(sample, f"Sample {index}")
+        for repeat in range(n):
+            yield Job(group_id, index, repeat, fields)
+
+
+async def groups_of(
+    episodes: AsyncGenerator[Episode],
+    n: int,
+    on_episode: Callable[[Episode], object],
+) -> AsyncGenerator[Group]:
+    waiting: dict[str, list[Episode]] = defaultdict(list)
+    async with aclosing(episodes):
+        async for episode in episodes:
+            on_episode(episode)
+            waiting[episode.group_id].append(episode)
+            if len(waiting[episode.group_id]) == n:
+                yield completed_group(waiting.pop(episode.group_id))
+
+
+def completed_group(episodes: list[Episode]) -> Group:
+    group = Group(sorted(episodes, key=lambda episode: episode.repeat_index))
+    group.assign_advantages()
+    if len(group.rewards) == 1 < len(episodes):
+        logger.warning(
+            "Sample %d has one scored episode of %d, so it has no baseline.",
+            group.sample_index,
+            len(episodes),
+        )
+    return group
+
+
+async def kept_groups(
+    groups: AsyncGenerator[Group], keep: Callable[[Group], bool] | None, give_up_after: int
+) -> AsyncGenerator[Group]:
+    """With an endless source, a broken runner or a task that is too hard would otherwise spin for ever."""
+    barren = 0
+    async with aclosing(groups):
+        async for group in groups:
+            kept = keep is None or keep(group)
+            failed = all(episode.status == "failed" for episode in group.episodes)
+            barren = 0 if kept and not failed else barren + 1
+            if barren >= give_up_after:
+                last = group.episodes[0].error if failed else f"its rewards were {group.rewards}"
+                message = (
+                    f"{barren} groups in a row failed or were not kept (see give_up_after). The last: {last}"
+                )
+                raise BatchFailed(message, Batch(group.episodes))
+            if kept:
+                yield group
+
+
+def report_failures(batch: Batch) -> None:
+    failed = [episode for episode in batch.episodes if episode.status == "failed"]
+    if not failed:
+        return
+    total = counted(len(batch.episodes), "episode")
+    message = f"{len(failed)} of {total} failed. The first: {failed[0].error}"
+    if len(failed) == len(batch.episodes):
+        raise BatchFailed(message, batch)
+    logger.warning("%s", printable(message.splitlines()[0]))
