@@ -61,6 +61,19 @@ def test_the_slow_encoder_cuts_a_huge_text_between_messages(monkeypatch):
     assert codec.decode(codec.tokenizer.encode_slowly("word " * 100 + text)) == "word " * 100 + text
 
 
+def test_a_tokenizer_that_asks_for_truncation_and_padding_gets_neither(tmp_path):
+    plain = Tokenizer.from_file(str(model_folder("smollm2") / "tokenizer.json"))
+    expected = {text: plain.encode(text).ids for text in ("Hi", "Many words. " * 20)}
+    plain.enable_truncation(8)
+    plain.enable_padding(length=16)
+    plain.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text(CHATML)
+    codec = Codec.load(str(tmp_path))
+    assert codec.tokenizer.is_fast
+    for text, ids in expected.items():
+        assert codec.encode(text) == codec.tokenizer.encode_slowly(text) == ids
+
+
 def test_kept_roots_give_the_same_ids_from_any_thread():
     codec = stock("qwen3")
     reordered = Tools([dict(reversed(schema.items())) for schema in TOOLS.schemas])

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable
 
-import tokenizers
-
+from gateway_service.codec.tokens.encoders import Reference
 from gateway_service.errors import StartupError
 
 # Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100.
@@ -16,15 +15,15 @@ _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class Pieces(dict[int, bytes]):
     """Filled as ids are met. An id beyond the vocabulary has no bytes."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        added = tokenizer.get_added_tokens_decoder()
+    def __init__(self, tokenizer: Reference) -> None:
+        added = tokenizer.added_tokens()
         self._tokenizer = tokenizer
-        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
-        self.size = max(tokenizer.get_vocab_size(), max(added, default=0) + 1)
+        self._byte_level = tokenizer.is_byte_level
+        self.size = max(tokenizer.vocab_size(), max(added, default=0) + 1)
         super().__init__({token_id: self._with_spaces(token.content) for token_id, token in added.items()})
         sample = "Two words,\n  café 世界"
-        ids = tokenizer.encode(sample, add_special_tokens=False).ids
-        if self.join(ids).decode(errors="replace").strip() != tokenizer.decode(ids, False).strip():
+        ids = tokenizer.encode(sample)
+        if self.join(ids).decode(errors="replace").strip() != tokenizer.decode(ids).strip():
             raise StartupError(
                 "The tokenizer is neither byte-level nor SentencePiece, so it cannot be decoded."
             )

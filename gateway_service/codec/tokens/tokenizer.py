@@ -11,7 +11,7 @@ import fastokens
 from tokenizers import AddedToken
 
 from gateway_service.codec.strings import any_of
-from gateway_service.codec.tokens.encoders import load_fast, load_reference
+from gateway_service.codec.tokens.encoders import Reference, load_fast
 from gateway_service.codec.tokens.pieces import Pieces
 
 PROBES = [
@@ -37,14 +37,14 @@ class Tokenizer:
         """Added tokens that occur in `frame`, or that the model has no row for, are control tokens too."""
         with ThreadPoolExecutor(1) as pool:
             fast = pool.submit(load_fast, definition)
-            self._reference = load_reference(definition)
+            self._reference = Reference(definition)
         self._fast = fast.result()
         self.pieces = Pieces(self._reference)
         self.vocab_size = vocab_size or self.pieces.size
-        added = self._reference.get_added_tokens_decoder()
+        added = dict(sorted(self._reference.added_tokens().items()))
         control = {
             token_id: token
-            for token_id, token in sorted(added.items())
+            for token_id, token in added.items()
             if len(token.content) > 1
             and (token.special or token_id >= self.vocab_size or _frames(token.content, frame))
         }
@@ -65,7 +65,7 @@ class Tokenizer:
             *PROBES,
             *(f"a {token.content} b\n{token.content}\n" for token in list(added.values())[:32]),
         ]
-        expected = [self._reference.encode(probe, add_special_tokens=False).ids for probe in probes]
+        expected = [self._reference.encode(probe) for probe in probes]
         self._real_ids = self._add_aliases(control.values())
         if not self._fast_agrees(probes, expected):
             self._fast = None
@@ -75,8 +75,7 @@ class Tokenizer:
         return self._fast is not None
 
     def token_id(self, token: str) -> int | None:
-        token_id: int | None = self._reference.token_to_id(token)
-        return token_id
+        return self._reference.token_to_id(token)
 
     def escape(self, text: str) -> str:
         # Again, since one control token may overlap another.
@@ -122,8 +121,7 @@ class Tokenizer:
         if ids is None:
             ids = []
             for part in _parts(text):
-                # Unlike `encode`, this lets other threads run.
-                ids += self._reference.encode_batch_fast([part], add_special_tokens=False)[0].ids
+                ids += self._reference.encode(part)
         return list(map(self._real_ids.get, ids, ids))
 
     def _break(self, token: re.Match[str]) -> str:
@@ -133,13 +131,10 @@ class Tokenizer:
         marked = [_copy(token, token.content, special=True) for token in control if not token.special]
         aliases = [_copy(token, self._aliases[token.content], special=False) for token in control]
         tokens = [*marked, *aliases, AddedToken(self._anchor, normalized=False)]
-        self._reference.add_tokens(tokens)
-        self._reference.encode_special_tokens = True
+        self._reference.replace_special_tokens(tokens)
         if self._fast is not None:
             self._fast.add_tokens(tokens)
-        added = {
-            token.content: token_id for token_id, token in self._reference.get_added_tokens_decoder().items()
-        }
+        added = {token.content: token_id for token_id, token in self._reference.added_tokens().items()}
         return {added[alias]: self.control_ids[text] for text, alias in self._aliases.items()}
 
     def _fast_agrees(self, probes: list[str], expected: list[list[int]]) -> bool:
