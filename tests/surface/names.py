@@ -8,6 +8,7 @@ import msgspec
 
 from client_sdk.client import Plan
 from client_sdk.export.rows import Limits
+from client_sdk.records import PackedRow
 
 PACKAGES = ["client_sdk", "client_sdk.export", "client_sdk.runners", "client_sdk.viewer"]
 NAMES = {
@@ -15,7 +16,7 @@ NAMES = {
     "client_sdk.export.trl_hook": "TrlRollout WeightSync episode_reward",
     "client_sdk.export.verl_hook": "VerlLoop",
     "client_sdk.export.verl": "QueueRecords",
-    "client_sdk.records": "Fork PackedRow Sampling SessionOptions SessionPage SessionRows SessionSummary "
+    "client_sdk.records": "Fork Sampling SessionOptions SessionPage SessionRows SessionSummary "
     "TurnSpan VersionSpan Vocabulary",
     "gateway_service.errors": "StartupError",
     "gateway_service.local_engine.process": "embedded_engine",
@@ -34,6 +35,8 @@ def facts():
             yield f"name {module}.{name} is defined in {value.__module__}"
             describe = _class if inspect.isclass(value) else _function
             yield from describe(f"name {value.__module__}.{name}", value)
+    # Only its fields are public: they are the keys of a row in msgpack.
+    yield from _parameters("name client_sdk.records.PackedRow", _fields(PackedRow))
     # These hold the defaults of the keywords that signatures take as `**options` and `**limits`.
     for field in (*msgspec.structs.fields(Plan), *msgspec.structs.fields(Limits)):
         if not field.required:
