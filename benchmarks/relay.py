@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from gateway_service import serving
+from gateway_service.runtime import serving
 
 
 async def main(port, engine_url):

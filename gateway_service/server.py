@@ -13,14 +13,14 @@ from functools import partial
 import structlog
 import uvloop
 
-from gateway_service import serving
 from gateway_service.errors import StartupError
-from gateway_service.gateway import Gateway, open_gateway
 from gateway_service.http.app import create_app
 from gateway_service.local_engine.process import DEFAULT_MODEL, embedded_engine
-from gateway_service.logs import configure_logging
+from gateway_service.runtime import serving
+from gateway_service.runtime.gateway import Gateway, open_gateway
+from gateway_service.runtime.serving import run_workers
+from gateway_service.runtime.telemetry import configure_logging
 from gateway_service.settings import Settings
-from gateway_service.workers import run_workers
 
 log = structlog.get_logger()
 

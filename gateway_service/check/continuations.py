@@ -9,12 +9,13 @@ from typing import get_args
 from msgspec.structs import replace
 
 from gateway_service.check.findings import Finding, Outcome, Verdict, first_difference
-from gateway_service.codec import Codec, Context, samples
-from gateway_service.conversation import Conversation, Message, Tools
+from gateway_service.codec import Codec, Context
+from gateway_service.codec.template import probes
+from gateway_service.core.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
 
-FIRST_TURN = [samples.SYSTEM, samples.QUESTION]
-HISTORIES = [FIRST_TURN, samples.HISTORY, samples.HISTORY[:4]]
+FIRST_TURN = [probes.SYSTEM, probes.QUESTION]
+HISTORIES = [FIRST_TURN, probes.HISTORY, probes.HISTORY[:4]]
 
 FORKS: Outcome = "note", "forks: the template cannot be extended here"
 
@@ -22,10 +23,10 @@ FORKS: Outcome = "note", "forks: the template cannot be extended here"
 def check_continuations(codec: Codec, asked: Conversation) -> Iterator[Finding]:
     befores = [replace(asked, messages=messages) for messages in HISTORIES]
     plain = replace(asked, tools=Tools())
-    for name, messages in samples.CONTINUATIONS.items():
+    for name, messages in probes.CONTINUATIONS.items():
         tried = [plain, *befores] if name == "user turn" else befores
         yield _worst(name, tried, partial(_continued, codec, messages, False))
-    user_turn = samples.CONTINUATIONS["user turn"]
+    user_turn = probes.CONTINUATIONS["user turn"]
     yield _worst("after a length cut", befores, partial(_continued, codec, user_turn, True))
     yield _worst("cut inside reasoning", befores, partial(_cut_in_reasoning, codec))
 
@@ -69,13 +70,13 @@ def _continued(codec: Codec, messages: list[Message], cut: bool, before: Convers
 
 def _cut_in_reasoning(codec: Codec, before: Conversation) -> Outcome:
     """What is appended must be the rest of a reply that has the reasoning and no text."""
-    reply, thinking = samples.THOUGHT, codec.style.format.thinking
+    reply, thinking = probes.THOUGHT, codec.style.format.thinking
     start, shown, rest = codec.style.written(before, reply).partition(reply.reasoning)
     if not shown:
         if thinking is None:
             return "ok", "none: the template has no reasoning"
         start, rest = thinking.open, thinking.close
-    conversation = replace(before, messages=[*before.messages, reply, samples.FOLLOW_UP])
+    conversation = replace(before, messages=[*before.messages, reply, probes.FOLLOW_UP])
     after_text = codec.decode(codec.start(conversation).ids).rpartition(reply.content)[2]
     sampled = codec.tokenizer.encode(start + reply.reasoning, inside=True)
     context = codec.extend(conversation, len(before.messages) + 1, opening="", sampled=sampled, reply=reply)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from client_sdk.records import NEUTRAL_SAMPLING
 from gateway_service.check.findings import Finding
 from gateway_service.codec import Codec, Context
-from gateway_service.conversation import Conversation, Message
+from gateway_service.core.conversation import Conversation, Message
 from gateway_service.engines.base import Chunk, Generation
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, StartupError

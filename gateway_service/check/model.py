@@ -8,22 +8,23 @@ from msgspec.structs import replace
 
 from gateway_service.check.continuations import FIRST_TURN, as_sampled, check_continuations
 from gateway_service.check.findings import Finding, Outcome, first_difference
-from gateway_service.codec import Codec, Context, samples
-from gateway_service.codec.replies.choice import meaning
+from gateway_service.codec import Codec, Context
+from gateway_service.codec.replies.detect import meaning
+from gateway_service.codec.template import probes
 from gateway_service.codec.tokens.tokenizer import PROBES
-from gateway_service.conversation import Conversation, Message, Tools
+from gateway_service.core.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
 
 REPLIES = [
-    samples.THOUGHT,
-    samples.calling(samples.HARD_CALL),
-    replace(samples.THOUGHT, content="", tool_calls=(samples.HARD_CALL,)),
-    replace(samples.THOUGHT, tool_calls=(samples.HARD_CALL, samples.READ)),
+    probes.THOUGHT,
+    probes.calling(probes.HARD_CALL),
+    replace(probes.THOUGHT, content="", tool_calls=(probes.HARD_CALL,)),
+    replace(probes.THOUGHT, tool_calls=(probes.HARD_CALL, probes.READ)),
 ]
 
 
 def check_model(codec: Codec, template_kwargs: dict[str, Any] | None = None) -> Iterator[Finding]:
-    asked = Conversation(messages=FIRST_TURN, tools=samples.TOOLS, template_kwargs=template_kwargs or {})
+    asked = Conversation(messages=FIRST_TURN, tools=probes.TOOLS, template_kwargs=template_kwargs or {})
     yield from check_continuations(codec, asked)
     checks: dict[str, Callable[[], Outcome]] = {
         "reply format": partial(_reply_format, codec, asked),
@@ -75,8 +76,8 @@ def _tools(codec: Codec) -> Outcome:
 def _earlier_reasoning(codec: Codec, asked: Conversation) -> Outcome:
     if not codec.style.format.has_reasoning:
         return "ok", "none: the template has no reasoning"
-    messages = [samples.QUESTION, samples.THOUGHT, samples.FOLLOW_UP]
-    if samples.THOUGHT.reasoning in codec.decode(codec.start(replace(asked, messages=messages)).ids):
+    messages = [probes.QUESTION, probes.THOUGHT, probes.FOLLOW_UP]
+    if probes.THOUGHT.reasoning in codec.decode(codec.start(replace(asked, messages=messages)).ids):
         return "ok", "kept"
     return "note", 'dropped by the template: history="append" keeps it, "template" forks'
 

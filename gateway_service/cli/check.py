@@ -43,7 +43,7 @@ def command(
     from gateway_service.check.episode import check_engine
     from gateway_service.check.model import check_model
     from gateway_service.codec import Codec
-    from gateway_service.decoding import decode
+    from gateway_service.core.decoding import decode
     from gateway_service.errors import InvalidRequest
 
     try:

@@ -31,7 +31,7 @@ def command(
     child: bool,
 ) -> None:
     """Serve a transformers model behind SGLang's routes."""
-    from gateway_service.serving import listen
+    from gateway_service.runtime.serving import listen
 
     if child:
         exit_with_parent()
@@ -39,7 +39,7 @@ def command(
     listener = listen(host, port)
     # Threads that spin while they wait crawl as soon as another process wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from gateway_service.local_engine.server import run
+    from gateway_service.local_engine.app import run
 
     asyncio.run(
         run(

@@ -1,8 +1,10 @@
 """One model's way from a conversation to token ids, and from sampled ids to a reply."""
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import msgspec
@@ -10,27 +12,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from client_sdk.records import Vocabulary
-from gateway_service.codec import samples
-from gateway_service.codec.cache import Cache
-from gateway_service.codec.dialect import probe_dialect
-from gateway_service.codec.endings import Endings, stub
+from gateway_service.codec.extend.bridge import Joints, follow
+from gateway_service.codec.extend.reply_prefix import Opening, dictated
+from gateway_service.codec.extend.windows import Reach, Windows
 from gateway_service.codec.files import ModelFiles, read_model
-from gateway_service.codec.following import follow
-from gateway_service.codec.joints import Joints
-from gateway_service.codec.openings import Opening, dictated
-from gateway_service.codec.rendering import Renderer
-from gateway_service.codec.replies.choice import Chooser
+from gateway_service.codec.replies.detect import Chooser
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.style import ASKED
-from gateway_service.codec.replies.symbols import Symbols
-from gateway_service.codec.template import Template
+from gateway_service.codec.template.capabilities import probe_dialect
+from gateway_service.codec.template.endings import Endings, stub
+from gateway_service.codec.template.jinja import Template, probes
+from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.tokens.symbols import Symbols
 from gateway_service.codec.tokens.tokenizer import Tokenizer
-from gateway_service.codec.windows import Reach, Windows
-from gateway_service.conversation import Conversation, Message, ToolCall, digest
-from gateway_service.decoding import MAX_DEPTH
+from gateway_service.core.conversation import Conversation, Message, ToolCall, digest
+from gateway_service.core.decoding import MAX_DEPTH
 from gateway_service.errors import InvalidRequest, StartupError
 
 CACHE_BYTES = 32 * 2**20
+ENTRY_OVERHEAD = 256
 
 
 class Context(Struct, frozen=True):
@@ -224,15 +224,15 @@ class Codec:
             "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),
             "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
         }
-        if forks := [name for name, messages in samples.CONTINUATIONS.items() if self._forks(messages)]:
+        if forks := [name for name, messages in probes.CONTINUATIONS.items() if self._forks(messages)]:
             remarks[f"the template cannot be extended, so a session forks at: {'; '.join(forks)}"] = True
         return [remark for remark, holds in remarks.items() if holds]
 
     def _forks(self, continuation: list[Message]) -> bool:
-        conversation = Conversation(messages=[*samples.HISTORY, *continuation])
+        conversation = Conversation(messages=[*probes.HISTORY, *continuation])
         try:
             return not self.extend(
-                conversation, len(samples.HISTORY) + 1, opening="", sampled=[], reply=continuation[0]
+                conversation, len(probes.HISTORY) + 1, opening="", sampled=[], reply=continuation[0]
             )
         except InvalidRequest:
             return False
@@ -243,3 +243,33 @@ def _as_echoed(calls: Sequence[ToolCall], echoed: Sequence[ToolCall]) -> Sequenc
     if len(calls) != len(echoed) or {call.id for call in calls} == {call.id for call in echoed}:
         return calls
     return [replace(call, id=echo.id) for call, echo in zip(calls, echoed, strict=True)]
+
+
+class Cache:
+    """Recently used values, up to a size in bytes."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.size = 0
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+        self._lock = Lock()
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        with self._lock:
+            # One huge prompt must not push out all the others.
+            if key in self._entries or _size(key, value) > self._max_bytes // 8:
+                return
+            self._entries[key] = value
+            self.size += _size(key, value)
+            while self.size > self._max_bytes:
+                self.size -= _size(*self._entries.popitem(last=False))
+
+
+def _size(key: bytes, value: bytes) -> int:
+    return len(key) + len(value) + ENTRY_OVERHEAD

@@ -12,7 +12,7 @@ from client_sdk.terminal import Terminal
 from gateway_service.demo.quiz import SAMPLES, take_quiz
 from gateway_service.local_engine.process import embedded_engine
 from gateway_service.local_engine.scoring import largest_logprob_gap
-from gateway_service.logs import configure_logging
+from gateway_service.runtime.telemetry import configure_logging
 from gateway_service.server import running
 from gateway_service.settings import Settings
 

@@ -8,8 +8,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from gateway_service.engines.base import EngineInfo, Generation
-from gateway_service.engines.dialect import Dialect
+from gateway_service.engines.base import Dialect, EngineInfo, Generation
 from gateway_service.engines.failures import Unfit, refusal
 from gateway_service.engines.link import Link
 from gateway_service.engines.sglang import SGLang

@@ -3,8 +3,7 @@
 from msgspec.structs import replace
 
 from client_sdk.records import VersionSpan
-from gateway_service.engines.base import Chunk, Finish, Generation, StopReason
-from gateway_service.engines.dialect import Output
+from gateway_service.engines.base import Chunk, Finish, Generation, Output, StopReason
 from gateway_service.errors import EngineFault, Unavailable
 
 

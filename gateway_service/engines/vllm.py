@@ -8,8 +8,7 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from client_sdk.records import VersionSpan
-from gateway_service.engines.base import Generation
-from gateway_service.engines.dialect import Logprob, Output, TokenId, sampling_values, splice
+from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import refusal
 from gateway_service.errors import EngineFault
 

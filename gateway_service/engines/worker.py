@@ -9,8 +9,7 @@ import aiohttp
 import msgspec
 import structlog
 
-from gateway_service.engines.base import Generation, WorkerState, WorkerStatus
-from gateway_service.engines.dialect import Output
+from gateway_service.engines.base import Generation, Output, WorkerState, WorkerStatus
 from gateway_service.engines.failures import Interrupted, Silent, Unfit, WorkerFailure
 from gateway_service.engines.link import Link, Unreachable
 from gateway_service.engines.profile import Profile, TokenizerProbe, read_profile

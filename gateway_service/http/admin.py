@@ -11,14 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from client_sdk.records import Session, SessionPage, SessionRequest, SessionRows, SessionSummary, Vocabulary
-from gateway_service import control
-from gateway_service.decoding import convert, decode
+from gateway_service.core.decoding import convert, decode
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
-from gateway_service.gateway import Gateway
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
 from gateway_service.protocols import openai_chat
+from gateway_service.runtime import control
+from gateway_service.runtime.gateway import Gateway
 from gateway_service.sessions.turns import ID_BYTES
 
 log = structlog.get_logger()

@@ -1,17 +1,16 @@
-"""The routes that agents call."""
+"""The routes that agents call, and how many of their requests may be in flight."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gateway_service import control
-from gateway_service.errors import SessionClosed, Unavailable
-from gateway_service.gateway import Gateway
+from gateway_service.errors import Busy, SessionClosed, Unavailable
 from gateway_service.http.answer import Answer
 from gateway_service.http.exchange import (
     JSON,
@@ -24,10 +23,13 @@ from gateway_service.http.exchange import (
 )
 from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.base import WireProtocol
-from gateway_service.replica import SessionCopy
+from gateway_service.runtime import control
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn import count_tokens, take_turn
 
 Handler = Callable[[Request, SessionCopy, WireProtocol, bytes, Answer], Awaitable[Response | None]]
+SESSION_SHARE = 256
 
 
 def agent_routes() -> list[Route]:
@@ -121,3 +123,36 @@ async def _models(request: Request, session: SessionCopy, *_: object) -> Respons
     gateway = gateway_of(request)
     length = min(gateway.context_length, session.header.options.max_context_tokens or gateway.context_length)
     return Response(openai_chat.models_body(gateway.model, length), media_type=JSON)
+
+
+class Load:
+    """Refuses requests past what one process, or one session in it, may have in flight."""
+
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
+        self._requests = 0
+        self._sessions: Counter[str] = Counter()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if self._requests >= self._max_requests:
+            raise Busy(f"This replica has its limit of {self._max_requests} requests in flight. Try again.")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    @contextmanager
+    def share(self, session_id: str, body_bytes: int) -> Iterator[None]:
+        """A request counts once more for each MiB of its body."""
+        if self._sessions[session_id] >= SESSION_SHARE:
+            raise Busy("This session has too many requests in flight, or too large ones. Try again.")
+        weight = 1 + body_bytes // 2**20
+        self._sessions[session_id] += weight
+        try:
+            yield
+        finally:
+            self._sessions[session_id] -= weight
+            if not self._sessions[session_id]:
+                del self._sessions[session_id]

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from starlette.types import Send
 
+from gateway_service.core.conversation import Event, Reply, Started
 from gateway_service.errors import GatewayError
-from gateway_service.events import Event, Reply, Started
 from gateway_service.protocols.base import Writer
 
 STREAM_HEADERS = [

@@ -1,4 +1,4 @@
-"""The ASGI app."""
+"""The ASGI app, with the routes that need no key."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,18 +6,17 @@ from contextlib import asynccontextmanager
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from client_sdk.viewer.page import Page
 from gateway_service.errors import NotFound, Unavailable, WrongMethod
-from gateway_service.gateway import Gateway
 from gateway_service.http.admin import admin_routes
-from gateway_service.http.agent import agent_routes
+from gateway_service.http.agent import Load, agent_routes
 from gateway_service.http.exchange import Refusal, gateway_of
-from gateway_service.http.load import Load
-from gateway_service.http.ui import ui_routes
 from gateway_service.protocols import anthropic_messages, openai_chat
 from gateway_service.protocols.base import WireProtocol
+from gateway_service.runtime.gateway import Gateway
 
 
 def create_app(gateway: Gateway) -> Starlette:
@@ -27,7 +26,7 @@ def create_app(gateway: Gateway) -> Starlette:
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
     return Starlette(
-        routes=[*agent_routes(), *admin_routes(), *ui_routes(), *open_routes],
+        routes=[*agent_routes(), *admin_routes(), *_ui_routes(), *open_routes],
         exception_handlers={404: _no_route, 405: _wrong_method},
         lifespan=lifespan,
     )
@@ -69,3 +68,26 @@ async def _no_route(request: Request, _: Exception) -> Response:
 
 async def _wrong_method(request: Request, _: Exception) -> Response:
     return Refusal(request, _protocol_of(request), WrongMethod(f"This route does not take {request.method}."))
+
+
+def _ui_routes() -> list[Route]:
+    """The viewer's page holds no data: it asks for the admin key and calls the control routes."""
+    page = Page(live=True)
+    body = b"".join(page.html())
+    headers = {
+        "content-security-policy": f"{page.policy}; frame-ancestors 'none'",
+        "cross-origin-opener-policy": "same-origin",
+        "referrer-policy": "no-referrer",
+        "x-content-type-options": "nosniff",
+        "cache-control": "no-cache",
+    }
+
+    async def viewer(_: Request) -> Response:
+        return HTMLResponse(body, headers=headers)
+
+    return [Route("/ui", viewer), Route("/ui/", _without_slash)]
+
+
+async def _without_slash(_: Request) -> Response:
+    # Starlette's own redirect is absolute, and would lose a balancer's path prefix.
+    return RedirectResponse("../ui")

@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from gateway_service import errors
 from gateway_service.errors import GatewayError
-from gateway_service.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.protocols.base import WireProtocol
+from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
 
 log = structlog.get_logger()
 

@@ -1,21 +1,26 @@
-"""SGLang's routes over the embedded engine."""
+"""SGLang's routes over the embedded engine, served until it is told to stop."""
 
 import asyncio
 import hmac
+import ipaddress
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
+import torch
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from gateway_service.decoding import decode
+from gateway_service.core.decoding import decode
 from gateway_service.errors import InvalidRequest
 from gateway_service.local_engine import wire
 from gateway_service.local_engine.engine import Engine
 from gateway_service.local_engine.job import Job
+from gateway_service.local_engine.process import READY
+from gateway_service.runtime.serving import serve, stop_signal, url_of
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
@@ -169,3 +174,25 @@ async def _read(request: Request, shape: type[T]) -> T:
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+async def run(
+    listener: socket.socket,
+    model: str,
+    *,
+    context_length: int | None,
+    threads: int | None,
+    api_key: str | None,
+    admin_key: str | None,
+) -> None:
+    if threads:
+        torch.set_num_threads(threads)
+    engine = Engine(model, context_length)
+    local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    app = create_app(engine, api_key=api_key, admin_key=admin_key, local=local)
+    stop = stop_signal()
+    print(f"{READY}{url_of(listener)} with {model}, {engine.context_length} tokens of context", flush=True)
+    async with asyncio.TaskGroup() as tasks:
+        stepping = tasks.create_task(engine.scheduler.run())
+        await serve(app, listener, stop, drain_seconds=1)
+        stepping.cancel()

@@ -4,8 +4,7 @@ import asyncio
 
 from gateway_service.errors import InvalidRequest, StartupError
 from gateway_service.local_engine.job import Job
-from gateway_service.local_engine.loading import load_tokenizer
-from gateway_service.local_engine.model import Model
+from gateway_service.local_engine.model import Model, load_tokenizer
 from gateway_service.local_engine.sampler import Grammars, Sampler
 from gateway_service.local_engine.scheduler import Scheduler
 from gateway_service.local_engine.wire import GenerateRequest

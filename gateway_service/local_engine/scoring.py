@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from client_sdk.records import Trajectory
-from gateway_service.local_engine.loading import load_model
+from gateway_service.local_engine.model import load_model
 
 
 def largest_logprob_gap(model: str, rows: Sequence[Trajectory]) -> float:

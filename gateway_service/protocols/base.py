@@ -2,9 +2,8 @@
 
 from typing import Protocol
 
-from gateway_service.conversation import TurnRequest
+from gateway_service.core.conversation import Event, Reply, TurnRequest
 from gateway_service.errors import GatewayError
-from gateway_service.events import Event, Reply
 from gateway_service.protocols.reader import Reader
 
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from gateway_service.conversation import Message, Role, ToolCall
-from gateway_service.decoding import limit_depth, limit_values
+from gateway_service.core.conversation import Message, Role, ToolCall
+from gateway_service.core.decoding import limit_depth, limit_values
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, TypeVar, cast
 from msgspec import Meta, Raw, Struct, defstruct
 
 from client_sdk.records import Count, Sampling
-from gateway_service.decoding import convert, decode, limit_depth
+from gateway_service.core.decoding import convert, decode, limit_depth
 from gateway_service.errors import InvalidRequest
 
 MAX_MESSAGES = 20_000

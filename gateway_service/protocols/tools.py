@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from gateway_service.conversation import Tools
-from gateway_service.decoding import decode
+from gateway_service.core.conversation import Tools
+from gateway_service.core.decoding import decode
 from gateway_service.protocols.parameters import free_form, refusal
 from gateway_service.protocols.reader import Reader
 

@@ -5,10 +5,12 @@ from typing import Any
 
 from msgspec.json import encode
 
-from gateway_service.events import TokenLogprob
+from gateway_service.core.conversation import TokenLogprob
+from gateway_service.errors import GatewayError
 
 HOLE = "\0hole\0"
 _LOWEST_LOGPROB = -9999.0
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def new_id(prefix: str) -> str:
@@ -36,3 +38,8 @@ def _token(entry: TokenLogprob) -> dict[str, Any]:
     # JSON has no minus infinity, which a grammar gives to the tokens that it rules out.
     logprob = max(entry.logprob, _LOWEST_LOGPROB)
     return {"token": entry.token.decode(errors="replace"), "logprob": logprob, "bytes": list(entry.token)}
+
+
+def error_body(error: GatewayError, status: int) -> bytes:
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return encode({"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}})

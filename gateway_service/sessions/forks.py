@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from client_sdk.records import Fork, ForkCause
-from gateway_service.conversation import Message
+from gateway_service.core.conversation import Message
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
-from gateway_service.conversation import Conversation, Message, digest
+from gateway_service.core.conversation import Conversation, Message, digest
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 

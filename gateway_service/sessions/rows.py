@@ -3,7 +3,7 @@
 from typing import Any
 
 from client_sdk.records import Kind, PackedRow, TurnSpan, VersionSpan
-from gateway_service.conversation import Message
+from gateway_service.core.conversation import Message
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import ID_BYTES, Turn

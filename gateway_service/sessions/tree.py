@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gateway_service.conversation import Message
+from gateway_service.core.conversation import Message
 from gateway_service.sessions.turns import ID_BYTES, Turn, ids_json, unpack_ids
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
-from gateway_service.conversation import Message
+from gateway_service.core.conversation import Message
 from gateway_service.errors import Conflict
 
 FORMAT = 1

@@ -4,16 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from gateway_service.conversation import TurnRequest
-from gateway_service.events import Event, Started
-from gateway_service.gateway import Gateway
+from gateway_service.core.conversation import Event, Started, TurnRequest
 from gateway_service.protocols.base import WireProtocol, Writer
 from gateway_service.protocols.reader import Reader
-from gateway_service.replica import SessionCopy
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.budget import check_budget
-from gateway_service.turn.prompts import build_prompt
+from gateway_service.turn.prompts import build_prompt, decode_request, find_parent
 from gateway_service.turn.recording import as_served, as_turn, report
-from gateway_service.turn.requests import decode_request, find_parent
 from gateway_service.turn.sampler import Sampler
 
 

@@ -3,10 +3,10 @@
 from msgspec.structs import astuple
 
 from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions
-from gateway_service.conversation import TurnRequest, digest
-from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull
-from gateway_service.gateway import Gateway
-from gateway_service.replica import SessionCopy
+from gateway_service.core.conversation import TurnRequest, check_logit_bias, digest
+from gateway_service.errors import ContextOverflow, SessionFull
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.prompts import Prompt, prompt_limit
 
 # Some versions of SGLang cut a reply this far short of their context length.
@@ -25,15 +25,6 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
         )
     check_logit_bias(request.sampling, gateway.codec.vocab_size)
     return _in_force(options.sampling, request.sampling, room=room, turn_id=request.id)
-
-
-def check_logit_bias(sampling: Sampling, vocab_size: int) -> None:
-    """An id outside the vocabulary would kill the engine."""
-    for token_id in sampling.logit_bias or ():
-        if not 0 <= token_id < vocab_size:
-            raise InvalidRequest(
-                f"`logit_bias`: {token_id} is not an id from 0 to {vocab_size - 1}", "logit_bias"
-            )
 
 
 def _room_for_reply(prompt_tokens: int, context_length: int, options: SessionOptions) -> int:

@@ -1,4 +1,4 @@
-"""From a conversation to the ids that the engine is given, rendering only what is new."""
+"""From a request to the ids that the engine is given, decoding and rendering only what is new."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
-from gateway_service.conversation import Conversation, Message, Tools
+from gateway_service.core.conversation import Conversation, Message, Tools, TurnRequest
 from gateway_service.errors import ContextOverflow
-from gateway_service.gateway import Gateway
-from gateway_service.replica import SessionCopy
-from gateway_service.sessions.matching import Match
+from gateway_service.protocols.reader import Reader
+from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
+from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.matching import Match, find_match
 from gateway_service.sessions.turns import Turn, unpack_ids
 
 T = TypeVar("T")
@@ -25,6 +26,29 @@ MANY_MESSAGES = 64
 SLICE_CHARS = 100_000
 # Some versions of SGLang refuse a prompt that comes closer than this to their context length.
 PROMPT_MARGIN = 7
+
+
+async def decode_request(
+    gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], body: bytes
+) -> T:
+    await gateway.engines.learn_context_length()
+    limit = prompt_limit(gateway.context_length, session.header.options)
+    reader = Reader(session.seen, replace_images=gateway.settings.replace_images, prompt_limit=limit)
+    try:
+        return await gateway.compute(lambda: reader.read(body, decode), large=len(body) > LARGE_BODY_BYTES)
+    finally:
+        session.note_seen(reader.new_bytes)
+
+
+async def find_parent(
+    gateway: Gateway, session: SessionCopy, request: TurnRequest, body: bytes
+) -> tuple[Conversation, Match]:
+    """The conversation under the session's own options, and the turn that it goes on from."""
+    header, sent = session.header, request.conversation
+    template_kwargs = sent.template_kwargs | header.options.template_kwargs
+    conversation = replace(sent, template_kwargs=template_kwargs, date=header.created_at)
+    large = len(body) > LARGE_BODY_BYTES
+    return conversation, await gateway.compute(lambda: find_match(session.tree, conversation), large=large)
 
 
 class Prompt(Struct, frozen=True):

@@ -4,10 +4,9 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from gateway_service.conversation import TurnRequest
-from gateway_service.events import Reply
-from gateway_service.metrics import Metrics
-from gateway_service.replica import SessionCopy
+from gateway_service.core.conversation import Reply, TurnRequest
+from gateway_service.runtime.replica import SessionCopy
+from gateway_service.runtime.telemetry import Metrics
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Served
 from gateway_service.sessions.turns import Frame, Turn, ids_json, pack_ids, pack_logprobs

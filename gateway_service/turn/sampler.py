@@ -7,12 +7,11 @@ from contextlib import aclosing
 from msgspec import Struct
 
 from client_sdk.records import FinishReason, Sampling
-from gateway_service.conversation import TurnRequest
+from gateway_service.core.conversation import Delta, Reply, TokenLogprob, TurnRequest
 from gateway_service.engines.base import Finish, Generation
 from gateway_service.errors import EngineFault
-from gateway_service.events import Delta, Reply, TokenLogprob
-from gateway_service.gateway import Gateway
-from gateway_service.replica import SessionCopy
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.prompts import Prompt
 
 Alternatives = Sequence[tuple[int, float]]

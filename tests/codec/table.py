@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from gateway_service.check.model import check_model
-from gateway_service.codec.samples import CONTINUATIONS
+from gateway_service.codec.template.probes import CONTINUATIONS
 from tests.codec.stock import stock
 from tools.support.models import STOCK
 

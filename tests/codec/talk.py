@@ -5,7 +5,7 @@ import json
 from msgspec.structs import replace
 
 from gateway_service.codec import Context
-from gateway_service.conversation import Conversation, Message, ToolCall, Tools
+from gateway_service.core.conversation import Conversation, Message, ToolCall, Tools
 
 
 def tool(name, **properties):

@@ -8,7 +8,7 @@ import pytest
 
 from gateway_service.codec import Codec
 from gateway_service.codec.files import read_model
-from gateway_service.conversation import ToolCall, Tools
+from gateway_service.core.conversation import ToolCall, Tools
 from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.stock import codec_for, real, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, go_on, prompt, result, tool, user

@@ -9,7 +9,7 @@ from gateway_service.check.episode import check_engine
 from gateway_service.check.findings import Finding
 from gateway_service.check.model import check_model
 from gateway_service.cli import main
-from gateway_service.codec.joints import Joints
+from gateway_service.codec.extend.bridge import Joints
 from tests.codec.stock import codec_for, real, source, stock
 from tools.support import scripted_engine
 from tools.support.models import model_folder

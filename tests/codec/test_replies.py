@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gateway_service.conversation import Tools
+from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.stock import codec_for, source, stock
 from tests.codec.talk import STRING, TOOLS, assistant, call, chat, go_on, meaning, parse, tool, user

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from gateway_service.conversation import Tools
+from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest
 from tests.codec import table
 from tests.codec.stock import named_tokens, reference, source, stock

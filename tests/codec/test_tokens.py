@@ -8,9 +8,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from gateway_service.codec import Codec
-from gateway_service.codec.cache import Cache
+from gateway_service.codec.codec import Cache
 from gateway_service.codec.tokens import tokenizer
-from gateway_service.conversation import Tools
+from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest
 from tests.codec.stock import codec_for, real, reference, source, stock
 from tests.codec.talk import (

@@ -18,7 +18,7 @@ from gateway_service.local_engine import scheduler
 from gateway_service.local_engine.app import create_app
 from gateway_service.local_engine.engine import Engine
 from gateway_service.local_engine.process import embedded_engine
-from gateway_service.serving import listen, serve, url_of
+from gateway_service.runtime.serving import listen, serve, url_of
 from tests.engines.contract import EngineUnderTest
 from tests.engines.support import sample, spans, until
 

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from gateway_service.replica import SessionCache
+from gateway_service.runtime.replica import SessionCache
 from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import talk
 from tests.support.ledger import assert_exact_and_once

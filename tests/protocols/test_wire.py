@@ -10,9 +10,8 @@ import openai.types.responses
 import pydantic
 import pytest
 
-from gateway_service.conversation import Message, ToolCall
+from gateway_service.core.conversation import Delta, Message, Reply, Started, ToolCall
 from gateway_service.errors import InvalidRequest
-from gateway_service.events import Delta, Reply, Started
 from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.reader import Reader
 from tests.protocols.dialects import DIALECTS, SCHEMA, Chat, Messages, Responses, every_dialect

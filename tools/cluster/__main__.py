@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from filelock import FileLock, Timeout
 
-from gateway_service.serving import stop_signal
+from gateway_service.runtime.serving import stop_signal
 from tools.cluster.topology import Cluster
 
 

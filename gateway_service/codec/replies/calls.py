@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gateway_service.codec.replies.cursor import NAME, Call, Cursor
-from gateway_service.codec.replies.values import read_value, typed
+from gateway_service.codec.replies.cursor import NAME, Call, Cursor, read_value, typed
 
 DSML = "\uff5cDSML\uff5c"
 _RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway_service.codec.replies.cursor import Cursor
-from gateway_service.codec.replies.scanner import Grammar, Scanner
-from gateway_service.codec.replies.symbols import Decoder, Symbols
-from gateway_service.codec.replies.writer import Writer
+from gateway_service.codec.replies.scanner import Grammar, Scanner, Writer
 from gateway_service.codec.strings import map_strings
-from gateway_service.conversation import Conversation, Message, ToolCall
-from gateway_service.decoding import limit_depth
+from gateway_service.codec.tokens.symbols import Decoder, Symbols
+from gateway_service.core.conversation import Conversation, Delta, Message, ToolCall
+from gateway_service.core.decoding import limit_depth
 from gateway_service.errors import InvalidRequest
-from gateway_service.events import Delta
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 

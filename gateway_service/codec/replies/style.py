@@ -6,19 +6,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gateway_service.codec import samples
-from gateway_service.codec.rendering import Renderer
 from gateway_service.codec.replies.formats import Format
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar
-from gateway_service.codec.replies.symbols import Decoder
-from gateway_service.codec.replies.writer import Writer
-from gateway_service.codec.samples import MARK
+from gateway_service.codec.replies.scanner import Grammar, Writer
 from gateway_service.codec.strings import shared_start
-from gateway_service.conversation import Conversation, Message
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.probes import MARK
+from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.tokens.symbols import Decoder
+from gateway_service.core.conversation import Conversation, Message
 from gateway_service.errors import InvalidRequest
 
-ASKED = Conversation(messages=[samples.QUESTION], tools=samples.TOOLS)
+ASKED = Conversation(messages=[probes.QUESTION], tools=probes.TOOLS)
 LONGEST_OPENING = 64
 
 
@@ -33,8 +32,8 @@ class Style:
         lead = self.sample(Message("assistant", MARK)).partition(MARK)[0]
         self._lead = lead if lead.isspace() else ""
         self._trail = closers if closers.isspace() else ""
-        thought = self.sample(replace(samples.THOUGHT, reasoning=MARK)).partition(MARK)[2]
-        self.reasoning_end = thought.partition(samples.THOUGHT.content)[0] or (
+        thought = self.sample(replace(probes.THOUGHT, reasoning=MARK)).partition(MARK)[2]
+        self.reasoning_end = thought.partition(probes.THOUGHT.content)[0] or (
             thinking.close if thinking else ""
         )
         """What stands between reasoning and text."""

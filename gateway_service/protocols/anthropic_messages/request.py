@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from client_sdk.records import Count, StopString
-from gateway_service.conversation import Conversation, TurnRequest
-from gateway_service.protocols.anthropic_messages.messages import read_message, read_system
-from gateway_service.protocols.anthropic_messages.tools import read_tools
+from gateway_service.core.conversation import Conversation, TurnRequest
+from gateway_service.protocols.anthropic_messages.messages import read_message, read_system, read_tools
 from gateway_service.protocols.anthropic_messages.writer import MessagesWriter
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required, split_prefill

@@ -4,9 +4,8 @@ from typing import Any
 
 from msgspec.json import encode
 
-from gateway_service.conversation import ToolCall
+from gateway_service.core.conversation import Delta, Event, Reply, Started, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.events import Delta, Event, Reply, Started
 from gateway_service.protocols.wire import HOLE, named_event, splice_format
 
 _BLOCKS = {"reasoning": "thinking", "content": "text"}

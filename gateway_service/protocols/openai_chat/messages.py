@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.conversation import Message, Role, Tools
-from gateway_service.decoding import decode
+from gateway_service.core.conversation import Message, Role, Tools
+from gateway_service.core.decoding import decode
 from gateway_service.protocols.content import join_text, required, spelled_call, unsupported
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader

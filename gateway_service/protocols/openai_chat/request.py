@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from client_sdk.records import Count
-from gateway_service import decoding
-from gateway_service.conversation import Conversation, TurnRequest
+from gateway_service.core import decoding
+from gateway_service.core.conversation import Conversation, TurnRequest
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required, split_prefill
 from gateway_service.protocols.openai_chat.messages import read_message, read_tools

@@ -1,15 +1,13 @@
-"""A reply as a chat completion, or as its chunks."""
+"""A reply as a chat completion or as its chunks, and the list of models."""
 
 import time
 from typing import Any
 
 from msgspec.json import encode
 
-from gateway_service.conversation import ToolCall
+from gateway_service.core.conversation import Delta, Event, Reply, Started, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.events import Delta, Event, Reply, Started
-from gateway_service.protocols.openai_errors import error_body
-from gateway_service.protocols.wire import HOLE, data_event, openai_logprob, splice_format
+from gateway_service.protocols.wire import HOLE, data_event, error_body, openai_logprob, splice_format
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -79,3 +77,17 @@ def _usage(reply: Reply) -> dict[str, Any]:
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
     }
+
+
+def models_body(model: str, context_length: int) -> bytes:
+    """With the fields of both OpenAI's list and Anthropic's, which share a route."""
+    openai = {"object": "model", "created": 0, "owned_by": "rollout-gateway", "max_model_len": context_length}
+    anthropic = {
+        "type": "model",
+        "created_at": "1970-01-01T00:00:00Z",
+        "display_name": model,
+        "lifecycle": "active",
+        "max_input_tokens": context_length,
+    }
+    entry = {"id": model, **openai, **anthropic}
+    return encode({"object": "list", "data": [entry], "has_more": False, "first_id": model, "last_id": model})

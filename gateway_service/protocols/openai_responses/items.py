@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.conversation import Message, Role, ToolCall
-from gateway_service.decoding import decode
+from gateway_service.core.conversation import Message, Role, ToolCall
+from gateway_service.core.decoding import decode
 from gateway_service.protocols.content import (
     join_text,
     loaded_tools,

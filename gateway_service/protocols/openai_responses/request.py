@@ -6,8 +6,8 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from client_sdk.records import Count
-from gateway_service import decoding
-from gateway_service.conversation import Conversation, Message, TurnRequest
+from gateway_service.core import decoding
+from gateway_service.core.conversation import Conversation, Message, TurnRequest
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required
 from gateway_service.protocols.openai_responses.items import read_item, to_messages

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
 
-from gateway_service.conversation import Tools
+from gateway_service.core.conversation import Tools
 from gateway_service.protocols.content import required, unsupported
 from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader

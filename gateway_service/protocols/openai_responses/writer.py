@@ -1,22 +1,22 @@
 """A reply as a response, or as its events."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from msgspec.json import encode
 
+from gateway_service.core.conversation import Delta, Event, Reply, Started, TokenLogprob, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.events import Delta, Event, Reply, Started
-from gateway_service.protocols.openai_responses.output import Item, call_item, message_item, reasoning_item
-from gateway_service.protocols.openai_responses.tools import Origin
-from gateway_service.protocols.wire import HOLE, named_event, splice_format
+from gateway_service.protocols.openai_responses.tools import SEARCH, Origin
+from gateway_service.protocols.wire import HOLE, named_event, new_id, openai_logprob, splice_format
 
 _CALL_TEXT = {
     "function_call": ("arguments", "function_call_arguments"),
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
+Item = dict[str, Any]
 
 
 class ResponsesWriter:
@@ -145,3 +145,37 @@ def _usage(reply: Reply) -> dict[str, Any]:
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
     }
+
+
+def reasoning_item(text: str) -> Item:
+    part = {"type": "reasoning_text", "text": text}
+    return {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": [part]}
+
+
+def message_item(
+    text: str, logprobs: Sequence[TokenLogprob] | None = None, status: str = "completed"
+) -> Item:
+    scores = list(map(openai_logprob, logprobs or ()))
+    part = {"type": "output_text", "text": text, "annotations": [], "logprobs": scores}
+    return {"id": new_id("msg_"), "type": "message", "role": "assistant", "status": status, "content": [part]}
+
+
+def call_item(call: ToolCall, origins: Mapping[str, Origin]) -> Item:
+    """The call under the name and kind that the agent gave its tool."""
+    origin = origins.get(call.name, Origin("function", call.name))
+    item: Item = {"call_id": call.id, "status": "completed"}
+    if origin.type == SEARCH:
+        search = {"type": "tool_search_call", "execution": "client", "arguments": call.parsed_arguments()}
+        return {"id": new_id("tsc_"), **search, **item}
+    item |= {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+    if origin.type == "custom":
+        return {"id": new_id("ctc_"), "type": "custom_tool_call", **item, "input": _custom_input(call)}
+    return {"id": new_id("fc_"), "type": "function_call", **item, "arguments": call.arguments}
+
+
+def _custom_input(call: ToolCall) -> str:
+    """Arguments of another shape are the model's mistake, which the tool gets to see."""
+    match call.parsed_arguments():
+        case {"input": str(text)}:
+            return text
+    return call.arguments

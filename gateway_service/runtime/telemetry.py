@@ -1,7 +1,11 @@
-"""Prometheus metrics. Worker processes of one replica share theirs through a folder."""
+"""Prometheus metrics, which the processes of one replica share through a folder, and JSON logs."""
 
+import logging
 import os
+import sys
 
+import msgspec
+import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -49,3 +53,20 @@ class Metrics:
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"gateway_{name}_seconds", meaning, buckets=buckets, registry=self._registry)
+
+
+def configure_logging(level: str) -> None:
+    """One JSON object a line, on standard error."""
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(
+                lambda event, default: msgspec.json.encode(event, enc_hook=default)
+            ),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
+        logger_factory=structlog.BytesLoggerFactory(sys.stderr.buffer),
+        cache_logger_on_first_use=True,
+    )

@@ -1,20 +1,22 @@
 """Picks the reply format that reads back what the template itself writes."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from gateway_service.codec import samples
-from gateway_service.codec.endings import Endings
-from gateway_service.codec.rendering import Renderer
-from gateway_service.codec.replies.declared import declared_family
-from gateway_service.codec.replies.formats import FAMILIES, THINKING, Format, Thinking
+from gateway_service.codec.replies.cursor import Call, Cursor
+from gateway_service.codec.replies.formats import FAMILIES, THINKING, Format, Inline, Thinking
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar
+from gateway_service.codec.replies.scanner import Grammar, Writer
 from gateway_service.codec.replies.style import ASKED, Style
-from gateway_service.codec.replies.symbols import Symbols
-from gateway_service.codec.replies.writer import Writer
-from gateway_service.conversation import ToolCall
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.endings import Endings
+from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.tokens.symbols import Symbols
+from gateway_service.core.conversation import ToolCall
 from gateway_service.errors import StartupError
+
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 class Chooser:
@@ -37,8 +39,8 @@ class Chooser:
 
     def probed(self, response_template: dict[str, Any] | None) -> Style | None:
         # A template that cannot write the hard call faithfully may still write an easy one.
-        calls = samples.HARD_CALL, samples.WRITE
-        texts = [self._endings.before_stop(self.fallback.sample(samples.calling(call))) for call in calls]
+        calls = probes.HARD_CALL, probes.WRITE
+        texts = [self._endings.before_stop(self.fallback.sample(probes.calling(call))) for call in calls]
         for call, text in zip(calls, texts, strict=True):
             for format in self._formats(response_template):
                 reply = Parser(Grammar(format, self._symbols), Writer(), ASKED, text).finish(cut=False)[1]
@@ -61,9 +63,9 @@ class Chooser:
         for known in THINKING.values():
             if known.open in source or known.close in source:
                 return known
-        text = self._style(FAMILIES["hermes"].format("hermes", None)).sample(samples.THOUGHT)
-        before, _, rest = text.partition(samples.THOUGHT.reasoning)
-        markers = before.strip(), rest.partition(samples.THOUGHT.content)[0].strip()
+        text = self._style(FAMILIES["hermes"].format("hermes", None)).sample(probes.THOUGHT)
+        before, _, rest = text.partition(probes.THOUGHT.reasoning)
+        markers = before.strip(), rest.partition(probes.THOUGHT.content)[0].strip()
         return Thinking("own_markers", *markers) if all(markers) else None
 
     def _style(self, format: Format) -> Style:
@@ -72,3 +74,33 @@ class Chooser:
 
 def meaning(call: ToolCall) -> tuple[str, object]:
     return call.name, call.parsed_arguments()
+
+
+def declared_family(template: dict[str, Any], example: str, spell: Callable[[str], str]) -> Inline | None:
+    """Reads calls by the `response_template` that some tokenizers declare, for a format that is not built in.
+
+    `example` is a call as the chat template writes it, which shows the tags around one.
+    """
+    tags = _TAG.findall(example)
+    if not tags:
+        return None
+    try:
+        from transformers.utils.chat_parsing import parse_response
+    except ImportError:
+        raise StartupError(
+            "This model's tool calls are read by its `response_template`, which needs transformers. "
+            "Run: pip install 'transformers>=5.27'"
+        ) from None
+    closer = tags[-1] if example.rstrip().endswith(tags[-1]) else ""
+
+    def read(cursor: Cursor) -> list[Call]:
+        # That parser would take a call that was cut short as whole.
+        end = cursor.text.rindex(cursor.literal(closer), cursor.at) + len(cursor.literal(closer))
+        text, cursor.at = spell(cursor.text[cursor.at : end]), end
+        try:
+            calls = parse_response(text, template, prefix="", tools=list(cursor.tools.schemas))["tool_calls"]
+            return [(str(call["function"]["name"]), dict(call["function"]["arguments"])) for call in calls]
+        except (KeyError, TypeError) as error:
+            raise ValueError("the response template finds no call") from error
+
+    return Inline(read, tags[0])

@@ -7,10 +7,18 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway_service.codec import samples
-from gateway_service.codec.samples import ANSWER, FOLLOW_UP, MARK, QUESTION, REMINDER, SYSTEM, WRITE, WRITTEN
-from gateway_service.codec.template import Template
-from gateway_service.conversation import Message, ToolCall
+from gateway_service.codec.template.jinja import Template, probes
+from gateway_service.codec.template.probes import (
+    ANSWER,
+    FOLLOW_UP,
+    MARK,
+    QUESTION,
+    REMINDER,
+    SYSTEM,
+    WRITE,
+    WRITTEN,
+)
+from gateway_service.core.conversation import Message, ToolCall
 from gateway_service.errors import InvalidRequest, StartupError
 
 SPEAKING_CALL = replace(ANSWER, tool_calls=(WRITE,))
@@ -65,7 +73,7 @@ class Trial:
     def render(self, *messages: Message, prompt: bool = True) -> str:
         spelled = [self.dialect.spell(message) for message in messages]
         try:
-            return self.template.render(spelled, samples.TOOLS.schemas, {}, prompt=prompt)
+            return self.template.render(spelled, probes.TOOLS.schemas, {}, prompt=prompt)
         except InvalidRequest:
             return ""
 
@@ -80,7 +88,7 @@ class Trial:
 
 def probe_dialect(template: Template) -> Dialect:
     trial = _spelling(template)
-    shows, called = trial.shows, samples.calling(WRITE)
+    shows, called = trial.shows, probes.calling(WRITE)
     calls = shows(QUESTION, called, WRITTEN)
     opening = [SYSTEM] if shows(SYSTEM, QUESTION) else []
     late = [[REMINDER], [ANSWER, REMINDER, FOLLOW_UP], *([[called, WRITTEN, REMINDER]] if calls else [])]
@@ -92,7 +100,7 @@ def probe_dialect(template: Template) -> Dialect:
         repeated_roles=shows(QUESTION, FOLLOW_UP),
         tools=calls and "read_note" in trial.render(*opening, QUESTION),
         calls=calls,
-        parallel_calls=not calls or shows(QUESTION, *samples.CONTINUATIONS["parallel results"]),
+        parallel_calls=not calls or shows(QUESTION, *probes.CONTINUATIONS["parallel results"]),
         reasoning_beside_text=bool(trial.render(QUESTION, replace(SPEAKING_CALL, reasoning="Why."), WRITTEN)),
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
@@ -111,12 +119,12 @@ def _spelling(template: Template) -> Trial:
             raise StartupError(f"Even one user message fails. {error}") from None
         raise StartupError("The chat template does not show a user's message. Pass a Jinja file that does.")
     strings = Trial(template, replace(trial.dialect, string_arguments=True))
-    episode = QUESTION, samples.calling(WRITE), WRITTEN
+    episode = QUESTION, probes.calling(WRITE), WRITTEN
     return strings if not trial.shows(*episode) and strings.shows(*episode) else trial
 
 
 def _call_example(trial: Trial) -> str:
-    example = samples.call("tool_name", {"argument_name": "value"})
+    example = probes.call("tool_name", {"argument_name": "value"})
     with_call = trial.after_mark(QUESTION, Message("assistant", MARK, tool_calls=(example,)), prompt=False)
     return with_call.removesuffix(
         trial.after_mark(QUESTION, Message("assistant", MARK), prompt=False)

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from gateway_service.codec import samples
-from gateway_service.codec.rendering import Renderer
-from gateway_service.codec.samples import FOLLOW_UP, MARK, QUESTION
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.probes import FOLLOW_UP, MARK, QUESTION
+from gateway_service.codec.template.rendering import Renderer
 from gateway_service.codec.tokens.tokenizer import Tokenizer
-from gateway_service.conversation import Conversation, Message, ToolCall
+from gateway_service.core.conversation import Conversation, Message, ToolCall
 from gateway_service.errors import InvalidRequest
 
 
@@ -27,7 +27,7 @@ def stub(calls: Sequence[ToolCall] = ()) -> Message:
     if not calls:
         return Message("assistant", MARK)
     bare = [ToolCall(call.id, call.name, "{}") for call in calls[:-1]]
-    return samples.calling(*bare, ToolCall(calls[-1].id, calls[-1].name, f'{{"text": "{MARK}"}}'))
+    return probes.calling(*bare, ToolCall(calls[-1].id, calls[-1].name, f'{{"text": "{MARK}"}}'))
 
 
 class Endings:
@@ -36,7 +36,7 @@ class Endings:
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self.text = self._probe(stub(), FOLLOW_UP)
-        self.call = self._probe(stub([samples.WRITE]), samples.WRITTEN)
+        self.call = self._probe(stub([probes.WRITE]), probes.WRITTEN)
         both = self.text, self.call
         self.openers = {one.boundary for one in both if one.stop is None and one.boundary is not None}
         """Stop tokens that belong to the next message, which the model can only guess."""
@@ -76,6 +76,6 @@ class Endings:
 
     def _after_mark(self, messages: list[Message], *, prompt: bool) -> str:
         with suppress(InvalidRequest):
-            conversation = Conversation(messages=[QUESTION, *messages], tools=samples.TOOLS)
+            conversation = Conversation(messages=[QUESTION, *messages], tools=probes.TOOLS)
             return self._renderer.render(conversation, prompt=prompt).text.partition(MARK)[2]
         return ""

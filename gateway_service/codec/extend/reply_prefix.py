@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway_service.codec import samples
-from gateway_service.codec.endings import Endings
 from gateway_service.codec.replies.style import Style
-from gateway_service.codec.samples import MARK
-from gateway_service.conversation import Conversation, Message
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.endings import Endings
+from gateway_service.codec.template.probes import MARK
+from gateway_service.core.conversation import Conversation, Message
 from gateway_service.errors import InvalidRequest
 
 # The model is left to open the first argument, since a call may have none.
@@ -50,7 +50,7 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
     name = conversation.forced_tool or (next(iter(tools)) if len(tools) == 1 else None)
     if not tools or (name is not None and name not in tools):
         raise InvalidRequest("`tool_choice` asks for a tool that is not among `tools`.", "tool_choice")
-    reply = samples.calling(samples.call(MARK, {}) if name is None else samples.call(name, {MARK: 0}))
+    reply = probes.calling(probes.call(MARK, {}) if name is None else probes.call(name, {MARK: 0}))
     lead, rest = _around_mark(conversation, style, reply, "tool_choice")
     text = lead if name is None else _FIRST_ARGUMENT.sub("", lead)
     if not style.parser(conversation, text).scanner.in_call:
@@ -65,9 +65,9 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
 
 def _around_mark(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:
     after_result = (
-        [samples.calling(samples.WRITE), samples.WRITTEN] if conversation.messages[-1].role == "tool" else []
+        [probes.calling(probes.WRITE), probes.WRITTEN] if conversation.messages[-1].role == "tool" else []
     )
-    sample = replace(conversation, messages=[samples.QUESTION, *after_result], tools=samples.TOOLS)
+    sample = replace(conversation, messages=[probes.QUESTION, *after_result], tools=probes.TOOLS)
     lead, mark, rest = style.written(sample, reply).partition(MARK)
     if not mark:
         raise InvalidRequest(

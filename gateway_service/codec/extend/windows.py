@@ -8,21 +8,21 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from gateway_service.codec import samples
-from gateway_service.codec.endings import stub
-from gateway_service.codec.rendering import Render, Renderer
-from gateway_service.codec.samples import MARK
-from gateway_service.conversation import Conversation, Message, Tools
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.endings import stub
+from gateway_service.codec.template.probes import MARK
+from gateway_service.codec.template.rendering import Render, Renderer
+from gateway_service.core.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
 
 NO_TOOLS = Tools()
 LONGEST_PROBED_KWARGS = 4096
 # An agent may write replies of its own among the new messages.
 WITH_OWN_REPLIES = [
-    [samples.ANSWER, samples.FOLLOW_UP, samples.THOUGHT, samples.QUESTION],
-    [samples.ANSWER, samples.FOLLOW_UP, samples.calling(samples.READ), samples.FOUND],
-    [samples.calling(samples.WRITE), samples.WRITTEN, samples.calling(samples.READ), samples.FOUND],
-    [samples.calling(samples.WRITE), samples.WRITTEN, samples.THOUGHT, samples.FOLLOW_UP],
+    [probes.ANSWER, probes.FOLLOW_UP, probes.THOUGHT, probes.QUESTION],
+    [probes.ANSWER, probes.FOLLOW_UP, probes.calling(probes.READ), probes.FOUND],
+    [probes.calling(probes.WRITE), probes.WRITTEN, probes.calling(probes.READ), probes.FOUND],
+    [probes.calling(probes.WRITE), probes.WRITTEN, probes.THOUGHT, probes.FOLLOW_UP],
 ]
 
 
@@ -68,11 +68,11 @@ class Windows:
         return Render(after[0], render.notes) if len(after) == 1 else None
 
     def _probe(self, kwargs: bytes, own_replies: bool) -> Reach:
-        base = Conversation(messages=(), tools=samples.TOOLS, template_kwargs=msgspec.json.decode(kwargs))
+        base = Conversation(messages=(), tools=probes.TOOLS, template_kwargs=msgspec.json.decode(kwargs))
         reach = Reach.WINDOW
-        for continuation in [*samples.CONTINUATIONS.values(), *(WITH_OWN_REPLIES if own_replies else ())]:
+        for continuation in [*probes.CONTINUATIONS.values(), *(WITH_OWN_REPLIES if own_replies else ())]:
             # The reply follows a user's message, then a tool's result.
-            for history in samples.HISTORY, samples.HISTORY[:4]:
+            for history in probes.HISTORY, probes.HISTORY[:4]:
                 conversation = replace(base, messages=[*history, *continuation])
                 whole = self._try(conversation, len(history) + 1, Reach.HISTORY)
                 while (
@@ -87,8 +87,8 @@ class Windows:
         """Whether one of the template's own words, in a message before the window, changes what follows."""
 
         def after(word: str, reach: Reach) -> Render | None:
-            history = samples.history_saying(word)
-            messages = [*history, *samples.CONTINUATIONS["tool result, then user"]]
+            history = probes.history_saying(word)
+            messages = [*history, *probes.CONTINUATIONS["tool result, then user"]]
             return self._try(replace(base, messages=messages), len(history) + 1, reach)
 
         short = after("", reach)
@@ -106,4 +106,4 @@ class Windows:
 def _window(messages: Sequence[Message], end: int) -> Sequence[Message]:
     start = next((index for index in range(end) if messages[index].role != "system"), end)
     last_user = next((index for index in range(end - 1, -1, -1) if messages[index].role == "user"), None)
-    return [*messages[:start], samples.QUESTION if last_user is None else messages[last_user]]
+    return [*messages[:start], probes.QUESTION if last_user is None else messages[last_user]]

@@ -15,14 +15,13 @@ from client_sdk.records import (
     SessionSummary,
     Status,
 )
-from gateway_service.conversation import Conversation, Message
-from gateway_service.decoding import limit_depth
+from gateway_service.core.conversation import Conversation, Message, check_logit_bias
+from gateway_service.core.decoding import limit_depth
 from gateway_service.errors import Conflict, SessionClosed, Unauthorized, UnknownSession
-from gateway_service.gateway import Gateway
-from gateway_service.replica import SessionCopy
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.rows import build_rows
 from gateway_service.sessions.turns import Header, decode_header, encode_header
-from gateway_service.turn.budget import check_logit_bias
 
 KEY_PREFIX = "rg-"
 WRONG_KEY = "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."

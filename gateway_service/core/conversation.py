@@ -1,4 +1,4 @@
-"""What an agent asks for, in no protocol's shape."""
+"""What an agent asks for and what a turn tells it, in no protocol's shape."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from client_sdk.records import Sampling
+from client_sdk.records import FinishReason, Sampling
+from gateway_service.errors import InvalidRequest
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -88,3 +89,47 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     """How many alternatives to report for each token; `None` reports no logprobs at all."""
     notes: tuple[str, ...] = ()
     """Each way in which the protocol changed what the agent sent, such as `image_replaced`."""
+
+
+class Started(Struct, frozen=True):
+    """The prompt fits, and is on its way to the engine."""
+
+    prompt_tokens: int
+
+
+class Delta(Struct, frozen=True):
+    """The deltas of a streamed turn add up to its reply's `reasoning` and `content`."""
+
+    field: Literal["reasoning", "content"]
+    text: str
+
+
+class TokenLogprob(Struct, frozen=True):
+    token: bytes
+    logprob: float
+    alternatives: Sequence["TokenLogprob"] = ()
+
+
+class Reply(Struct, frozen=True, kw_only=True):
+    """The turn is stored. The message holds what follows any prefill."""
+
+    message: Message
+    finish_reason: FinishReason
+    stop_string: str | None = None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    logprobs: Sequence[TokenLogprob] | None = None
+
+
+Event = Started | Delta | Reply
+"""A turn tells its protocol `Started`, then any number of `Delta`s, then `Reply`."""
+
+
+def check_logit_bias(sampling: Sampling, vocab_size: int) -> None:
+    """An id outside the vocabulary would kill the engine."""
+    for token_id in sampling.logit_bias or ():
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"`logit_bias`: {token_id} is not an id from 0 to {vocab_size - 1}", "logit_bias"
+            )

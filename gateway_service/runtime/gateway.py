@@ -14,8 +14,8 @@ import msgspec
 from gateway_service.codec import Codec
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import StartupError
-from gateway_service.metrics import Metrics
-from gateway_service.replica import SessionCache
+from gateway_service.runtime.replica import SessionCache
+from gateway_service.runtime.telemetry import Metrics
 from gateway_service.settings import Settings
 from gateway_service.stores.base import Store
 from gateway_service.stores.memory import MemoryStore

@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any
 
-from gateway_service.conversation import Message, ToolCall, Tools
+from gateway_service.core.conversation import Message, ToolCall, Tools
 
 # Stands where a render will be cut. No agent can guess it, and no filter of a template changes digits.
 MARK = f"{secrets.randbits(96):030d}"

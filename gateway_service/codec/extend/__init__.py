@@ -1,0 +1,1 @@
+"""Going on from a recorded reply, rendering only what is new."""

@@ -1,0 +1,1 @@
+"""What a chat template accepts, and what it writes."""
