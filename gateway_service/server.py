@@ -18,7 +18,7 @@ from gateway_service.http.app import create_app
 from gateway_service.local_engine.process import DEFAULT_MODEL, embedded_engine
 from gateway_service.runtime import serving
 from gateway_service.runtime.gateway import Gateway, open_gateway
-from gateway_service.runtime.serving import run_workers
+from gateway_service.runtime.serving import run_processes
 from gateway_service.runtime.telemetry import configure_logging
 from gateway_service.settings import Settings
 
@@ -50,7 +50,7 @@ def serve(settings: Settings, *, embed_engine: bool) -> None:
             url = stack.enter_context(embedded_engine(model, context_length=settings.context_length))
             settings = replace(settings, model=model, engines=(url,))
         if settings.workers > 1:
-            run_workers(settings.workers, partial(_work, settings), listener)
+            run_processes(settings.workers, partial(_work, settings), listener)
         else:
             _work(settings, listener)
 

@@ -32,7 +32,7 @@ def check_continuations(codec: Codec, asked: Conversation) -> Iterator[Finding]:
 
 
 def as_sampled(codec: Codec, asked: Conversation, reply: Message, *, cut: bool = False) -> list[int]:
-    """The ids of a model that writes the reply just as its template does, opening included."""
+    """The ids of a model that writes the reply just as its template does, reply prefix included."""
     text = codec.style.written(asked, reply)
     if cut:
         text = text[: text.rindex(reply.content) + len(reply.content)]
@@ -59,7 +59,9 @@ def _continued(codec: Codec, messages: list[Message], cut: bool, before: Convers
     sampled = as_sampled(codec, before, reply, cut=cut)
     if ending.stop is None and ending.boundary is not None and not cut:
         sampled.append(ending.boundary)
-    context = codec.extend(conversation, len(before.messages) + 1, opening="", sampled=sampled, reply=reply)
+    context = codec.extend(
+        conversation, len(before.messages) + 1, reply_prefix="", sampled=sampled, reply=reply
+    )
     if context is None:
         return FORKS
     if sampled[-1] == ending.stop and ending.boundary is not None:
@@ -79,7 +81,9 @@ def _cut_in_reasoning(codec: Codec, before: Conversation) -> Outcome:
     conversation = replace(before, messages=[*before.messages, reply, probes.FOLLOW_UP])
     after_text = codec.decode(codec.start(conversation).ids).rpartition(reply.content)[2]
     sampled = codec.tokenizer.encode(start + reply.reasoning, inside=True)
-    context = codec.extend(conversation, len(before.messages) + 1, opening="", sampled=sampled, reply=reply)
+    context = codec.extend(
+        conversation, len(before.messages) + 1, reply_prefix="", sampled=sampled, reply=reply
+    )
     if context is None:
         return FORKS
     expected = codec.tokenizer.encode(rest.partition(reply.content)[0] + after_text, inside=True)

@@ -97,7 +97,7 @@ async def _run(
         )
         first_new = len(conversation.messages) - 1
         context = codec.extend(
-            conversation, first_new, opening=context.opening, sampled=chunk.ids, reply=reply
+            conversation, first_new, reply_prefix=context.reply_prefix, sampled=chunk.ids, reply=reply
         )
     return row, recorded
 

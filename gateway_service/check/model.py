@@ -66,10 +66,10 @@ def _meaning(message: Message) -> tuple[object, ...]:
 
 
 def _tools(codec: Codec) -> Outcome:
-    dialect = codec.renderer.dialect
-    if dialect.tools:
+    capabilities = codec.renderer.capabilities
+    if capabilities.tools:
         return "ok", "the template's own"
-    calls = "the template's own calls" if dialect.calls else "Hermes-style calls"
+    calls = "the template's own calls" if capabilities.calls else "Hermes-style calls"
     return "note", f"in the system prompt, with {calls}"
 
 

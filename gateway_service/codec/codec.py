@@ -12,16 +12,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from client_sdk.records import Vocabulary
-from gateway_service.codec.extend.bridge import Joints, follow
-from gateway_service.codec.extend.reply_prefix import Opening, dictated
+from gateway_service.codec.extend.bridge import BridgeBuilder, follow
+from gateway_service.codec.extend.reply_prefix import ReplyPrefix, dictated
 from gateway_service.codec.extend.windows import Reach, Windows
 from gateway_service.codec.files import ModelFiles, read_model
 from gateway_service.codec.replies.detect import Chooser
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.style import ASKED
-from gateway_service.codec.template.capabilities import probe_dialect
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.capabilities import probe_capabilities
 from gateway_service.codec.template.endings import Endings, stub
-from gateway_service.codec.template.jinja import Template, probes
+from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.rendering import Renderer
 from gateway_service.codec.tokens.symbols import Symbols
 from gateway_service.codec.tokens.tokenizer import Tokenizer
@@ -36,7 +37,7 @@ ENTRY_OVERHEAD = 256
 class Context(Struct, frozen=True):
     ids: list[int]
     """The ids to append. Sampling starts after them."""
-    opening: str = ""
+    reply_prefix: str = ""
     """The part of the reply that is in the prompt: reasoning opened, a prefill, a forced call's start."""
     drops_last_id: bool = False
     """The parent's last sampled id is left out, because it opens another role's message than came."""
@@ -69,13 +70,13 @@ class Codec:
         escape_special_tokens: bool = True,
     ) -> None:
         template = Template(files)
-        dialect = probe_dialect(template)
+        capabilities = probe_capabilities(template)
         tokenizer = tokenizer or Tokenizer(
-            files.tokenizer, frame=dialect.between_turns, vocab_size=files.vocab_size
+            files.tokenizer, frame=capabilities.between_turns, vocab_size=files.vocab_size
         )
         eos_ids = [*files.eos_ids, tokenizer.token_id(files.named_tokens.get("eos_token", ""))]
         self.tokenizer = tokenizer
-        self.renderer = Renderer(template, dialect, tokenizer.escape if escape_special_tokens else str)
+        self.renderer = Renderer(template, capabilities, tokenizer.escape if escape_special_tokens else str)
         self.endings = Endings(self.renderer, tokenizer, {token for token in eos_ids if token is not None})
         self.stop_ids = self.endings.stop_ids
         if not self.stop_ids:
@@ -87,9 +88,9 @@ class Codec:
             chooser.probed(files.response_template) if reply_format is None else chooser.named(reply_format)
         )
         self.style = style or chooser.fallback
-        self._reads_calls = style is not None or not dialect.calls
+        self._reads_calls = style is not None or not capabilities.calls
         self._windows = Windows(self.renderer)
-        self._joints = Joints(tokenizer, self.endings, self.style)
+        self._bridges = BridgeBuilder(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
         self._is_dated = "strftime_now" in template.source
         self.vocab_size = tokenizer.vocab_size
@@ -113,8 +114,8 @@ class Codec:
         if kept := self._roots.get(key):
             return msgspec.msgpack.decode(kept, type=Context)
         render = self.renderer.render(conversation)
-        text, opening = self._open(conversation, render.text)
-        context = self._context(self._encode_root(conversation, text), opening, render.notes)
+        text, reply_prefix = self._open(conversation, render.text)
+        context = self._context(self._encode_root(conversation, text), reply_prefix, render.notes)
         if context.json_schema is None:
             self._roots.put(key, msgspec.msgpack.encode(context))
         return context
@@ -124,7 +125,7 @@ class Codec:
         conversation: Conversation,
         first_new: int,
         *,
-        opening: str,
+        reply_prefix: str,
         sampled: Sequence[int],
         reply: Message,
     ) -> Context | None:
@@ -136,14 +137,14 @@ class Codec:
         render = self._windows.after(conversation, first_new, stub(calls))
         if render is None:
             return None
-        joint = self._joints.join(render.text, opening, sampled, called=bool(calls))
-        if joint is None:
+        bridge = self._bridges.join(render.text, reply_prefix, sampled, called=bool(calls))
+        if bridge is None:
             return None
-        text, next_opening = self._open(conversation, joint.text)
+        text, next_reply_prefix = self._open(conversation, bridge.text)
         ids = self.tokenizer.encode(text, inside=True)
-        if joint.has_first_id:
+        if bridge.has_first_id:
             del ids[0]
-        return self._context(ids, next_opening, render.notes, drops_last_id=joint.drops_last_id)
+        return self._context(ids, next_reply_prefix, render.notes, drops_last_id=bridge.drops_last_id)
 
     def renders_history(self, conversation: Conversation, first_new: int) -> bool:
         """Whether `extend` renders the whole conversation, and not just a window before the new messages."""
@@ -159,7 +160,7 @@ class Codec:
         return count, replace(fresh, ids=rest)
 
     def parser(self, conversation: Conversation, context: Context, stop: Sequence[str] = ()) -> Parser:
-        return self.style.parser(conversation, context.opening, stop)
+        return self.style.parser(conversation, context.reply_prefix, stop)
 
     def encode(self, text: str) -> list[int]:
         """Special tokens in the text become their ids, and none is added."""
@@ -194,32 +195,41 @@ class Codec:
             self._roots.put(key, kept)
         return array("I", kept).tolist() + self.tokenizer.encode(text[cut:])
 
-    def _open(self, conversation: Conversation, prompt: str) -> tuple[str, Opening]:
+    def _open(self, conversation: Conversation, prompt: str) -> tuple[str, ReplyPrefix]:
         if conversation.tools.schemas and not self._reads_calls:
             problem = "The gateway cannot read this model's tool calls. Start it with --reply-format."
             raise InvalidRequest(problem, "tools")
-        own = self.style.opening(prompt)
-        opening = dictated(conversation, self.style, self.endings, self.renderer.escape)
+        own = self.style.reply_prefix(prompt)
+        reply_prefix = dictated(conversation, self.style, self.endings, self.renderer.escape)
         return (
-            (prompt, Opening(own)) if opening is None else (prompt.removesuffix(own) + opening.text, opening)
+            (prompt, ReplyPrefix(own))
+            if reply_prefix is None
+            else (prompt.removesuffix(own) + reply_prefix.text, reply_prefix)
         )
 
     def _context(
-        self, ids: list[int], opening: Opening, notes: tuple[str, ...], *, drops_last_id: bool = False
+        self,
+        ids: list[int],
+        reply_prefix: ReplyPrefix,
+        notes: tuple[str, ...],
+        *,
+        drops_last_id: bool = False,
     ) -> Context:
         if self.tokenizer.pieces.size > self.vocab_size and max(ids, default=0) >= self.vocab_size:
             raise InvalidRequest(
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
-        text = self.tokenizer.unescape(opening.text)
-        grammar = () if opening.json_schema is None else ("sampled_under_grammar",)
-        return Context(ids, text, drops_last_id, opening.json_schema, notes + opening.notes + grammar)
+        text = self.tokenizer.unescape(reply_prefix.text)
+        grammar = () if reply_prefix.json_schema is None else ("sampled_under_grammar",)
+        return Context(
+            ids, text, drops_last_id, reply_prefix.json_schema, notes + reply_prefix.notes + grammar
+        )
 
     def _remarks(self) -> list[str]:
-        dialect = self.renderer.dialect
-        style = "tools" if dialect.calls else "Hermes-style tools"
+        capabilities = self.renderer.capabilities
+        style = "tools" if capabilities.calls else "Hermes-style tools"
         remarks = {
-            f"the template shows no tools, so {style} go into the system prompt": not dialect.tools,
+            f"the template shows no tools, so {style} go into the system prompt": not capabilities.tools,
             "no reply format reads the template's tool calls, so tools are refused": not self._reads_calls,
             "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),
             "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
@@ -232,7 +242,7 @@ class Codec:
         conversation = Conversation(messages=[*probes.HISTORY, *continuation])
         try:
             return not self.extend(
-                conversation, len(probes.HISTORY) + 1, opening="", sampled=[], reply=continuation[0]
+                conversation, len(probes.HISTORY) + 1, reply_prefix="", sampled=[], reply=continuation[0]
             )
         except InvalidRequest:
             return False

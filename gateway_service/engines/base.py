@@ -95,7 +95,7 @@ class Output(ABC):
         self.logprobs += logprobs
 
 
-class Dialect(Protocol):
+class EngineApi(Protocol):
     path: str
     ready_path: str
 

@@ -128,10 +128,10 @@ class EnginePool:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
-        progress, route = Progress(generation), await self._route(generation.worker)
+        progress, failover = Progress(generation), await self._failover(generation.worker)
         while not progress.reason:
             rest, sampled = progress.rest(), len(progress.ids)
-            worker = await route.next()
+            worker = await failover.next()
             try:
                 async with aclosing(worker.generate(rest)) as outputs:
                     async for output in outputs:
@@ -144,25 +144,25 @@ class EnginePool:
                 # An engine takes a slightly shorter prompt than it can sample up to.
                 progress.reason = "length"
             except WorkerFailure as failure:
-                route.failed(failure)
+                failover.failed(failure)
             else:
-                route.answered(progressed=len(progress.ids) > sampled)
+                failover.answered(progressed=len(progress.ids) > sampled)
             progress.settle()
         yield progress.chunk(progress.finish(progress.reason, worker.url))
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
         """The engine's logprob of each of `ids[start:]`, at temperature 1. `start` is at least 1."""
-        route = await self._route(None)
+        failover = await self._failover(None)
         while True:
             try:
-                return await (await route.next()).score(ids, start)
+                return await (await failover.next()).score(ids, start)
             except WorkerFailure as failure:
-                route.failed(failure)
+                failover.failed(failure)
 
-    async def _route(self, preferred: str | None) -> "Route":
+    async def _failover(self, preferred: str | None) -> "Failover":
         if not self._workers:
             await self.refresh()
-        return Route(self._workers, preferred, self._wait_seconds)
+        return Failover(self._workers, preferred, self._wait_seconds)
 
     def _worker(self, url: str) -> Worker:
         return Worker(url, self._client, self._wait_seconds, self._probe)
@@ -202,7 +202,7 @@ async def _failure_of(worker: Worker) -> tuple[Worker, WorkerFailure] | None:
     return None
 
 
-class Route:
+class Failover:
     """The way of one generation through the workers."""
 
     def __init__(self, workers: Mapping[str, Worker], preferred: str | None, wait_seconds: float) -> None:

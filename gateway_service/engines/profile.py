@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from gateway_service.engines.base import Dialect, EngineInfo, Generation
+from gateway_service.engines.base import EngineApi, EngineInfo, Generation
 from gateway_service.engines.failures import Unfit, refusal
 from gateway_service.engines.link import Link
 from gateway_service.engines.sglang import SGLang
@@ -28,7 +28,7 @@ class TokenizerProbe(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
-    dialect: Dialect
+    api: EngineApi
     info: EngineInfo
     has_tokenizer: bool = True
     is_router: bool = False

@@ -76,7 +76,7 @@ class Worker:
     async def probe(self) -> None:
         with suppress(WorkerFailure), self._noting_failures():
             profile = await self._known_profile()
-            status, _ = await self._link.call(profile.dialect.ready_path)
+            status, _ = await self._link.call(profile.api.ready_path)
             self._misses = self._misses + 1 if status != 200 else 0
             # A router has no /ready, and SGLang's can stay at 503 until some /health has succeeded.
             if status == 404 or (self._misses and self._misses % DEEP_PROBE_EVERY == 0):
@@ -100,17 +100,17 @@ class Worker:
         with self._request():
             profile = await self._known_profile()
             profile.refuse_unsupported(generation)
-            dialect, session = profile.dialect, generation.session_id
-            body, output = dialect.request(generation), dialect.output(generation.top_logprobs)
+            api, session = profile.api, generation.session_id
+            body, output = api.request(generation), api.output(generation.top_logprobs)
             headers = {"X-SMG-Routing-Key": session, "x-session-id": session} if session else {}
             if generation.stream:
-                async with aclosing(self._link.events(dialect.path, body, headers)) as reads:
+                async with aclosing(self._link.events(api.path, body, headers)) as reads:
                     async for events in reads:
                         for event in events:
                             output.read(event)
                         yield output
             else:
-                output.read(await self._link.fetch(dialect.path, body, headers))
+                output.read(await self._link.fetch(api.path, body, headers))
                 yield output
             if output.versions:
                 self.weight_version = output.versions[-1].version
@@ -119,9 +119,9 @@ class Worker:
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
         with self._request():
-            dialect = (await self._known_profile()).dialect
-            reply = await self._link.fetch(dialect.path, dialect.score_request(ids, start))
-            scores = dialect.scores(reply, ids, start)
+            api = (await self._known_profile()).api
+            reply = await self._link.fetch(api.path, api.score_request(ids, start))
+            scores = api.scores(reply, ids, start)
         if len(scores) != len(ids) - start:
             raise EngineFault("The engine did not give a logprob for each token of the prompt.")
         return scores

@@ -107,7 +107,7 @@ async def _turn(
 async def _check_still_open(gateway: Gateway, session: SessionCopy, answer: Answer) -> None:
     """This renews the session's time to live too. A store that is away now may be back for the commit."""
     with suppress(Unavailable):
-        status = (await gateway.store.read(session.id, session.mark)).status
+        status = (await gateway.store.read(session.id, session.log_head)).status
         if status != "active" and not answer.replied:
             raise SessionClosed(status)
 

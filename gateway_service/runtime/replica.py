@@ -24,7 +24,7 @@ MAX_SEEN_BYTES = 16 * 2**20
 class SessionCopy:
     id: str
     header: Header
-    mark: bytes
+    log_head: bytes
     tree: Tree = field(default_factory=Tree)
     turn_bytes: int = 0
     seen: dict[Any, Any] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class SessionCopy:
     @classmethod
     def from_whole(cls, session_id: str, tail: Tail) -> "SessionCopy":
         assert tail.header
-        session = cls(session_id, decode_header(tail.header), tail.mark)
+        session = cls(session_id, decode_header(tail.header), tail.log_head)
         session.add_stored(tail.entries)
         return session
 
@@ -80,7 +80,7 @@ class SessionCache:
     async def open(self, session_id: str, admit: Callable[[Header, Status], None]) -> SessionCopy:
         """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
         kept = self._copies.get(session_id)
-        tail = await self._store.read(session_id, kept.session.mark if kept else b"")
+        tail = await self._store.read(session_id, kept.session.log_head if kept else b"")
         if tail.header is not None:
             admit(decode_header(tail.header), tail.status)
             session = SessionCopy.from_whole(session_id, tail)
@@ -89,7 +89,7 @@ class SessionCache:
             session = kept.session
             admit(session.header, tail.status)
             session.add_stored(tail.entries)
-            session.mark = tail.mark
+            session.log_head = tail.log_head
         self._keep(session)
         return session
 
@@ -102,13 +102,15 @@ class SessionCache:
             sampled_tokens=len(turn.sampled) // ID_BYTES,
         )
         try:
-            mark, between = await self._store.append(session.id, session.header.api_key, session.mark, entry)
+            log_head, between = await self._store.append(
+                session.id, session.header.api_key, session.log_head, entry
+            )
         except HistoryLost:
             self.forget(session.id)
             raise
         session.add_stored(between)
         session.add(turn, len(entry.data))
-        session.mark = mark
+        session.log_head = log_head
         self._keep(session)
 
     def forget(self, session_id: str) -> None:

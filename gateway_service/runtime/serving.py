@@ -66,35 +66,35 @@ async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain
         stopping.cancel()
 
 
-def run_workers(count: int, work: Callable[[socket.socket], None], listener: socket.socket) -> None:
-    """When one worker ends the rest drain, so that whatever runs the replica can start it again."""
+def run_processes(count: int, work: Callable[[socket.socket], None], listener: socket.socket) -> None:
+    """When one process ends the rest drain, so that whatever runs the replica can start it again."""
     spawn = multiprocessing.get_context("spawn")
     complaints, complain = spawn.Pipe(duplex=False)
-    workers = [spawn.Process(target=_worker, args=(work, listener, complain)) for _ in range(count)]
+    processes = [spawn.Process(target=_process, args=(work, listener, complain)) for _ in range(count)]
 
     def stop(*_: object) -> None:
-        for worker in workers:
-            worker.terminate()
+        for process in processes:
+            process.terminate()
 
     with tempfile.TemporaryDirectory(prefix="rollout-gateway-metrics-") as folder:
         os.environ[SHARED_FOLDER_VARIABLE] = folder
-        for worker in workers:
-            worker.start()
-        # Held open here, the port would go on taking connections while the workers drain.
+        for process in processes:
+            process.start()
+        # Held open here, the port would go on taking connections while the processes drain.
         listener.close()
         signal.signal(signal.SIGINT, stop)
         signal.signal(signal.SIGTERM, stop)
-        wait([worker.sentinel for worker in workers])
+        wait([process.sentinel for process in processes])
         stop()
-        for worker in workers:
-            worker.join()
+        for process in processes:
+            process.join()
     if complaints.poll():
         raise StartupError(complaints.recv())
-    if failed := [worker.exitcode for worker in workers if worker.exitcode not in (0, -signal.SIGTERM)]:
+    if failed := [process.exitcode for process in processes if process.exitcode not in (0, -signal.SIGTERM)]:
         sys.exit(f"A worker process ended with status {failed[0]}.")
 
 
-def _worker(
+def _process(
     work: Callable[[socket.socket], None], listener: socket.socket, complain: "Connection[str, str]"
 ) -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()

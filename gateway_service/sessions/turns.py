@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import Message
@@ -47,7 +47,7 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drops_last_id: bool = False
     """The parent's last sampled id is left out before `context`."""
     context: bytes
-    opening: str = ""
+    reply_prefix: str = field(default="", name="opening")
     sampled: bytes
     logprobs: bytes
     reply: Message

@@ -18,14 +18,14 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 class Tail(Struct, frozen=True):
-    """The log past a mark.
+    """The log past a head.
 
-    A mark names one session's log up to some entry. Where the store does not know the mark (the session
+    A log head names one session's log up to some entry. Where the store does not know the head (the session
     was made anew, or the store has lost writes), it gives the whole log, and the header with it.
     """
 
     status: Status
-    mark: bytes
+    log_head: bytes
     header: bytes | None
     entries: Sequence[bytes]
 
@@ -50,15 +50,15 @@ class Store(Protocol):
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         """Whether the id was free. `secret` tells this session from a later one with its id."""
 
-    async def read(self, session_id: str, mark: bytes) -> Tail:
+    async def read(self, session_id: str, log_head: bytes) -> Tail:
         """Counts as activity."""
 
     async def append(
-        self, session_id: str, secret: str, mark: bytes, entry: Entry
+        self, session_id: str, secret: str, log_head: bytes, entry: Entry
     ) -> tuple[bytes, Sequence[bytes]]:
-        """Stores an entry once, if the session is still open and the store still has the log up to `mark`.
+        """Stores an entry once, if the session is still open and the store has its log up to `log_head`.
 
-        Gives the mark of the log up to that entry, and the entries between the two marks.
+        Gives the head of the log up to that entry, and the entries between the two heads.
         """
 
     async def close(self, session_id: str, status: Status) -> Status:

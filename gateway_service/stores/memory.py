@@ -19,11 +19,11 @@ class _Record:
     positions: dict[str, int] = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
 
-    def mark(self, position: int) -> bytes:
+    def log_head(self, position: int) -> bytes:
         return f"{self.secret}:{position}".encode()
 
-    def position(self, mark: bytes) -> int | None:
-        secret, _, position = mark.decode().rpartition(":")
+    def position(self, log_head: bytes) -> int | None:
+        secret, _, position = log_head.decode().rpartition(":")
         return int(position) if secret == self.secret else None
 
 
@@ -39,14 +39,16 @@ class MemoryStore:
         self._touch(session_id)
         return True
 
-    async def read(self, session_id: str, mark: bytes) -> Tail:
+    async def read(self, session_id: str, log_head: bytes) -> Tail:
         record = self._touch(session_id)
-        start = record.position(mark)
+        start = record.position(log_head)
         header = record.header if start is None else None
-        return Tail(record.status, record.mark(len(record.log)), header, [e.data for e in record.log[start:]])
+        return Tail(
+            record.status, record.log_head(len(record.log)), header, [e.data for e in record.log[start:]]
+        )
 
     async def append(
-        self, session_id: str, secret: str, mark: bytes, entry: Entry
+        self, session_id: str, secret: str, log_head: bytes, entry: Entry
     ) -> tuple[bytes, Sequence[bytes]]:
         if self._find(session_id).secret != secret:
             raise UnknownSession
@@ -57,7 +59,7 @@ class MemoryStore:
             record.log.append(entry)
             record.positions[entry.id] = len(record.log)
         end = record.positions[entry.id]
-        return record.mark(end), [other.data for other in record.log[record.position(mark) : end - 1]]
+        return record.log_head(end), [other.data for other in record.log[record.position(log_head) : end - 1]]
 
     async def close(self, session_id: str, status: Status) -> Status:
         record = self._touch(session_id)

@@ -86,17 +86,17 @@ class RedisStore:
             raise Unavailable(FULL)
         return bool(outcome == b"created")
 
-    async def read(self, session_id: str, mark: bytes) -> Tail:
-        if not (tail := await self._run(self._read, session_id, [mark])):
+    async def read(self, session_id: str, log_head: bytes) -> Tail:
+        if not (tail := await self._run(self._read, session_id, [log_head])):
             raise UnknownSession
-        status, mark, header, *entries = tail
-        return Tail(status.decode(), mark, header or None, entries)
+        status, log_head, header, *entries = tail
+        return Tail(status.decode(), log_head, header or None, entries)
 
     async def append(
-        self, session_id: str, secret: str, mark: bytes, entry: Entry
+        self, session_id: str, secret: str, log_head: bytes, entry: Entry
     ) -> tuple[bytes, Sequence[bytes]]:
         facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
-        outcome, *tail = await self._insist(self._append, session_id, [secret, mark, *facts])
+        outcome, *tail = await self._insist(self._append, session_id, [secret, log_head, *facts])
         if outcome == b"stored":
             return tail[0], tail[1:]
         if outcome == b"unknown":

@@ -5,9 +5,9 @@ A session is one hash, so that it expires, moves between shards and is freed as 
     header, secret, ttl, status          set at creation; only the status changes
     turns, context, sampled, forks       counts
     1, 2, ...                            the log
-    mark                                 the mark of the whole log, a hash chain over turn ids
-    @<mark>                              how many entries the log had at that mark
-    t:<turn id>                          the mark of the log up to that turn
+    mark                                 the head of the whole log, a hash chain over turn ids
+    @<log head>                          how many entries the log had at that head
+    t:<turn id>                          the head of the log up to that turn
     p:<turn id>                          present once that turn has a child (`p:` alone: a root)
 
 `allow-oom` keeps reading and closing possible when Redis is full, so that it can be emptied.

@@ -35,13 +35,13 @@ async def take_turn(
     listener.start(writer, Started(prompt.length), stream=request.stream)
 
     sampler = Sampler(gateway, session, request, prompt, sampling)
-    sample = await sampler.sample(listener.emit)
-    last_deltas, reply = sampler.parse(sample)
+    completion = await sampler.sample(listener.emit)
+    last_deltas, reply = sampler.parse(completion)
 
-    turn = as_turn(request, prompt, sample, reply)
+    turn = as_turn(request, prompt, completion, reply)
     await gateway.sessions.commit(session, turn)
-    session.tree.last_served = as_served(turn, prompt, sample)
-    report(gateway.metrics, session, turn, sample, reply, time.perf_counter() - began)
+    session.tree.last_served = as_served(turn, prompt, completion)
+    report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 
 

@@ -106,7 +106,9 @@ def _is_small(shown: Conversation) -> bool:
 
 def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:
     sampled = unpack_ids(parent.sampled)
-    return codec.extend(conversation, first_new, opening=parent.opening, sampled=sampled, reply=parent.reply)
+    return codec.extend(
+        conversation, first_new, reply_prefix=parent.reply_prefix, sampled=sampled, reply=parent.reply
+    )
 
 
 def _rendered_afresh(

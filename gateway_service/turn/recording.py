@@ -11,12 +11,12 @@ from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Served
 from gateway_service.sessions.turns import Frame, Turn, ids_json, pack_ids, pack_logprobs
 from gateway_service.turn.prompts import Prompt
-from gateway_service.turn.sampler import Sample
+from gateway_service.turn.sampler import Completion
 
 log = structlog.get_logger()
 
 
-def as_turn(request: TurnRequest, prompt: Prompt, sample: Sample, reply: Reply) -> Turn:
+def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply: Reply) -> Turn:
     conversation, match, context = prompt.conversation, prompt.match, prompt.context
     frame = (conversation.tools.schemas, conversation.template_kwargs)
     ignored = ("seed_ignored",) if request.sampling.seed is not None else ()
@@ -30,34 +30,34 @@ def as_turn(request: TurnRequest, prompt: Prompt, sample: Sample, reply: Reply) 
         messages=prompt.messages,
         drops_last_id=context.drops_last_id,
         context=pack_ids(context.ids),
-        opening=context.opening,
-        sampled=pack_ids(sample.ids),
-        logprobs=pack_logprobs(sample.logprobs),
+        reply_prefix=context.reply_prefix,
+        sampled=pack_ids(completion.ids),
+        logprobs=pack_logprobs(completion.logprobs),
         reply=replace(reply.message, content=conversation.prefill + reply.message.content),
         finish_reason=reply.finish_reason,
-        weight_versions=sample.finish.weight_versions,
-        sampling=sample.sampling,
+        weight_versions=completion.finish.weight_versions,
+        sampling=completion.sampling,
         notes=tuple(dict.fromkeys((*request.notes, *context.notes, *ignored))),
-        worker=sample.finish.worker,
+        worker=completion.finish.worker,
     )
 
 
-def as_served(turn: Turn, prompt: Prompt, sample: Sample) -> Served:
-    json_parts = [*prompt.json_parts, ids_json(sample.ids)]
+def as_served(turn: Turn, prompt: Prompt, completion: Completion) -> Served:
+    json_parts = [*prompt.json_parts, ids_json(completion.ids)]
     return Served(turn.id, prompt.conversation.messages, prompt.match.chain, json_parts)
 
 
 def report(
-    metrics: Metrics, session: SessionCopy, turn: Turn, sample: Sample, reply: Reply, seconds: float
+    metrics: Metrics, session: SessionCopy, turn: Turn, completion: Completion, reply: Reply, seconds: float
 ) -> None:
     metrics.turns.inc()
     metrics.prompt_tokens.inc(reply.prompt_tokens)
     metrics.cached_tokens.inc(reply.cached_tokens)
     metrics.sampled_tokens.inc(reply.completion_tokens)
-    metrics.engine_seconds.observe(sample.seconds)
-    metrics.gateway_seconds.observe(seconds - sample.seconds)
-    if sample.finish.resumed_tokens:
-        metrics.resumed_tokens.inc(sample.finish.resumed_tokens)
+    metrics.engine_seconds.observe(completion.seconds)
+    metrics.gateway_seconds.observe(seconds - completion.seconds)
+    if completion.finish.resumed_tokens:
+        metrics.resumed_tokens.inc(completion.finish.resumed_tokens)
     if reply.finish_reason == "length":
         metrics.cut_replies.inc()
     for note in turn.notes:

@@ -17,7 +17,7 @@ from gateway_service.turn.prompts import Prompt
 Alternatives = Sequence[tuple[int, float]]
 
 
-class Sample(Struct, frozen=True):
+class Completion(Struct, frozen=True):
     ids: list[int]
     logprobs: list[float]
     alternatives: list[Alternatives]
@@ -47,7 +47,7 @@ class Sampler:
             worker=latest.worker if latest else None,
         )
 
-    async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Sample:
+    async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Completion:
         began, finish = time.perf_counter(), None
         ids: list[int] = []
         logprobs: list[float] = []
@@ -62,11 +62,11 @@ class Sampler:
         if finish is None:
             raise EngineFault("The engine ended a generation without finishing it.")
         sampling = self._generation.sampling
-        return Sample(ids, logprobs, alternatives, sampling, finish, time.perf_counter() - began)
+        return Completion(ids, logprobs, alternatives, sampling, finish, time.perf_counter() - began)
 
-    def parse(self, sample: Sample) -> tuple[list[Delta], Reply]:
+    def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""
-        parser, cut = self._parser, sample.finish.reason == "length"
+        parser, cut = self._parser, completion.finish.reason == "length"
         last_deltas, message = parser.finish(cut=cut)
         if parser.malformed:
             self._gateway.metrics.parse_failures.inc()
@@ -76,14 +76,21 @@ class Sampler:
             finish_reason="length" if cut and parser.stop_string is None else finish_reason,
             stop_string=parser.stop_string,
             prompt_tokens=self._prompt.length,
-            cached_tokens=sample.finish.cached_tokens,
-            completion_tokens=len(sample.ids),
-            logprobs=None if self._request.top_logprobs is None else self._token_logprobs(sample),
+            cached_tokens=completion.finish.cached_tokens,
+            completion_tokens=len(completion.ids),
+            logprobs=None if self._request.top_logprobs is None else self._token_logprobs(completion),
         )
 
-    def _token_logprobs(self, sample: Sample) -> list[TokenLogprob]:
+    def _token_logprobs(self, completion: Completion) -> list[TokenLogprob]:
         def spelled(token_id: int, logprob: float, others: Alternatives = ()) -> TokenLogprob:
             token = self._gateway.codec.token_bytes(token_id)
             return TokenLogprob(token, logprob, [spelled(*other) for other in others])
 
-        return list(map(spelled, sample.ids, sample.logprobs, sample.alternatives or [()] * len(sample.ids)))
+        return list(
+            map(
+                spelled,
+                completion.ids,
+                completion.logprobs,
+                completion.alternatives or [()] * len(completion.ids),
+            )
+        )

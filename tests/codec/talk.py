@@ -80,4 +80,4 @@ def go_on(codec, reply, *new, cut=False, **options):
     new = [replace(one, tool_call_id=next(ids, "")) if one.role == "tool" else one for one in new]
     kept = {name: options[name] for name in ("tools", "template_kwargs") if name in options}
     conversation = chat(*asked.messages, message, *new, **kept)
-    return codec.extend(conversation, 2, opening=first.opening, sampled=sampled, reply=message)
+    return codec.extend(conversation, 2, reply_prefix=first.reply_prefix, sampled=sampled, reply=message)

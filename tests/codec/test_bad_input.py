@@ -117,7 +117,7 @@ def test_a_reserved_template_argument_is_refused(name):
         codec.extend(
             chat(user("a"), assistant("b"), template_kwargs=kwargs),
             2,
-            opening="",
+            reply_prefix="",
             sampled=[],
             reply=assistant(),
         )

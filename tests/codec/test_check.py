@@ -9,7 +9,7 @@ from gateway_service.check.episode import check_engine
 from gateway_service.check.findings import Finding
 from gateway_service.check.model import check_model
 from gateway_service.cli import main
-from gateway_service.codec.extend.bridge import Joints
+from gateway_service.codec.extend.bridge import BridgeBuilder
 from tests.codec.stock import codec_for, real, source, stock
 from tools.support import scripted_engine
 from tools.support.models import model_folder
@@ -48,9 +48,9 @@ def test_a_failure_exits_with_1(tmp_path):
 
 
 def test_a_wrong_joint_is_shown_by_its_first_tokens(monkeypatch):
-    join = Joints.join
+    join = BridgeBuilder.join
     monkeypatch.setattr(
-        Joints, "join", lambda self, text, *a, **k: join(self, text.replace("\n", "", 1), *a, **k)
+        BridgeBuilder, "join", lambda self, text, *a, **k: join(self, text.replace("\n", "", 1), *a, **k)
     )
     detail = failures(check_model(stock("smollm2")))["user turn"]
     assert (

@@ -14,7 +14,7 @@ HARMONY_NEXT = "<|start|>user<|message|>More<|end|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
-    ("name", "reply", "cut", "joint"),
+    ("name", "reply", "cut", "bridge"),
     [
         ("qwen3", "Hi<|im_end|>", False, NEXT),
         ("qwen3", "Hi the", True, f"<|im_end|>{NEXT}"),
@@ -41,9 +41,9 @@ HARMONY_NEXT = "<|start|>user<|message|>More<|end|><|start|>assistant"
         ("glm4moe", "\nHi", True, "<|user|>\nMore<|assistant|>"),
     ],
 )
-def test_what_the_model_left_open_is_closed(name, reply, cut, joint):
+def test_what_the_model_left_open_is_closed(name, reply, cut, bridge):
     context = go_on(stock(name), reply, user("More"), cut=cut, tools=TOOLS)
-    assert (context.ids, context.drops_last_id) == (stock(name).encode(joint), False)
+    assert (context.ids, context.drops_last_id) == (stock(name).encode(bridge), False)
 
 
 @pytest.mark.parametrize("name", ["gptoss", "muse_spark", "inkling"])
@@ -110,7 +110,7 @@ def test_a_template_that_numbers_its_turns_gets_the_real_history():
     )
     conversation = chat(*[user("a"), assistant("b")] * 3, user("c"))
     context = codec.extend(
-        conversation, 6, opening="", sampled=codec.encode("b<|im_end|>"), reply=assistant("b")
+        conversation, 6, reply_prefix="", sampled=codec.encode("b<|im_end|>"), reply=assistant("b")
     )
     assert codec.decode(context.ids) == "<|im_start|>7 c<|im_end|>"
 
@@ -133,7 +133,7 @@ def test_a_switch_in_an_earlier_message_lasts(switch, said):
     )
     conversation = chat(user("Go"), said, assistant("x"), user("b"), assistant("y"), user("c"))
     context = codec.extend(
-        conversation, 5, opening="", sampled=codec.encode("y<|im_end|>"), reply=assistant("y")
+        conversation, 5, reply_prefix="", sampled=codec.encode("y<|im_end|>"), reply=assistant("y")
     )
     assert codec.decode(context.ids) == "<|im_start|>user c<|im_end|><|im_start|>fast"
 
@@ -159,7 +159,9 @@ def test_results_are_named_after_the_sampled_calls_under_the_agents_own_ids():
     conversation = chat(
         user("Go"), assistant("", call("invalid", "theirs")), result("ok", "theirs"), tools=TOOLS
     )
-    context = codec.extend(conversation, 2, opening="", sampled=codec.encode("<|tool_response>"), reply=reply)
+    context = codec.extend(
+        conversation, 2, reply_prefix="", sampled=codec.encode("<|tool_response>"), reply=reply
+    )
     assert codec.decode(context.ids) == 'response:run{value:<|"|>ok<|"|>}<tool_response|>'
 
 
@@ -169,7 +171,7 @@ def test_a_refused_late_system_message_is_user_text_and_is_noted_once():
     assert codec.decode(context.ids).startswith("\n<|im_start|>user\nHurry<|im_end|>")
     assert context.notes == ("system_as_user",)
     later = chat(system("a"), system("b"), user("c"), system("d"), assistant("Hi"), user("e"))
-    assert codec.extend(later, 5, opening="", sampled=[], reply=assistant("Hi")).notes == ()
+    assert codec.extend(later, 5, reply_prefix="", sampled=[], reply=assistant("Hi")).notes == ()
 
 
 def test_turn_50_renders_and_tokenizes_no_more_than_turn_2(monkeypatch):
@@ -190,7 +192,11 @@ def test_turn_50_renders_and_tokenizes_no_more_than_turn_2(monkeypatch):
         sizes.append([])
         messages += [assistant("", call(cmd="ls")), result("line\n" * 500)]
         codec.extend(
-            chat(*messages, tools=TOOLS), len(messages) - 1, opening="", sampled=sampled, reply=messages[-2]
+            chat(*messages, tools=TOOLS),
+            len(messages) - 1,
+            reply_prefix="",
+            sampled=sampled,
+            reply=messages[-2],
         )
     _, tokenized = sizes[49]
     assert sizes[49] == sizes[1] and tokenized < 2700

@@ -28,13 +28,13 @@ def same_date(monkeypatch):
 
 
 def rendered(name, messages, kwargs=None, *, tools=TOOLS, generation_prompt=True):
-    dialect = stock(name).renderer.dialect
+    capabilities = stock(name).renderer.capabilities
 
     def spelled(message):
         text = message.content
         fields = {
             "role": message.role,
-            "content": [{"type": "text", "text": text}] if dialect.text_parts else text,
+            "content": [{"type": "text", "text": text}] if capabilities.text_parts else text,
         }
         calls = [
             {"id": one.id, "type": "function", "function": {"name": one.name, "arguments": arguments(one)}}
@@ -48,11 +48,11 @@ def rendered(name, messages, kwargs=None, *, tools=TOOLS, generation_prompt=True
         return fields | {key: value for key, value in extras.items() if value}
 
     def arguments(one):
-        return one.arguments if dialect.string_arguments else json.loads(one.arguments)
+        return one.arguments if capabilities.string_arguments else json.loads(one.arguments)
 
     (text,), _ = chat_template_utils.render_jinja_template(
         [list(map(spelled, messages))],
-        tools=tools.schemas if dialect.tools else None,
+        tools=tools.schemas if capabilities.tools else None,
         chat_template=source(name),
         add_generation_prompt=generation_prompt,
         **named_tokens(name)[0] | (kwargs or {}),
@@ -64,17 +64,17 @@ def encoded(text):
     return reference().encode(text, add_special_tokens=False).ids
 
 
-def random_step(rng, dialect, number, word):
+def random_step(rng, capabilities, number, word):
     """A reply that ends in the word, and what follows it."""
-    count = rng.choice([0, 1, 2] if dialect.parallel_calls else [0, 1]) if dialect.calls else 0
+    count = rng.choice([0, 1, 2] if capabilities.parallel_calls else [0, 1]) if capabilities.calls else 0
     calls = [call(id=f"call_{number}_{n}", cmd=word if n == count - 1 else "ls") for n in range(count)]
     reply = assistant("" if calls else f"It is {word}", *calls, reasoning=rng.choice(["", "Let me see."]))
     new = [result(rng.choice(TEXTS), one.id) for one in calls]
-    if not calls and not dialect.calls and dialect.bare_results and rng.random() < 0.5:
+    if not calls and not capabilities.calls and capabilities.bare_results and rng.random() < 0.5:
         new.append(result(rng.choice(TEXTS)))
     if not new or rng.random() < 0.3:
         new.append(user(rng.choice(TEXTS)))
-    if dialect.late_system and rng.random() < 0.3:
+    if capabilities.late_system and rng.random() < 0.3:
         new.append(system(rng.choice(TEXTS)))
     return [reply, *new]
 
@@ -82,16 +82,16 @@ def random_step(rng, dialect, number, word):
 @pytest.mark.parametrize("name", STOCK)
 def test_appended_ids_are_the_end_of_the_templates_own_render(name):
     codec, rng = stock(name), random.Random(name)
-    dialect = codec.renderer.dialect
+    capabilities = codec.renderer.capabilities
     stops = [reference().token_to_id(token) for token in named_tokens(name)[1]]
     for kwargs in KWARGS[: 3 if "thinking" in source(name) else 1]:
-        options = {"template_kwargs": kwargs} | ({"tools": TOOLS} if dialect.tools else {})
-        history = [*([system("Be brief.")] if dialect.system and rng.random() < 0.7 else []), user("Go")]
+        options = {"template_kwargs": kwargs} | ({"tools": TOOLS} if capabilities.tools else {})
+        history = [*([system("Be brief.")] if capabilities.system and rng.random() < 0.7 else []), user("Go")]
         assert codec.start(chat(*history, **options)).ids == encoded(rendered(name, history, kwargs))
         for number in range(5):
-            step = random_step(rng, dialect, number, f"{LAST_WORD}{'abcde'[number]}")
+            step = random_step(rng, capabilities, number, f"{LAST_WORD}{'abcde'[number]}")
             if number == 4:
-                step += random_step(rng, dialect, 5, "written by the agent")
+                step += random_step(rng, capabilities, 5, "written by the agent")
             text = rendered(name, history + step, kwargs)
             ids = encoded(text[text.rindex(f"{LAST_WORD}{'abcde'[number]}") :])
             if name == "gptoss" and not step[0].tool_calls:
@@ -100,7 +100,7 @@ def test_appended_ids_are_the_end_of_the_templates_own_render(name):
             end = next(at for at, token in enumerate(ids) if token in stops) + 1
             conversation = chat(*history, *step, **options)
             context = codec.extend(
-                conversation, len(history) + 1, opening="", sampled=ids[:end], reply=step[0]
+                conversation, len(history) + 1, reply_prefix="", sampled=ids[:end], reply=step[0]
             )
             assert codec.decode(context.ids) == codec.decode(ids[end:])
             assert (context.ids, context.drops_last_id, context.notes) == (ids[end:], False, ())
@@ -116,20 +116,20 @@ HARD_TEXTS = [
 
 
 def test_77_templates_write_tool_calls():
-    assert (len(STOCK), sum(stock(name).renderer.dialect.calls for name in STOCK)) == (108, 77)
+    assert (len(STOCK), sum(stock(name).renderer.capabilities.calls for name in STOCK)) == (108, 77)
 
 
 @pytest.mark.parametrize("name", STOCK)
 def test_a_templates_own_reply_is_read_back_however_it_is_cut(name):
     codec, rng = stock(name), random.Random(name)
-    dialect, asked = codec.renderer.dialect, chat(tools=TOOLS)
+    capabilities, asked = codec.renderer.capabilities, chat(tools=TOOLS)
     first = codec.start(asked)
-    start = rendered(name, [user("Go")]).removesuffix(first.opening)
+    start = rendered(name, [user("Go")]).removesuffix(first.reply_prefix)
     calls = [call("edit", f"call_{n}", path="a.py", text=text) for n, text in enumerate(HARD_TEXTS)]
     replies = [assistant("Né 世界 👩‍💻 < 1\n\n  2", reasoning="First é.\n\nThen <b>.")]
-    if dialect.calls:
+    if capabilities.calls:
         replies += [assistant("", one, reasoning="Why.") for one in [*calls, call()]]
-    if dialect.calls and dialect.parallel_calls:
+    if capabilities.calls and capabilities.parallel_calls:
         replies.append(assistant("On it.", *calls, reasoning="Why."))
     for reply in replies:
         whole = rendered(name, [user("Go"), reply], generation_prompt=False)

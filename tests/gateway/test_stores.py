@@ -24,7 +24,7 @@ class StoreContract:
 
     @pytest.fixture
     async def start(self, store, name):
-        return (await store.read(name, b"")).mark
+        return (await store.read(name, b"")).log_head
 
     async def test_an_id_is_taken_once(self, store, name):
         assert not await store.create(name, "another", b"other", 600)
@@ -35,14 +35,14 @@ class StoreContract:
         after_a, _ = await store.append(name, "secret", start, entry("a"))
         after_b, missed = await store.append(name, "secret", start, entry("b", "a"))
         assert list(missed) == [b"\0a"]
-        for mark, header, entries in [
+        for log_head, header, entries in [
             (b"", b"header", [b"\0a", b"\0b"]),
             (start, None, [b"\0a", b"\0b"]),
             (after_a, None, [b"\0b"]),
             (after_b, None, []),
         ]:
-            tail = await store.read(name, mark)
-            assert (tail.status, tail.mark, tail.header, list(tail.entries)) == (
+            tail = await store.read(name, log_head)
+            assert (tail.status, tail.log_head, tail.header, list(tail.entries)) == (
                 "active",
                 after_b,
                 header,

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.protocols.dialects import Messages, call_text, thinking, whole_and_streamed
+from tests.protocols.clients import Messages, call_text, thinking, whole_and_streamed
 from tools.support.gateway import assistant, system, trained_ids, user
 
 CACHED = {"cache_control": {"type": "ephemeral"}}

@@ -5,20 +5,20 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from tests.protocols.dialects import Chat, Messages, Responses, every_dialect
+from tests.protocols.clients import Chat, Messages, Responses, every_client
 from tests.support.values import nested
 from tools.support.gateway import assistant, user
 
 
 @pytest.fixture
 def refused(gateway, session):
-    async def refused(dialect, body, *words):
+    async def refused(client, body, *words):
         if isinstance(body, dict):
-            body = dialect(session, tools=True).tell("Hi.").body(**body)
-        response = await session.post(dialect.route, body)
+            body = client(session, tools=True).tell("Hi.").body(**body)
+        response = await session.post(client.route, body)
         assert response.status == 400, response.body
         assert response.error["type"] == "invalid_request_error"
-        assert response.json.get("type") == ("error" if dialect is Messages else None)
+        assert response.json.get("type") == ("error" if client is Messages else None)
         assert len(response.error["message"]) < 1000
         for word in words:
             assert word in response.error["message"]
@@ -29,80 +29,80 @@ def refused(gateway, session):
     return refused
 
 
-@every_dialect
-async def test_a_body_that_is_no_json_object(refused, dialect):
+@every_client
+async def test_a_body_that_is_no_json_object(refused, client):
     for body in (b"", b"{", b"{'model': 1}", b"\xff\xfe{\0}\0", b'{"temperature": NaN}'):
-        await refused(dialect, body, "not valid JSON")
+        await refused(client, body, "not valid JSON")
     for body in (b"[]", b"null", b'"text"', b"7"):
-        await refused(dialect, body, "Expected `object`")
-    await refused(dialect, b'{"%b": [{"role": "user", "content": "\xff"}]}' % dialect.field.encode(), "UTF-8")
+        await refused(client, body, "Expected `object`")
+    await refused(client, b'{"%b": [{"role": "user", "content": "\xff"}]}' % client.field.encode(), "UTF-8")
 
 
-@every_dialect
-async def test_a_parameter_of_the_wrong_type_or_range(refused, dialect):
+@every_client
+async def test_a_parameter_of_the_wrong_type_or_range(refused, client):
     wrong = [
         *[("temperature", "hot"), ("temperature", -1), ("top_p", 0), ("top_k", 1.5), ("top_k", 2**70)],
         *[("stream", "yes"), ("model", 7), ("model", "m" * 300), ("seed", 2**64), ("n", 2), ("n", 0)],
-        *[(dialect.limit, 0), (dialect.limit, 2**40), ("tools", {}), ("tool_choice", "sometimes")],
+        *[(client.limit, 0), (client.limit, 2**40), ("tools", {}), ("tool_choice", "sometimes")],
         *[("chat_template_kwargs", []), ("logit_bias", {"x": 1}), ("logit_bias", {"1": 101})],
         *[("logit_bias", {"99999999": 1}), ("logit_bias", {"-1": 1}), ("best_of", 2)],
     ]
     for name, value in wrong:
-        error = await refused(dialect, {name: value}, f"`{name}")
-        assert dialect is Messages or error["param"].startswith(name)
+        error = await refused(client, {name: value}, f"`{name}")
+        assert client is Messages or error["param"].startswith(name)
 
 
-@every_dialect
-async def test_messages_that_are_missing_or_malformed(refused, dialect):
-    field = dialect.field
-    await refused(dialect, b"{}", f"`{field}`")
+@every_client
+async def test_messages_that_are_missing_or_malformed(refused, client):
+    field = client.field
+    await refused(client, b"{}", f"`{field}`")
     for messages in ([], None, {}, [user("Hi.")] * 20_001):
-        await refused(dialect, {field: messages}, f"`{field}`")
+        await refused(client, {field: messages}, f"`{field}`")
     wrong = [
         (7, ""),
         ({"role": "wizard", "content": "Hi."}, ".role"),
         ({"content": "Hi."}, ".role"),
         (user(7), ".content"),
         (user(["Hi."]), ".content[0]"),
-        (user([{"type": dialect.text_type}]), ".content[0].text"),
+        (user([{"type": client.text_type}]), ".content[0].text"),
         (user([{"type": "hologram" * 1000}]), ".content[0].type"),
     ]
     for message, path in wrong:
-        await refused(dialect, {field: [user("Hi."), message]}, f"`{field}[1]{path}`")
+        await refused(client, {field: [user("Hi."), message]}, f"`{field}[1]{path}`")
 
 
-@every_dialect
-async def test_an_image(refused, dialect):
-    body = {dialect.field: [user([dialect.image])]}
-    await refused(dialect, body, f"`{dialect.field}[0].content[0]` is an image", "--replace-images")
+@every_client
+async def test_an_image(refused, client):
+    body = {client.field: [user([client.image])]}
+    await refused(client, body, f"`{client.field}[0].content[0]` is an image", "--replace-images")
 
 
-@every_dialect
-async def test_tools_that_cannot_work(refused, dialect):
+@every_client
+async def test_tools_that_cannot_work(refused, client):
     def renamed(old, new):
-        return json.loads(json.dumps(dialect.tool).replace(old, new))
+        return json.loads(json.dumps(client.tool).replace(old, new))
 
-    await refused(dialect, {"tools": [renamed('"read"', '""')]}, "`tools[0]", "name`")
-    await refused(dialect, {"tools": [{"type": "crystal_ball"}]}, "`tools[0].type`", "crystal_ball")
-    await refused(dialect, {"tools": [dialect.tool, renamed("Read a", "Eat a")]}, "two different tools")
-    await refused(dialect, {"tools": [renamed("read", f"t{n}") for n in range(1025)]}, "more than 1024")
-    await refused(dialect, dialect.forced("write"), "`tool_choice`", "'write'")
-    await refused(dialect, {"tools": [], **dialect.any_tool}, "`tool_choice`")
+    await refused(client, {"tools": [renamed('"read"', '""')]}, "`tools[0]", "name`")
+    await refused(client, {"tools": [{"type": "crystal_ball"}]}, "`tools[0].type`", "crystal_ball")
+    await refused(client, {"tools": [client.tool, renamed("Read a", "Eat a")]}, "two different tools")
+    await refused(client, {"tools": [renamed("read", f"t{n}") for n in range(1025)]}, "more than 1024")
+    await refused(client, client.forced("write"), "`tool_choice`", "'write'")
+    await refused(client, {"tools": [], **client.any_tool}, "`tool_choice`")
 
 
-@every_dialect
-async def test_deep_nesting(refused, dialect):
-    deep_tool = json.loads(json.dumps(dialect.tool).replace('{"type": "string"}', json.dumps(nested(70))))
-    await refused(dialect, {"tools": [deep_tool]}, f"`{dialect.schema_path}`", "nested")
-    await refused(dialect, {"chat_template_kwargs": nested(70)}, "`chat_template_kwargs`", "nested")
-    await refused(dialect, dialect.structured(nested(70)), "schema`", "nested")
-    for name in (dialect.field, "tools", "metadata"):
+@every_client
+async def test_deep_nesting(refused, client):
+    deep_tool = json.loads(json.dumps(client.tool).replace('{"type": "string"}', json.dumps(nested(70))))
+    await refused(client, {"tools": [deep_tool]}, f"`{client.schema_path}`", "nested")
+    await refused(client, {"chat_template_kwargs": nested(70)}, "`chat_template_kwargs`", "nested")
+    await refused(client, client.structured(nested(70)), "schema`", "nested")
+    for name in (client.field, "tools", "metadata"):
         abyss = b'{"%b": [{"a": %b}]}' % (name.encode(), b"[" * 100_000 + b"]" * 100_000)
-        await refused(dialect, abyss, f"`{name}[0]", "nested")
+        await refused(client, abyss, f"`{name}[0]", "nested")
 
 
 @pytest.mark.parametrize(
-    ("dialect", "message"),
+    ("client", "message"),
     [
         (
             Chat,
@@ -118,9 +118,9 @@ async def test_deep_nesting(refused, dialect):
         ),
     ],
 )
-async def test_deep_arguments(refused, dialect, message):
-    body = {dialect.field: [user("Hi."), message, user("So?")]}
-    await refused(dialect, body, f"`{dialect.field}[1]", "nested")
+async def test_deep_arguments(refused, client, message):
+    body = {client.field: [user("Hi."), message, user("So?")]}
+    await refused(client, body, f"`{client.field}[1]", "nested")
 
 
 async def test_arguments_with_too_many_values(refused):
@@ -129,7 +129,7 @@ async def test_arguments_with_too_many_values(refused):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "body", "path"),
+    ("client", "body", "path"),
     [
         (Chat, {"functions": [{"name": "read"}]}, "functions"),
         (Chat, {"modalities": ["audio"]}, "modalities[0]"),
@@ -163,19 +163,19 @@ async def test_arguments_with_too_many_values(refused):
         (Responses, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     ],
 )
-async def test_what_cannot_be_honoured_is_refused_by_name(refused, dialect, body, path):
-    await refused(dialect, body, f"`{path}`")
+async def test_what_cannot_be_honoured_is_refused_by_name(refused, client, body, path):
+    await refused(client, body, f"`{path}`")
 
 
-@every_dialect
-async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair(gateway, session, dialect):
-    agent = dialect(session).tell("Hi.")
+@every_client
+async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair(gateway, session, client):
+    agent = client(session).tell("Hi.")
     gateway.say("Hello.")
     await agent.ask()
     response = await agent.tell("cut \ud83d").post()
     assert response.status == 400
     assert "surrogate" in response.error["message"]
-    assert f"`{dialect.field}[2].content`" in response.error["message"]
+    assert f"`{client.field}[2].content`" in response.error["message"]
     agent.history.pop()
     gateway.say("Better.")
     await agent.tell("whole 😀").ask()
@@ -183,12 +183,12 @@ async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair
     assert row.num_turns == 2
 
 
-@every_dialect
-async def test_a_body_saved_by_an_editor_is_read_like_a_clean_one(gateway, session, dialect):
-    body = dialect(session, tools=True).tell("Hi.").body(stream=True)
+@every_client
+async def test_a_body_saved_by_an_editor_is_read_like_a_clean_one(gateway, session, client):
+    body = client(session, tools=True).tell("Hi.").body(stream=True)
     saved = BOM_UTF8 + json.dumps(body, indent=2).replace("\n", "\r\n").encode() + b"\r\n\r\n"
     for sent in (body, saved):
         gateway.say("Hello.")
-        response = await session.post(dialect.route, sent)
+        response = await session.post(client.route, sent)
         assert all(line.startswith((b"data: ", b"event: ")) for line in response.body.splitlines() if line)
     assert gateway.engine.log[0].prompt == gateway.engine.log[1].prompt

@@ -7,14 +7,14 @@ import anthropic
 import openai
 import pytest
 
-from tests.protocols.dialects import (
-    DIALECTS,
+from tests.protocols.clients import (
+    CLIENTS,
     SCHEMA,
     Heard,
     Messages,
     Responses,
     call_text,
-    every_dialect,
+    every_client,
     thinking,
     whole_and_streamed,
 )
@@ -37,10 +37,10 @@ async def tool_episode(gateway, agent):
     return sampled, [first, await agent.ask(), await agent.tell("Thanks.").ask()]
 
 
-@every_dialect
+@every_client
 @whole_and_streamed
-async def test_a_tool_episode_is_one_row(gateway, session, dialect, stream):
-    sampled, heard = await tool_episode(gateway, dialect(session, stream, "Be brief.", tools=True))
+async def test_a_tool_episode_is_one_row(gateway, session, client, stream):
+    sampled, heard = await tool_episode(gateway, client(session, stream, "Be brief.", tools=True))
 
     calls = [("read", {"path": " ü.py ", "lines": 3}), ("read", {"path": "b.py"})]
     assert heard == [Heard("Looking.", "Two files.", calls), Heard(AWKWARD, "Got them."), Heard("Bye.")]
@@ -54,9 +54,9 @@ async def test_a_tool_episode_is_one_row(gateway, session, dialect, stream):
 
 async def test_one_conversation_gives_the_same_ids_in_all_three(gateway):
     rows = []
-    for dialect in DIALECTS:
+    for client in CLIENTS:
         session = await gateway.session()
-        await tool_episode(gateway, dialect(session, system="Be brief.", tools=True))
+        await tool_episode(gateway, client(session, system="Be brief.", tools=True))
         [row] = await session.rows()
         rows.append(row.prompt_ids + row.response_ids)
     assert rows[0] == rows[1] == rows[2]
@@ -66,17 +66,17 @@ async def test_one_conversation_gives_the_same_ids_in_all_three(gateway):
 
 async def test_an_episode_may_change_protocol(gateway, session):
     history = []
-    for dialect in DIALECTS:
+    for client in CLIENTS:
         gateway.say(f"Reply {len(history)}.")
         history.append({"role": "user", "content": "Go on."})
-        agent = dialect(session, tools=True)
+        agent = client(session, tools=True)
         agent.history = list(history)
         history.append({"role": "assistant", "content": (await agent.ask()).text})
     [row] = await session.rows()
     assert row.num_turns == 3
 
 
-@every_dialect
+@every_client
 @whole_and_streamed
 @pytest.mark.parametrize(
     ("text", "limit", "expected"),
@@ -89,9 +89,9 @@ async def test_an_episode_may_change_protocol(gateway, session):
     ids=["empty", "cut in text", "cut in reasoning", "cut in a call"],
 )
 async def test_an_empty_or_cut_reply_continues_the_row(
-    gateway, session, dialect, stream, text, limit, expected
+    gateway, session, client, stream, text, limit, expected
 ):
-    agent = dialect(session, stream, tools=True)
+    agent = client(session, stream, tools=True)
     sampled = gateway.say(text)[:limit] + gateway.say("Done.")
     assert await agent.tell("Go.").ask(**{agent.limit: limit}) == expected
     await agent.tell("Go on.").ask()
@@ -99,40 +99,40 @@ async def test_an_empty_or_cut_reply_continues_the_row(
     assert trained_ids(row) == sampled
 
 
-@every_dialect
-async def test_sampling_parameters_reach_the_engine(gateway, session, dialect):
+@every_client
+async def test_sampling_parameters_reach_the_engine(gateway, session, client):
     gateway.say("Hi.")
     asked = {"temperature": 0.5, "top_p": 0.25, "top_k": 7, "min_p": 0.125, "repetition_penalty": 1.5}
     asked |= {"frequency_penalty": 0.5, "presence_penalty": -1.0, "logit_bias": {"17": -100.0}}
-    await dialect(session).tell("Hi.").ask(extra_body=asked, **{dialect.limit: 50})
+    await client(session).tell("Hi.").ask(extra_body=asked, **{client.limit: 50})
     assert gateway.engine.log[0].sampling.items() >= (asked | {"max_new_tokens": 50}).items()
 
 
-@every_dialect
-async def test_template_kwargs_reach_the_template(gateway, session, dialect):
+@every_client
+async def test_template_kwargs_reach_the_template(gateway, session, client):
     gateway.say("Hi.")
-    await dialect(session).tell("Hi.").ask(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    await client(session).tell("Hi.").ask(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     assert last_prompt(gateway).endswith("<think>\n\n</think>\n\n")
 
 
-@every_dialect
-async def test_structured_output_goes_to_the_engines_grammar(gateway, session, dialect):
+@every_client
+async def test_structured_output_goes_to_the_engines_grammar(gateway, session, client):
     gateway.say('{"answer": 4}')
-    heard = await dialect(session).tell("2 + 2?").ask(**dialect.structured(SCHEMA))
+    heard = await client(session).tell("2 + 2?").ask(**client.structured(SCHEMA))
     assert heard.text == '{"answer": 4}'
     assert json.loads(gateway.engine.log[0].sampling["json_schema"]) == SCHEMA
 
 
-@every_dialect
+@every_client
 @whole_and_streamed
-async def test_a_forced_tool_is_called(gateway, session, dialect, stream):
-    agent = dialect(session, stream, tools=True).tell("Read it.")
+async def test_a_forced_tool_is_called(gateway, session, client, stream):
+    agent = client(session, stream, tools=True).tell("Read it.")
     gateway.engine.script = lambda body: rest_of(gateway, body, call_text("read", path="a.py"))
-    heard = await agent.ask(**dialect.forced("read"))
+    heard = await agent.ask(**client.forced("read"))
     assert '<tool_call>\n{"name": "read"' in last_prompt(gateway).rpartition("assistant")[2]
     assert heard == Heard("", calls=[("read", {"path": "a.py"})])
     agent.answer(heard.call_ids, ["text"])
-    assert (await agent.ask(**dialect.any_tool)).calls == heard.calls
+    assert (await agent.ask(**client.any_tool)).calls == heard.calls
     [row] = await session.rows()
     assert row.num_turns == 2
 
@@ -142,49 +142,49 @@ def rest_of(gateway, body, call):
     return gateway.encode(call.removeprefix(prompt[prompt.index("<tool_call>") :]) + "<|im_end|>")
 
 
-@every_dialect
+@every_client
 @whole_and_streamed
-async def test_an_overflow_is_a_400_in_the_words_that_agents_know(gateway, dialect, stream):
+async def test_an_overflow_is_a_400_in_the_words_that_agents_know(gateway, client, stream):
     session = await gateway.session(max_context_tokens=100)
     with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as caught:
-        await dialect(session, stream).tell("word " * 200).ask()
+        await client(session, stream).tell("word " * 200).ask()
     caught.match(r"prompt is too long: \d+ tokens > 99 maximum. This model's maximum context length is 99")
     assert caught.value.response.json()["error"]["code"] == "context_length_exceeded"
     gateway.say("Fits.")
-    assert await dialect(session, stream).tell("word").ask(**{dialect.limit: 4096}) == Heard("Fits.")
+    assert await client(session, stream).tell("word").ask(**{client.limit: 4096}) == Heard("Fits.")
 
 
-@every_dialect
-async def test_a_closed_session_is_an_error_in_the_protocols_shape(session, dialect):
+@every_client
+async def test_a_closed_session_is_an_error_in_the_protocols_shape(session, client):
     await session.finalize()
     with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
-        await dialect(session).tell("Hi.").ask()
+        await client(session).tell("Hi.").ask()
     body = caught.value.response.json()
     assert (caught.value.status_code, body["error"]["code"]) == (410, "session_closed")
-    assert body.get("type") == ("error" if dialect is Messages else None)
+    assert body.get("type") == ("error" if client is Messages else None)
 
 
-@every_dialect
-async def test_a_fault_in_mid_stream_is_no_reply(gateway, session, dialect):
+@every_client
+async def test_a_fault_in_mid_stream_is_no_reply(gateway, session, client):
     gateway.say("one two three", broken="null_logprob", delay=0.01)
-    agent = dialect(session, stream=True).tell("Hi.")
+    agent = client(session, stream=True).tell("Hi.")
     with pytest.raises((openai.APIError, anthropic.APIError, RuntimeError)) as caught:
         await agent.ask()
     assert "cannot be trained on" in (
-        agent.events[-1].response.error.message if dialect is Responses else str(caught.value)
+        agent.events[-1].response.error.message if client is Responses else str(caught.value)
     )
     assert (await session.summary())["turns"] == 0
 
 
-@every_dialect
+@every_client
 @pytest.mark.parametrize("after", [0, 3, 8, 15], ids=["at first", "in reasoning", "in text", "in a call"])
-async def test_keep_alives_add_nothing_to_a_slow_reply(impatient_gateway, dialect, after):
+async def test_keep_alives_add_nothing_to_a_slow_reply(impatient_gateway, client, after):
     gateway, hold = impatient_gateway, asyncio.Event()
     session = await gateway.session()
     text = f"{thinking('Let me see.')}I will look.\n{call_text('read', path='a.py')}"
     sampled = gateway.say(text, hold=hold, hold_after=after) + gateway.say("Done.")
     asyncio.get_running_loop().call_later(0.1, hold.set)
-    agent = dialect(session, stream=True, tools=True).tell("Go.")
+    agent = client(session, stream=True, tools=True).tell("Go.")
     heard = await agent.ask()
     assert heard == Heard("I will look.", "Let me see.", [("read", {"path": "a.py"})])
     agent.answer(heard.call_ids, ["text"])
@@ -199,25 +199,25 @@ async def impatient_gateway(start_gateway):
         yield gateway
 
 
-@every_dialect
-async def test_a_waiting_stream_gets_events_and_not_comments(impatient_gateway, dialect):
+@every_client
+async def test_a_waiting_stream_gets_events_and_not_comments(impatient_gateway, client):
     gateway, hold = impatient_gateway, asyncio.Event()
     session = await gateway.session()
     gateway.say("Late.", hold=hold)
-    body = dialect(session).tell("Go.").body(stream=True)
-    async with gateway.http.post(f"{session.base_url}/{dialect.route}", json=body) as response:
+    body = client(session).tell("Go.").body(stream=True)
+    async with gateway.http.post(f"{session.base_url}/{client.route}", json=body) as response:
         events = [await response.content.readuntil(b"\n\n") for _ in range(5)]
         hold.set()
         assert b"Late" in await response.read()
     progress = {"chat/completions": b'"delta":{}', "messages": b"text_delta", "responses": b"in_progress"}
-    assert progress[dialect.route] in events[-1]
+    assert progress[client.route] in events[-1]
 
 
-@every_dialect
-async def test_an_image_can_be_replaced_and_every_turn_says_so(impatient_gateway, dialect):
+@every_client
+async def test_an_image_can_be_replaced_and_every_turn_says_so(impatient_gateway, client):
     gateway = impatient_gateway
     session = await gateway.session()
-    agent = dialect(session).tell([{"type": dialect.text_type, "text": "What is it?"}, dialect.image])
+    agent = client(session).tell([{"type": client.text_type, "text": "What is it?"}, client.image])
     for _ in range(2):
         gateway.say("No idea.")
         await agent.ask()

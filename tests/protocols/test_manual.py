@@ -8,31 +8,31 @@ from msgspec.structs import replace
 
 from gateway_service import protocols
 from gateway_service.errors import InvalidRequest
-from tests.protocols.dialects import Chat, Messages, Responses, every_dialect
+from tests.protocols.clients import Chat, Messages, Responses, every_client
 from tests.protocols.test_wire import decode
 
 PAGE = (Path(__file__).parents[2] / "docs/protocols.md").read_text()
 TITLES = {Chat: "Chat Completions", Messages: "Messages", Responses: "Responses"}
 
 
-def listed(heading, dialect):
-    cell = re.search(rf"## {heading}\n.*?^\| {TITLES[dialect]} \|(.*?)\|", PAGE, re.DOTALL | re.MULTILINE)[1]
+def listed(heading, client):
+    cell = re.search(rf"## {heading}\n.*?^\| {TITLES[client]} \|(.*?)\|", PAGE, re.DOTALL | re.MULTILINE)[1]
     return cell.replace("`", "").strip().split(", ")
 
 
-@every_dialect
-def test_ignored_parameters_change_nothing(dialect):
-    agent = dialect(None).tell("Hi.")
-    plain, _ = decode(dialect, agent.body())
-    laden, _ = decode(dialect, agent.body(**dict.fromkeys(listed("Ignored", dialect), "anything")))
+@every_client
+def test_ignored_parameters_change_nothing(client):
+    agent = client(None).tell("Hi.")
+    plain, _ = decode(client, agent.body())
+    laden, _ = decode(client, agent.body(**dict.fromkeys(listed("Ignored", client), "anything")))
     assert replace(laden, id=plain.id) == plain
 
 
-@every_dialect
-def test_refused_parameters_are_named(dialect):
-    for name in listed("Refused", dialect):
+@every_client
+def test_refused_parameters_are_named(client):
+    for name in listed("Refused", client):
         with pytest.raises(InvalidRequest, match=f"`{name}`: not supported"):
-            decode(dialect, dialect(None).tell("Hi.").body(**{name: "anything"}))
+            decode(client, client(None).tell("Hi.").body(**{name: "anything"}))
 
 
 def test_every_note_is_explained():

@@ -3,7 +3,7 @@ import json
 import pydantic
 import pytest
 
-from tests.protocols.dialects import Chat, call_text, thinking, whole_and_streamed
+from tests.protocols.clients import Chat, call_text, thinking, whole_and_streamed
 from tools.support.gateway import assistant, system, tool_result, trained_ids, user
 
 

@@ -1,7 +1,7 @@
 import pydantic
 import pytest
 
-from tests.protocols.dialects import Responses, call_text, thinking, whole_and_streamed
+from tests.protocols.clients import Responses, call_text, thinking, whole_and_streamed
 from tools.support.gateway import trained_ids, user
 
 PATCH = {

@@ -14,7 +14,7 @@ from gateway_service.core.conversation import Delta, Message, Reply, Started, To
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.reader import Reader
-from tests.protocols.dialects import DIALECTS, SCHEMA, Chat, Messages, Responses, every_dialect
+from tests.protocols.clients import CLIENTS, SCHEMA, Chat, Messages, Responses, every_client
 from tools.support.gateway import assistant
 
 PROTOCOLS = {Chat: openai_chat, Messages: anthropic_messages, Responses: openai_responses}
@@ -43,16 +43,16 @@ WRITTEN_REPLIES = {
 }
 
 
-def decode(dialect, body, seen=None):
+def decode(client, body, seen=None):
     reader = Reader({} if seen is None else seen, replace_images=False)
-    return PROTOCOLS[dialect].decode(json.dumps(body).encode(), reader)
+    return PROTOCOLS[client].decode(json.dumps(body).encode(), reader)
 
 
-def with_history(dialect):
-    agent = dialect(None, system="Be brief.", tools=True).tell("Go.")
-    agent.history += WRITTEN_REPLIES[dialect]
+def with_history(client):
+    agent = client(None, system="Be brief.", tools=True).tell("Go.")
+    agent.history += WRITTEN_REPLIES[client]
     agent.answer(["c1"], ["text"])
-    return agent.tell([{"type": dialect.text_type, "text": text} for text in ("One.", "Two.")])
+    return agent.tell([{"type": client.text_type, "text": text} for text in ("One.", "Two.")])
 
 
 def events_of(stream):
@@ -69,17 +69,17 @@ def reply_of(reasoning, content, calls=()):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (lambda dialect: {}, {"tool_choice": "auto", "parallel_calls": True, "json_schema": None}),
-        (lambda dialect: dialect.no_tool, {"tool_choice": "none"}),
-        (lambda dialect: dialect.any_tool, {"tool_choice": "required", "forced_tool": None}),
-        (lambda dialect: dialect.forced("read"), {"tool_choice": "required", "forced_tool": "read"}),
-        (lambda dialect: dialect.one_call, {"parallel_calls": False}),
-        (lambda dialect: dialect.structured(SCHEMA), {"json_schema": SCHEMA}),
+        (lambda client: {}, {"tool_choice": "auto", "parallel_calls": True, "json_schema": None}),
+        (lambda client: client.no_tool, {"tool_choice": "none"}),
+        (lambda client: client.any_tool, {"tool_choice": "required", "forced_tool": None}),
+        (lambda client: client.forced("read"), {"tool_choice": "required", "forced_tool": "read"}),
+        (lambda client: client.one_call, {"parallel_calls": False}),
+        (lambda client: client.structured(SCHEMA), {"json_schema": SCHEMA}),
     ],
 )
 def test_a_history_that_the_agent_wrote_is_the_same_in_all_three(options, expected):
-    bodies = {dialect: with_history(dialect).body(**options(dialect)) for dialect in DIALECTS}
-    first, *others = [decode(dialect, body)[0].conversation for dialect, body in bodies.items()]
+    bodies = {client: with_history(client).body(**options(client)) for client in CLIENTS}
+    first, *others = [decode(client, body)[0].conversation for client, body in bodies.items()]
     assert all(repr(other) == repr(first) for other in others)
     assert {name: getattr(first, name) for name in expected} == expected
     assert first.messages[2:] == [
@@ -89,27 +89,25 @@ def test_a_history_that_the_agent_wrote_is_the_same_in_all_three(options, expect
     ]
 
 
-@every_dialect
-def test_old_messages_and_tools_come_back_as_the_same_objects(dialect):
-    agent, seen = with_history(dialect), {}
-    before = decode(dialect, agent.body(), seen)[0].conversation
-    after = decode(dialect, agent.tell("More.").body(), seen)[0].conversation
+@every_client
+def test_old_messages_and_tools_come_back_as_the_same_objects(client):
+    agent, seen = with_history(client), {}
+    before = decode(client, agent.body(), seen)[0].conversation
+    after = decode(client, agent.tell("More.").body(), seen)[0].conversation
     assert list(map(id, after.messages[:-1])) == list(map(id, before.messages))
     assert after.tools is before.tools
 
 
-@every_dialect
-def test_any_value_in_any_place_is_read_or_refused(dialect):
+@every_client
+def test_any_value_in_any_place_is_read_or_refused(client):
     values = [None, True, -1, 1.5, "", "x", [], [None], [[]], [{}], {}, {"type": "x"}]
-    body = json.loads(
-        json.dumps(with_history(dialect).body(**dialect.forced("read"), **dialect.structured({})))
-    )
+    body = json.loads(json.dumps(with_history(client).body(**client.forced("read"), **client.structured({}))))
     outcomes, containers = set(), [body]
     for container in containers:
         for key, kept in list(container.items() if isinstance(container, dict) else enumerate(container)):
             for container[key] in values:
                 try:
-                    outcomes.add(bool(decode(dialect, body)[0].conversation.messages))
+                    outcomes.add(bool(decode(client, body)[0].conversation.messages))
                 except InvalidRequest as error:
                     outcomes.add("named" if error.param else str(error))
             container[key] = kept
@@ -117,35 +115,35 @@ def test_any_value_in_any_place_is_read_or_refused(dialect):
     assert outcomes == {True, "named"}
 
 
-@every_dialect
-def test_answers_fit_the_official_clients_own_types(dialect):
-    whole, event = map(pydantic.TypeAdapter, SHAPES[dialect])
-    body = with_history(dialect).body()
+@every_client
+def test_answers_fit_the_official_clients_own_types(client):
+    whole, event = map(pydantic.TypeAdapter, SHAPES[client])
+    body = with_history(client).body()
     reply = reply_of("Hm.", "Ok.", (ToolCall("c2", "read", '{"path": "a"}'),))
-    whole.validate_json(decode(dialect, body)[1].whole(reply))
-    writer = decode(dialect, body)[1]
+    whole.validate_json(decode(client, body)[1].whole(reply))
+    writer = decode(client, body)[1]
     stream = b"".join(map(writer.event, [Started(9), Delta("reasoning", "Hm."), Delta("content", "Ok.")]))
     events = events_of(stream + writer.keep_alive() + writer.event(reply))
     assert len([event.validate_python(one) for one in events]) > 5
 
 
-@pytest.mark.parametrize("dialect", [Messages, Responses])
-def test_reasoning_and_text_in_any_order_are_echoed_as_one_reply(dialect):
+@pytest.mark.parametrize("client", [Messages, Responses])
+def test_reasoning_and_text_in_any_order_are_echoed_as_one_reply(client):
     chance = random.Random(0)
     for _ in range(100):
         fields = chance.choices(["reasoning", "content"], k=chance.randrange(6))
         deltas = [Delta(field, f"{field} {index} 100%b ") for index, field in enumerate(fields)]
         texts = ["".join(d.text for d in deltas if d.field == field) for field in ("reasoning", "content")]
         reply = reply_of(*texts, (ToolCall("c2", "read", "{}"),) * chance.randrange(2))
-        agent = dialect(None).tell("Go.")
-        writer = decode(dialect, agent.body())[1]
+        agent = client(None).tell("Go.")
+        writer = decode(client, agent.body())[1]
         stream = b"".join(
             writer.event(event) + (writer.keep_alive() if chance.random() < 0.3 else b"")
             for event in [Started(9), *deltas]
         )
-        assemble = blocks_of if dialect is Messages else items_of
+        assemble = blocks_of if client is Messages else items_of
         agent.history += assemble(events_of(stream + writer.event(reply)))
-        assert decode(dialect, agent.tell("So?").body())[0].conversation.messages[1:-1] == [reply.message]
+        assert decode(client, agent.tell("So?").body())[0].conversation.messages[1:-1] == [reply.message]
 
 
 def blocks_of(events):

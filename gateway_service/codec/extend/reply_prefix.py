@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway_service.codec.replies.style import Style
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
-from gateway_service.codec.template.probes import MARK
+from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.core.conversation import Conversation, Message
 from gateway_service.errors import InvalidRequest
 
@@ -18,7 +18,7 @@ from gateway_service.errors import InvalidRequest
 _FIRST_ARGUMENT = re.compile(r'(?: ?\{"|<[^<>]*"|<parameter=|<arg_key>)\Z')
 
 
-class Opening(Struct, frozen=True):
+class ReplyPrefix(Struct, frozen=True):
     text: str
     json_schema: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
@@ -26,8 +26,8 @@ class Opening(Struct, frozen=True):
 
 def dictated(
     conversation: Conversation, style: Style, endings: Endings, escape: Callable[[str], str]
-) -> Opening | None:
-    """It takes the place of the template's own opening, so the model does not reason first."""
+) -> ReplyPrefix | None:
+    """It takes the place of the template's own prefix, so the model does not reason first."""
     prefill, schema = conversation.prefill, conversation.json_schema
     if conversation.tool_choice == "required":
         if prefill:
@@ -37,21 +37,21 @@ def dictated(
         raise InvalidRequest("A prefill cannot be combined with a schema for the reply.", "response_format")
     thinking = style.format.thinking
     if thinking and prefill.startswith(thinking.open):
-        return Opening(thinking.open + escape(prefill.removeprefix(thinking.open)))
+        return ReplyPrefix(thinking.open + escape(prefill.removeprefix(thinking.open)))
     if prefill or schema is not None:
-        lead, _ = _around_mark(conversation, style, Message("assistant", MARK), "messages")
+        lead, _ = _around_sentinel(conversation, style, Message("assistant", SENTINEL), "messages")
         no_calls = schema is not None and conversation.tools.schemas and conversation.tool_choice == "auto"
-        return Opening(lead + escape(prefill), schema, ("tools_ruled_out_by_schema",) if no_calls else ())
+        return ReplyPrefix(lead + escape(prefill), schema, ("tools_ruled_out_by_schema",) if no_calls else ())
     return None
 
 
-def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> Opening:
+def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> ReplyPrefix:
     tools = conversation.tools.by_name
     name = conversation.forced_tool or (next(iter(tools)) if len(tools) == 1 else None)
     if not tools or (name is not None and name not in tools):
         raise InvalidRequest("`tool_choice` asks for a tool that is not among `tools`.", "tool_choice")
-    reply = probes.calling(probes.call(MARK, {}) if name is None else probes.call(name, {MARK: 0}))
-    lead, rest = _around_mark(conversation, style, reply, "tool_choice")
+    reply = probes.calling(probes.call(SENTINEL, {}) if name is None else probes.call(name, {SENTINEL: 0}))
+    lead, rest = _around_sentinel(conversation, style, reply, "tool_choice")
     text = lead if name is None else _FIRST_ARGUMENT.sub("", lead)
     if not style.parser(conversation, text).scanner.in_call:
         raise InvalidRequest(
@@ -59,17 +59,17 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
         )
     # A grammar ends the reply with the arguments, so it suits only a format that has nothing after them.
     if name is not None and endings.before_stop(rest) == '": 0}':
-        return Opening(text, tools[name].get("parameters") or {"type": "object"})
-    return Opening(text)
+        return ReplyPrefix(text, tools[name].get("parameters") or {"type": "object"})
+    return ReplyPrefix(text)
 
 
-def _around_mark(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:
+def _around_sentinel(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:
     after_result = (
         [probes.calling(probes.WRITE), probes.WRITTEN] if conversation.messages[-1].role == "tool" else []
     )
-    sample = replace(conversation, messages=[probes.QUESTION, *after_result], tools=probes.TOOLS)
-    lead, mark, rest = style.written(sample, reply).partition(MARK)
-    if not mark:
+    asked = replace(conversation, messages=[probes.QUESTION, *after_result], tools=probes.TOOLS)
+    lead, shown, rest = style.written(asked, reply).partition(SENTINEL)
+    if not shown:
         raise InvalidRequest(
             "The model's chat template cannot start a reply in the way that is asked for.", param
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import stub
-from gateway_service.codec.template.probes import MARK
+from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.codec.template.rendering import Render, Renderer
 from gateway_service.core.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
@@ -48,7 +48,7 @@ class Windows:
         return self._probed(kwargs, own_replies)
 
     def after(self, conversation: Conversation, first_new: int, reply: Message) -> Render | None:
-        """The text after the mark in `reply`, a stub. None if the template does not show the mark once."""
+        """The text after the sentinel in `reply`, a stub. None if the template does not show it once."""
         reach = self.reach(conversation, first_new)
         if reach is not Reach.HISTORY:
             # A template may refuse a window and still take the whole conversation.
@@ -64,7 +64,7 @@ class Windows:
         tools = NO_TOOLS if reach is Reach.WINDOW else conversation.tools
         shortened = replace(conversation, messages=[*before, reply, *messages[first_new:]], tools=tools)
         render = self._renderer.render(shortened, first_new=len(before) + 1)
-        _, *after = render.text.split(MARK)
+        _, *after = render.text.split(SENTINEL)
         return Render(after[0], render.notes) if len(after) == 1 else None
 
     def _probe(self, kwargs: bytes, own_replies: bool) -> Reach:

@@ -7,7 +7,7 @@ from typing import Any
 from gateway_service.codec.replies.cursor import Call, Cursor
 from gateway_service.codec.replies.formats import FAMILIES, THINKING, Format, Inline, Thinking
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar, Writer
+from gateway_service.codec.replies.scanner import Grammar, TextCollector
 from gateway_service.codec.replies.style import ASKED, Style
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
@@ -40,10 +40,12 @@ class Chooser:
     def probed(self, response_template: dict[str, Any] | None) -> Style | None:
         # A template that cannot write the hard call faithfully may still write an easy one.
         calls = probes.HARD_CALL, probes.WRITE
-        texts = [self._endings.before_stop(self.fallback.sample(probes.calling(call))) for call in calls]
+        texts = [self._endings.before_stop(self.fallback.probe(probes.calling(call))) for call in calls]
         for call, text in zip(calls, texts, strict=True):
             for format in self._formats(response_template):
-                reply = Parser(Grammar(format, self._symbols), Writer(), ASKED, text).finish(cut=False)[1]
+                reply = Parser(Grammar(format, self._symbols), TextCollector(), ASKED, text).finish(
+                    cut=False
+                )[1]
                 if not reply.content and list(map(meaning, reply.tool_calls)) == [meaning(call)]:
                     return self._style(format)
         return None
@@ -51,7 +53,7 @@ class Chooser:
     def _formats(self, response_template: dict[str, Any] | None) -> Iterator[Format]:
         for name, family in FAMILIES.items():
             yield family.format(name, self._thinking)
-        example = self._renderer.dialect.call_example
+        example = self._renderer.capabilities.call_example
         if response_template and (
             declared := declared_family(response_template, example, self._symbols.spell)
         ):
@@ -63,7 +65,7 @@ class Chooser:
         for known in THINKING.values():
             if known.open in source or known.close in source:
                 return known
-        text = self._style(FAMILIES["hermes"].format("hermes", None)).sample(probes.THOUGHT)
+        text = self._style(FAMILIES["hermes"].format("hermes", None)).probe(probes.THOUGHT)
         before, _, rest = text.partition(probes.THOUGHT.reasoning)
         markers = before.strip(), rest.partition(probes.THOUGHT.content)[0].strip()
         return Thinking("own_markers", *markers) if all(markers) else None

@@ -9,7 +9,7 @@ from gateway_service.codec.replies import calls
 from gateway_service.codec.replies.cursor import Call, Cursor
 
 Place = Literal["start", "body", "reasoning", "content", "call", "raw"]
-Reader = Callable[[Cursor], list[Call]]
+CallReader = Callable[[Cursor], list[Call]]
 
 
 class Section(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Thinking(Struct, frozen=True):
 
 class Format(Struct, frozen=True, kw_only=True):
     name: str
-    read: Reader
+    read: CallReader
     sections: Mapping[Place, Section]
     after_call: Place
     thinking: Thinking | None = None
@@ -43,7 +43,7 @@ class Format(Struct, frozen=True, kw_only=True):
 class Inline(Struct, frozen=True):
     """Reasoning comes first, between two markers; calls stand in the text."""
 
-    read: Reader
+    read: CallReader
     opener: str
     leading: tuple[str, ...] = ()
     """Markers that open a call only before any text."""
@@ -65,7 +65,7 @@ class Inline(Struct, frozen=True):
 class Headed(Struct, frozen=True):
     """A reply is a series of messages, whose headers say what they hold. Any other header is a call's."""
 
-    read: Reader
+    read: CallReader
     start: str
     end: str
     reasoning: str

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway_service.codec.replies.cursor import Cursor
-from gateway_service.codec.replies.scanner import Grammar, Scanner, Writer
+from gateway_service.codec.replies.scanner import Grammar, Scanner, TextCollector
 from gateway_service.codec.strings import map_strings
 from gateway_service.codec.tokens.symbols import Decoder, Symbols
 from gateway_service.core.conversation import Conversation, Delta, Message, ToolCall
@@ -26,23 +26,23 @@ class Parser:
     def __init__(
         self,
         grammar: Grammar,
-        writer: Writer,
+        collector: TextCollector,
         conversation: Conversation,
-        opening: str,
+        reply_prefix: str,
         stop: Sequence[str] = (),
     ) -> None:
         self.malformed = False
         """Whether a call came back as raw text."""
         self._grammar = grammar
-        self._writer = writer
+        self._collector = collector
         self._conversation = conversation
         self._decoder = Decoder(grammar.symbols)
         self._stops = Stops(stop, grammar.symbols) if stop else None
         self._calls: list[ToolCall] = []
         may_call = conversation.tools.schemas and conversation.tool_choice != "none"
-        self.scanner = Scanner(grammar, writer, self._read_calls if may_call else None)
-        if opening:
-            self.scanner.feed(grammar.symbols.mark(opening))
+        self.scanner = Scanner(grammar, collector, self._read_calls if may_call else None)
+        if reply_prefix:
+            self.scanner.feed(grammar.symbols.encode(reply_prefix))
         if conversation.prefill:
             self.scanner.pass_prefill()
 
@@ -53,19 +53,21 @@ class Parser:
     def feed(self, ids: Sequence[int]) -> list[Delta]:
         text = self._decoder.feed(ids)
         self.scanner.feed(self._stops.feed(text) if self._stops else text)
-        return self._writer.take_deltas()
+        return self._collector.take_deltas()
 
     def finish(self, *, cut: bool) -> tuple[list[Delta], Message]:
         """`cut` says that the token cap ended the reply: half a character or header is then left out."""
         text = "" if cut else self._decoder.flush()
         self.scanner.feed(self._stops.feed(text, final=True) if self._stops else text)
         self.scanner.finish(cut=cut)
-        writer, place = self._writer, self.scanner.place
+        collector, place = self._collector, self.scanner.place
         self.malformed = place == "raw" and bool(self._conversation.tools.schemas)
         if place == "raw" or (place != "reasoning" and not self._calls):
-            writer.close()
-        message = Message("assistant", writer.text("content"), writer.text("reasoning"), tuple(self._calls))
-        return writer.take_deltas(), message
+            collector.close()
+        message = Message(
+            "assistant", collector.text("content"), collector.text("reasoning"), tuple(self._calls)
+        )
+        return collector.take_deltas(), message
 
     def _read_calls(self, cursor: Cursor) -> bool:
         conversation = self._conversation
@@ -98,7 +100,9 @@ class Stops:
 
     def __init__(self, stop: Sequence[str], symbols: Symbols) -> None:
         self.found: str | None = None
-        self._strings = {form: string for string in stop if string for form in (string, symbols.mark(string))}
+        self._strings = {
+            form: string for string in stop if string for form in (string, symbols.encode(string))
+        }
         self._undecided = ""
 
     def feed(self, text: str, *, final: bool = False) -> str:

@@ -12,7 +12,7 @@ from gateway_service.core.conversation import Delta
 Field = Literal["reasoning", "content"]
 
 
-class Writer:
+class TextCollector:
     """Collects a reply's reasoning and text, without the whitespace that only sets markers apart."""
 
     def __init__(self, lead: str = "", trail: str = "") -> None:
@@ -74,7 +74,7 @@ class Writer:
 
 class Exits(Markers):
     def __init__(self, section: Section, symbols: Symbols) -> None:
-        self.places = {symbols.mark(marker): place for marker, place in section.exits.items()}
+        self.places = {symbols.encode(marker): place for marker, place in section.exits.items()}
         self.otherwise = section.otherwise
         super().__init__(self.places)
 
@@ -96,10 +96,12 @@ class Scanner:
     what looks like a later call may lie inside the broken one's arguments.
     """
 
-    def __init__(self, grammar: Grammar, writer: Writer, read_calls: Callable[[Cursor], bool] | None) -> None:
+    def __init__(
+        self, grammar: Grammar, collector: TextCollector, read_calls: Callable[[Cursor], bool] | None
+    ) -> None:
         self.place: Place = "start"
         self._grammar = grammar
-        self._writer = writer
+        self._collector = collector
         self._read_calls = read_calls
         self._undecided = ""
         self._held: list[str] = []
@@ -119,10 +121,10 @@ class Scanner:
         """All that was fed so far is the agent's own text, and is not given back."""
         if self._undecided:
             self.place = "reasoning" if self.place == "reasoning" else "content"
-            self._writer.write("content", self._undecided)
+            self._collector.write("content", self._undecided)
         self._undecided = ""
         self._given = sum(map(len, self._held))
-        self._writer.forget()
+        self._collector.forget()
 
     def finish(self, *, cut: bool) -> None:
         in_header = self.place != "call" and self._grammar.exits[self.place].otherwise == "call"
@@ -163,7 +165,7 @@ class Scanner:
         self.place = exits.places[marker[0]]
         if self.place == "call":
             return marker.start()
-        self._writer.pass_marker()
+        self._collector.pass_marker()
         return marker.end()
 
     def _call(self, text: str, at: int, read_calls: Callable[[Cursor], bool]) -> int:
@@ -177,4 +179,4 @@ class Scanner:
     def _write(self, text: str) -> None:
         if not text.isascii():
             text = self._grammar.symbols.spell(text) if self.place == "raw" else SYMBOL.sub("", text)
-        self._writer.write("reasoning" if self.place == "reasoning" else "content", text)
+        self._collector.write("reasoning" if self.place == "reasoning" else "content", text)

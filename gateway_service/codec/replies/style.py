@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from gateway_service.codec.replies.formats import Format
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar, Writer
+from gateway_service.codec.replies.scanner import Grammar, TextCollector
 from gateway_service.codec.strings import shared_start
 from gateway_service.codec.template import probes
-from gateway_service.codec.template.probes import MARK
+from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.codec.template.rendering import Renderer
 from gateway_service.codec.tokens.symbols import Decoder
 from gateway_service.core.conversation import Conversation, Message
 from gateway_service.errors import InvalidRequest
 
 ASKED = Conversation(messages=[probes.QUESTION], tools=probes.TOOLS)
-LONGEST_OPENING = 64
+LONGEST_REPLY_PREFIX = 64
 
 
 class Style:
@@ -28,42 +28,42 @@ class Style:
         self._grammar = grammar
         thinking = self.format.thinking
         opened, closed = map(re.escape, (thinking.open, thinking.close)) if thinking else ("(?!)", "(?!)")
-        self._opening = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{closed}\s*)\Z")
-        lead = self.sample(Message("assistant", MARK)).partition(MARK)[0]
+        self._reply_prefix = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{closed}\s*)\Z")
+        lead = self.probe(Message("assistant", SENTINEL)).partition(SENTINEL)[0]
         self._lead = lead if lead.isspace() else ""
         self._trail = closers if closers.isspace() else ""
-        thought = self.sample(replace(probes.THOUGHT, reasoning=MARK)).partition(MARK)[2]
+        thought = self.probe(replace(probes.THOUGHT, reasoning=SENTINEL)).partition(SENTINEL)[2]
         self.reasoning_end = thought.partition(probes.THOUGHT.content)[0] or (
             thinking.close if thinking else ""
         )
         """What stands between reasoning and text."""
 
-    def parser(self, conversation: Conversation, opening: str, stop: Sequence[str] = ()) -> Parser:
-        if not self._renderer.dialect.parallel_calls:
+    def parser(self, conversation: Conversation, reply_prefix: str, stop: Sequence[str] = ()) -> Parser:
+        if not self._renderer.capabilities.parallel_calls:
             # The template would refuse the agent's next request.
             conversation = replace(conversation, parallel_calls=False)
-        return Parser(self._grammar, Writer(self._lead, self._trail), conversation, opening, stop)
+        return Parser(self._grammar, TextCollector(self._lead, self._trail), conversation, reply_prefix, stop)
 
-    def opening(self, prompt: str) -> str:
+    def reply_prefix(self, prompt: str) -> str:
         """The part of a prompt that is already reply: reasoning that the template opens, or skips."""
-        found = self._opening.search(prompt, max(0, len(prompt) - LONGEST_OPENING))
+        found = self._reply_prefix.search(prompt, max(0, len(prompt) - LONGEST_REPLY_PREFIX))
         return found[0] if found else ""
 
-    def ends_in_header(self, opening: str, sampled: Sequence[int], closers: str) -> bool:
+    def ends_in_header(self, reply_prefix: str, sampled: Sequence[int], closers: str) -> bool:
         """Whether a reply breaks off before a message's text, and not where `closers` would end it."""
         end, symbols = self.format.message_end, self._grammar.symbols
         if not end or not sampled:
             return False
-        text = symbols.mark(opening) + Decoder(symbols).feed(sampled)
+        text = symbols.encode(reply_prefix) + Decoder(symbols).feed(sampled)
         _, ended, message = text.rpartition(symbols.literal(end))
         if ended and not message:
             return not closers.endswith(end)
         return not any(symbols.literal(marker) in message for marker in self.format.header_ends)
 
     def written(self, conversation: Conversation, reply: Message) -> str:
-        """The template's own text for a reply to the conversation, from its opening on."""
+        """The template's own text for a reply to the conversation, from its prefix on."""
         prompt = self._renderer.render(conversation).text
-        prompt = prompt.removesuffix(self.opening(prompt))
+        prompt = prompt.removesuffix(self.reply_prefix(prompt))
         answered = replace(conversation, messages=[*conversation.messages, reply])
         text = self._renderer.render(answered, prompt=False).text
         if text.startswith(prompt):
@@ -73,8 +73,8 @@ class Style:
         after_last, reply_on = prompt.rpartition(last)[2], text.rpartition(last)[2]
         return reply_on[len(shared_start(after_last, reply_on)) :]
 
-    def sample(self, reply: Message) -> str:
-        """The text for a reply to the sample question; empty if the template refuses it."""
+    def probe(self, reply: Message) -> str:
+        """The text for a reply to the probing question; empty if the template refuses it."""
         with suppress(InvalidRequest):
             return self.written(ASKED, reply)
         return ""

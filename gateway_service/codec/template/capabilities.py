@@ -7,13 +7,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway_service.codec.template.jinja import Template, probes
+from gateway_service.codec.template import probes
+from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.probes import (
     ANSWER,
     FOLLOW_UP,
-    MARK,
     QUESTION,
     REMINDER,
+    SENTINEL,
     SYSTEM,
     WRITE,
     WRITTEN,
@@ -24,7 +25,7 @@ from gateway_service.errors import InvalidRequest, StartupError
 SPEAKING_CALL = replace(ANSWER, tool_calls=(WRITE,))
 
 
-class Dialect(Struct, frozen=True, kw_only=True):
+class Capabilities(Struct, frozen=True, kw_only=True):
     text_parts: bool = False
     """Content must be a list of parts."""
     string_arguments: bool = False
@@ -66,12 +67,12 @@ class Dialect(Struct, frozen=True, kw_only=True):
 class Trial:
     """Renders messages just as they are, to see what comes out."""
 
-    def __init__(self, template: Template, dialect: Dialect) -> None:
+    def __init__(self, template: Template, capabilities: Capabilities) -> None:
         self.template = template
-        self.dialect = dialect
+        self.capabilities = capabilities
 
     def render(self, *messages: Message, prompt: bool = True) -> str:
-        spelled = [self.dialect.spell(message) for message in messages]
+        spelled = [self.capabilities.spell(message) for message in messages]
         try:
             return self.template.render(spelled, probes.TOOLS.schemas, {}, prompt=prompt)
         except InvalidRequest:
@@ -82,19 +83,19 @@ class Trial:
         text, at = self.render(*messages), 0
         return all((at := text.find(part, at)) >= 0 for message in messages for part in _signs(message))
 
-    def after_mark(self, *messages: Message, prompt: bool = True) -> str:
-        return self.render(*messages, prompt=prompt).partition(MARK)[2]
+    def after_sentinel(self, *messages: Message, prompt: bool = True) -> str:
+        return self.render(*messages, prompt=prompt).partition(SENTINEL)[2]
 
 
-def probe_dialect(template: Template) -> Dialect:
+def probe_capabilities(template: Template) -> Capabilities:
     trial = _spelling(template)
     shows, called = trial.shows, probes.calling(WRITE)
     calls = shows(QUESTION, called, WRITTEN)
     opening = [SYSTEM] if shows(SYSTEM, QUESTION) else []
     late = [[REMINDER], [ANSWER, REMINDER, FOLLOW_UP], *([[called, WRITTEN, REMINDER]] if calls else [])]
-    marked = Message("assistant", MARK)
+    marked = Message("assistant", SENTINEL)
     return replace(
-        trial.dialect,
+        trial.capabilities,
         system=bool(opening),
         late_system=all(shows(*start, QUESTION, *messages) for start in (opening, []) for messages in late),
         repeated_roles=shows(QUESTION, FOLLOW_UP),
@@ -104,30 +105,32 @@ def probe_dialect(template: Template) -> Dialect:
         reasoning_beside_text=bool(trial.render(QUESTION, replace(SPEAKING_CALL, reasoning="Why."), WRITTEN)),
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
-        between_turns=trial.after_mark(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.content)[0],
+        between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.content)[0],
         call_example=_call_example(trial) if calls else "",
     )
 
 
 def _spelling(template: Template) -> Trial:
-    trials = [Trial(template, Dialect(text_parts=parts)) for parts in (False, True)]
+    trials = [Trial(template, Capabilities(text_parts=parts)) for parts in (False, True)]
     trial = next((trial for trial in trials if trial.shows(QUESTION)), None)
     if trial is None:
         try:
-            template.render([Dialect().spell(QUESTION)], (), {})
+            template.render([Capabilities().spell(QUESTION)], (), {})
         except InvalidRequest as error:
             raise StartupError(f"Even one user message fails. {error}") from None
         raise StartupError("The chat template does not show a user's message. Pass a Jinja file that does.")
-    strings = Trial(template, replace(trial.dialect, string_arguments=True))
+    strings = Trial(template, replace(trial.capabilities, string_arguments=True))
     episode = QUESTION, probes.calling(WRITE), WRITTEN
     return strings if not trial.shows(*episode) and strings.shows(*episode) else trial
 
 
 def _call_example(trial: Trial) -> str:
     example = probes.call("tool_name", {"argument_name": "value"})
-    with_call = trial.after_mark(QUESTION, Message("assistant", MARK, tool_calls=(example,)), prompt=False)
+    with_call = trial.after_sentinel(
+        QUESTION, Message("assistant", SENTINEL, tool_calls=(example,)), prompt=False
+    )
     return with_call.removesuffix(
-        trial.after_mark(QUESTION, Message("assistant", MARK), prompt=False)
+        trial.after_sentinel(QUESTION, Message("assistant", SENTINEL), prompt=False)
     ).strip()
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from gateway_service.codec.template import probes
-from gateway_service.codec.template.probes import FOLLOW_UP, MARK, QUESTION
+from gateway_service.codec.template.probes import FOLLOW_UP, QUESTION, SENTINEL
 from gateway_service.codec.template.rendering import Renderer
 from gateway_service.codec.tokens.tokenizer import Tokenizer
 from gateway_service.core.conversation import Conversation, Message, ToolCall
@@ -15,7 +15,7 @@ from gateway_service.errors import InvalidRequest
 
 class Ending(Struct, frozen=True):
     closers: str
-    """What the model itself writes between the mark and its stop token."""
+    """What the model itself writes between the sentinel and its stop token."""
     stop: int | None
     """None where nothing ends a reply but the next message."""
     boundary: int | None
@@ -23,11 +23,11 @@ class Ending(Struct, frozen=True):
 
 
 def stub(calls: Sequence[ToolCall] = ()) -> Message:
-    """Stands for a recorded reply in a render, with the mark as near to its end as can be."""
+    """Stands for a recorded reply in a render, with the sentinel as near to its end as can be."""
     if not calls:
-        return Message("assistant", MARK)
+        return Message("assistant", SENTINEL)
     bare = [ToolCall(call.id, call.name, "{}") for call in calls[:-1]]
-    return probes.calling(*bare, ToolCall(calls[-1].id, calls[-1].name, f'{{"text": "{MARK}"}}'))
+    return probes.calling(*bare, ToolCall(calls[-1].id, calls[-1].name, f'{{"text": "{SENTINEL}"}}'))
 
 
 class Endings:
@@ -58,8 +58,8 @@ class Endings:
 
     def _probe(self, reply: Message, following: Message) -> Ending:
         last, middle = (
-            self._after_mark([reply], prompt=False),
-            self._after_mark([reply, following], prompt=True),
+            self._after_sentinel([reply], prompt=False),
+            self._after_sentinel([reply, following], prompt=True),
         )
         ids = self._tokenizer.control_ids
         tokens = list(self._tokenizer.control.finditer(last))
@@ -74,8 +74,8 @@ class Endings:
             closers, stop, self.leading_token(middle, len(closers)) if middle.startswith(closers) else None
         )
 
-    def _after_mark(self, messages: list[Message], *, prompt: bool) -> str:
+    def _after_sentinel(self, messages: list[Message], *, prompt: bool) -> str:
         with suppress(InvalidRequest):
             conversation = Conversation(messages=[QUESTION, *messages], tools=probes.TOOLS)
-            return self._renderer.render(conversation, prompt=prompt).text.partition(MARK)[2]
+            return self._renderer.render(conversation, prompt=prompt).text.partition(SENTINEL)[2]
         return ""

@@ -7,7 +7,7 @@ from typing import Any
 from gateway_service.core.conversation import Message, ToolCall, Tools
 
 # Stands where a render will be cut. No agent can guess it, and no filter of a template changes digits.
-MARK = f"{secrets.randbits(96):030d}"
+SENTINEL = f"{secrets.randbits(96):030d}"
 
 TYPES = {"text": "string", "code": "string", "count": "integer", "force": "boolean", "options": "object"}
 HARD_ARGUMENTS = {

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway_service.codec.strings import map_strings
-from gateway_service.codec.template.capabilities import Dialect
+from gateway_service.codec.template.capabilities import Capabilities
 from gateway_service.codec.template.jinja import Template
 from gateway_service.core.conversation import Conversation, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
@@ -32,14 +32,14 @@ class Render(Struct, frozen=True):
 
 
 class Renderer:
-    def __init__(self, template: Template, dialect: Dialect, escape: Callable[[str], str]) -> None:
+    def __init__(self, template: Template, capabilities: Capabilities, escape: Callable[[str], str]) -> None:
         self.template = template
-        self.dialect = dialect
+        self.capabilities = capabilities
         self.escape = escape
 
     def render(self, conversation: Conversation, *, first_new: int = 0, prompt: bool = True) -> Render:
         """The notes are of the messages from `first_new` on."""
-        adapter = Adapter(self.dialect)
+        adapter = Adapter(self.capabilities)
         adapter.add(conversation.messages[:first_new])
         adapter.notes.clear()
         adapter.add(conversation.messages[first_new:])
@@ -47,8 +47,8 @@ class Renderer:
         tools = conversation.tools.schemas
         if tools:
             limit_depth(tools, "tools")
-        if tools and not self.dialect.tools:
-            self._add_system_text(messages, tool_prompt(self.dialect, conversation.tools, self.escape))
+        if tools and not self.capabilities.tools:
+            self._add_system_text(messages, tool_prompt(self.capabilities, conversation.tools, self.escape))
             tools = ()
             if not first_new:
                 adapter.notes.add("tools_in_system_prompt")
@@ -60,19 +60,19 @@ class Renderer:
         return Render(text, tuple(sorted(adapter.notes)))
 
     def _spell(self, message: Message) -> dict[str, Any]:
-        fields = self.dialect.spell(message)
+        fields = self.capabilities.spell(message)
         return {
             name: value if name == "role" else map_strings(value, self.escape)
             for name, value in fields.items()
         }
 
     def _add_system_text(self, messages: list[dict[str, Any]], text: str) -> None:
-        role: Role = "system" if self.dialect.system else "user"
+        role: Role = "system" if self.capabilities.system else "user"
         if not messages or messages[0]["role"] != role:
-            messages.insert(0, self.dialect.spell(Message(role, text)))
+            messages.insert(0, self.capabilities.spell(Message(role, text)))
             return
         holder, key = (
-            (messages[0]["content"][0], "text") if self.dialect.text_parts else (messages[0], "content")
+            (messages[0]["content"][0], "text") if self.capabilities.text_parts else (messages[0], "content")
         )
         holder[key] = "\n\n".join((holder[key], text) if role == "system" else (text, holder[key]))
 
@@ -92,18 +92,18 @@ def hermes_call(name: str, arguments: str) -> str:
     return f'<tool_call>\n{{"name": {quoted}, "arguments": {arguments}}}\n</tool_call>'
 
 
-def tool_prompt(dialect: Dialect, tools: Tools, escape: Callable[[str], str]) -> str:
+def tool_prompt(capabilities: Capabilities, tools: Tools, escape: Callable[[str], str]) -> str:
     schemas = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in tools.schemas)
-    example = dialect.call_example or hermes_call("tool_name", '{"argument_name": "value"}')
+    example = capabilities.call_example or hermes_call("tool_name", '{"argument_name": "value"}')
     return TOOL_PROMPT.format(schemas=escape(schemas), example=example)
 
 
 class Adapter:
     """Takes a conversation's messages in order."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, capabilities: Capabilities) -> None:
         self.notes: set[str] = set()
-        self._dialect = dialect
+        self._capabilities = capabilities
         self._groups: list[list[Message]] = []
         self._begun = False
         self._previous_role = ""
@@ -123,13 +123,15 @@ class Adapter:
         return [group[0] if len(group) == 1 else _merged(group) for group in self._groups]
 
     def _adapt(self, message: Message) -> Message:
-        dialect = self._dialect
+        capabilities = self._capabilities
         if message.tool_calls:
             return self._adapt_calls(message)
-        if message.role == "system" and not (dialect.late_system if self._begun else dialect.system):
+        if message.role == "system" and not (
+            capabilities.late_system if self._begun else capabilities.system
+        ):
             self.notes.add("system_as_user")
             return Message("user", message.content)
-        if message.role == "tool" and not dialect.bare_results and not self._follows_call():
+        if message.role == "tool" and not capabilities.bare_results and not self._follows_call():
             self.notes.add("tool_result_as_user")
             return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
         return message
@@ -138,24 +140,24 @@ class Adapter:
         return any(group[0].role == "tool" or group[-1].tool_calls for group in self._groups[-1:])
 
     def _joins(self, group: list[Message], message: Message, sent_role: str) -> bool:
-        dialect, role = self._dialect, group[0].role
+        capabilities, role = self._capabilities, group[0].role
         if role == "tool":
-            return message.role == "user" and not dialect.user_after_result
+            return message.role == "user" and not capabilities.user_after_result
         if role != message.role or group[-1].tool_calls:
             return False
         if message.role == "system":
-            return not dialect.late_system
-        return not dialect.repeated_roles or sent_role == self._previous_role == "tool"
+            return not capabilities.late_system
+        return not capabilities.repeated_roles or sent_role == self._previous_role == "tool"
 
     def _adapt_calls(self, message: Message) -> Message:
-        dialect = self._dialect
+        capabilities = self._capabilities
         calls = tuple(map(self._with_object, message.tool_calls))
-        if not dialect.calls:
+        if not capabilities.calls:
             parts = [message.content, *(hermes_call(call.name, call.arguments) for call in calls)]
             return replace(message, content="\n".join(filter(None, parts)), tool_calls=())
-        if len(calls) > 1 and not dialect.parallel_calls:
+        if len(calls) > 1 and not capabilities.parallel_calls:
             raise InvalidRequest("The model's chat template takes one tool call in a message.", "messages")
-        if message.content and message.reasoning and not dialect.reasoning_beside_text:
+        if message.content and message.reasoning and not capabilities.reasoning_beside_text:
             self.notes.add("text_as_reasoning")
             message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
         return replace(message, tool_calls=calls)

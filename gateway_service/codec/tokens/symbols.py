@@ -26,10 +26,10 @@ class Symbols:
         self._tokens = {symbol: token for token, symbol in self._by_token.items()}
         self.by_id = {tokenizer.control_ids[token]: symbol for token, symbol in self._by_token.items()}
         self.by_id |= dict.fromkeys(stop_ids, "")
-        self.literal = cache(self.mark)
-        """`mark`, for the fixed words of a format."""
+        self.literal = cache(self.encode)
+        """`encode`, for the fixed words of a format."""
 
-    def mark(self, text: str) -> str:
+    def encode(self, text: str) -> str:
         return self._control.sub(lambda token: self._by_token[token[0]], text)
 
     def spell(self, text: str) -> str:

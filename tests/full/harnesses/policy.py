@@ -3,7 +3,7 @@
 from collections import deque
 
 from tests.full.harnesses.harnesses import TASK
-from tests.protocols.dialects import call_text, thinking
+from tests.protocols.clients import call_text, thinking
 
 ANSWER = "The logbook is complete."
 SUBTASK = "Count the boats at the north pier."

@@ -21,7 +21,7 @@ from tests.full.harnesses.policy import (
     entries,
     shell,
 )
-from tests.protocols.dialects import call_text
+from tests.protocols.clients import call_text
 from tests.support.ledger import assert_exact_and_once
 from tools.support.scripted_engine import Scripted
 

@@ -202,6 +202,6 @@ class Responses(Agent):
         )
 
 
-DIALECTS = [Chat, Messages, Responses]
-every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+CLIENTS = [Chat, Messages, Responses]
+every_client = pytest.mark.parametrize("client", CLIENTS)
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
