@@ -165,17 +165,13 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
     turns: list[TurnSpan]
     columns: dict[str, bytes] = {}
 
-    def unpacked_fields(self) -> dict[str, Any]:
-        fields = structs.asdict(self)
-        for name in ("prompt_ids", "response_ids"):
-            fields[name] = np.frombuffer(fields[name], ID_DTYPE).tolist()
-        fields |= as_fields({column: column.unpack(packed) for column, packed in columns_of(self).items()})
-        if not self.columns:
-            del fields["columns"]
-        return fields
+    def arrays(self) -> dict[str, Any]:
+        names = ("prompt_ids", "response_ids")
+        ids = {name: np.frombuffer(getattr(self, name), ID_DTYPE).tolist() for name in names}
+        return ids | as_fields({column: column.unpack(packed) for column, packed in columns_of(self).items()})
 
     def unpack(self) -> Trajectory:
-        return Trajectory(**self.unpacked_fields())
+        return Trajectory(**structs.asdict(self) | self.arrays())
 
 
 class SessionRows(Struct):

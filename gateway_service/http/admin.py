@@ -10,7 +10,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from client_sdk.records import Session, SessionPage, SessionRequest, SessionRows, SessionSummary, Vocabulary
+from client_sdk.records import (
+    PackedRow,
+    Session,
+    SessionPage,
+    SessionRequest,
+    SessionRows,
+    SessionSummary,
+    Vocabulary,
+)
 from gateway_service.core.decoding import convert, decode
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
@@ -127,14 +135,19 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
         return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
 
     def as_json() -> Response:
-        unpacked: list[Any] = [
-            msgspec.Raw(msgspec.json.encode(row.unpacked_fields())) for row in rows.trajectories
-        ]
+        unpacked: list[Any] = list(map(_row_json, rows.trajectories))
         return _json(structs.replace(rows, trajectories=unpacked))
 
     encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
     tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
     return await gateway_of(request).compute(encode, large=tokens > control.LARGE_ROWS_TOKENS)
+
+
+def _row_json(row: PackedRow) -> msgspec.Raw:
+    fields = structs.asdict(row) | row.arrays()
+    if not row.columns:
+        del fields["columns"]
+    return msgspec.Raw(msgspec.json.encode(fields))
 
 
 async def _vocabulary(request: Request, _: bytes) -> Response:
