@@ -6,30 +6,29 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from client_sdk.export.rows import Episodes, LimitKeywords, Limits, entries_of
+from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
 
 Arrays = dict[str, NDArray[Any]]
 
 
 def to_arrays(episodes: Episodes, *, pad_token_id: int, **limits: Unpack[LimitKeywords]) -> Arrays:
     """Each row of each scored episode, padded on the right. `loss_mask` and `logprobs` are not shifted."""
-    entries = entries_of(episodes, Limits(**limits), main_only=False)
-    found = [(index, entry, row) for index, entry in enumerate(entries) for row in entry.rows if row.turns]
-    if any(entry.episode.advantage is None for _, entry, _ in found):
+    rows = training_rows(episodes, Limits(**limits), main_only=False)
+    rows = [row for row in rows if not row.is_placeholder]
+    if any(row.advantage is None for row in rows):
         raise ValueError("A scored episode has no advantage. Call Group(episodes).assign_advantages() first.")
-    rows = [row for _, _, row in found]
-    ids = [row.prompt_ids + row.response_ids for row in rows]
+    ids = [row.ids for row in rows]
     lengths = np.array([len(row) for row in ids], np.int64)
     width = int(lengths.max(initial=0))
     starts = [len(row.prompt_ids) for row in rows]
     return {
         "input_ids": padded(ids, width, np.int64, fill=require_token_id(pad_token_id)),
         "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
-        "loss_mask": padded([row.response_mask for row in rows], width, np.int64, starts=starts),
-        "logprobs": padded([row.response_logprobs for row in rows], width, np.float32, starts=starts),
-        "rewards": np.array([entry.reward for _, entry, _ in found], np.float32),
-        "advantages": np.array([entry.episode.advantage for _, entry, _ in found], np.float32),
-        "episode_index": np.array([index for index, _, _ in found], np.int64),
+        "loss_mask": padded([row.mask for row in rows], width, np.int64, starts=starts),
+        "logprobs": padded([row.logprobs for row in rows], width, np.float32, starts=starts),
+        "rewards": np.array([row.reward for row in rows], np.float32),
+        "advantages": np.array([row.advantage for row in rows], np.float32),
+        "episode_index": np.array([row.episode_index for row in rows], np.int64),
     }
 
 

@@ -3,12 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import groupby
 from statistics import mean
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct, structs
 
 from client_sdk.batch import Batch
+from client_sdk.columns import LOGPROBS, MASK, Column, columns_of
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
 from client_sdk.formats.values import counted
@@ -69,39 +71,89 @@ class Limits(Struct, frozen=True):
         return fits
 
 
-class Entry(Struct):
-    """What an episode gives to a trainer: at least one row, `main` last. The rows may be a placeholder."""
+class TrainingRow(Struct, kw_only=True):
+    """A row and all that a trainer is told of it. Only `episode` and `trajectory` are not its own."""
 
     episode: Episode
-    rows: list[Trajectory]
+    episode_index: int
+    trajectory: Trajectory
+    """What it was made from, within the limits."""
+    prompt_ids: list[int]
+    response_ids: list[int]
+    columns: dict[Column, list[Any]]
     reward: float
-    """The episode's, or else the mean of its group's scored episodes, which leaves the baseline as it is."""
+    """Its episode's, or else the mean of its group's scored episodes, which leaves the baseline as it is."""
+    token_rewards: dict[int, float]
+    """Where `reward` lies, by position in the response."""
+    advantage: float | None
+    is_last: bool
+    """Of its episode's rows."""
+    truncated: bool
+    """Whether the token cap, or an export's limit, cut its end."""
     left_out: int
-    """Its tokens with mask 1 that are not in `rows`."""
+    """Its episode's tokens with mask 1 that are in none of the episode's training rows."""
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt_ids + self.response_ids
+
+    @property
+    def mask(self) -> list[int]:
+        return self.columns[MASK]
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.columns[LOGPROBS]
+
+    @property
+    def is_placeholder(self) -> bool:
+        return not self.trajectory.turns
 
 
-def entries_of(
+def training_rows(
     source: Episodes, limits: Limits, *, main_only: bool, groups: Sequence[Hashable] | None = None
-) -> list[Entry]:
-    """`groups` names each episode's group, for trainers whose inputs come already repeated."""
+) -> list[TrainingRow]:
+    """In order, at least one for each episode, if only a placeholder. With `main_only`, exactly one.
+
+    `groups` names each episode's group, for trainers whose inputs come already repeated.
+    """
     episodes = episodes_of(source)
-    groups = [episode.group_id for episode in episodes] if groups is None else groups
+    if groups is None:
+        groups = [episode.group_id for episode in episodes]
     if len(groups) != len(episodes):
         raise ValueError(f"There are {len(groups)} ids for {len(episodes)} episodes. Give one for each.")
     rewards = with_stand_ins([episode.reward_score for episode in episodes], groups)
-    entries = [_entry(*pair, limits, main_only) for pair in zip(episodes, rewards, strict=True)]
+    rows = []
+    for index, (episode, reward) in enumerate(zip(episodes, rewards, strict=True)):
+        chosen = _choose(episode, limits, main_only)
+        left_out = _trained(episode.trajectories) - _trained(chosen)
+        rows += [
+            TrainingRow(
+                episode=episode,
+                episode_index=index,
+                trajectory=row,
+                prompt_ids=list(row.prompt_ids),
+                response_ids=list(row.response_ids),
+                columns={column: list(items) for column, items in columns_of(row).items()},
+                reward=reward,
+                token_rewards={len(row.response_ids) - 1: reward},
+                advantage=episode.advantage,
+                is_last=number == len(chosen),
+                truncated=_is_truncated(row),
+                left_out=left_out,
+            )
+            for number, row in enumerate(chosen, 1)
+        ]
     # Hooks export one episode at a time, and a single failure is no news.
     is_batch = isinstance(source, Batch | Group) or len(episodes) > 1
     if is_batch and not any(episode.scored for episode in episodes):
         logger.warning("No episode is scored, so the export has nothing to train on. Each needs a reward.")
-    if lost := [entry.left_out for entry in entries if entry.episode.scored and entry.left_out]:
-        logger.warning(
-            "The export leaves out %s of %s: %s.",
-            counted(sum(lost), "sampled token"),
-            counted(len(lost), "scored episode"),
-            "it takes only each one's main row, within the limits" if main_only else "rows are too long",
-        )
-    return entries
+    _warn_of_left_out(rows, main_only)
+    return rows
+
+
+def by_episode(rows: Iterable[TrainingRow]) -> list[list[TrainingRow]]:
+    return [list(found) for _, found in groupby(rows, key=lambda row: row.episode_index)]
 
 
 def episodes_of(source: Episodes) -> list[Episode]:
@@ -129,12 +181,19 @@ def with_stand_ins(values: Sequence[float | None], groups: Sequence[Hashable]) -
     return [means.get(group, 0.0) if value is None else value for value, group in pairs]
 
 
-def is_truncated(row: Trajectory) -> bool:
-    """Whether the token cap, or an export's limit, cut the row's end."""
-    return any(turn.finish_reason == "length" or turn.end > len(row.response_ids) for turn in row.turns[-1:])
+def _choose(episode: Episode, limits: Limits, main_only: bool) -> list[Trajectory]:
+    if not episode.scored:
+        return [_placeholder()]
+    offered = [row for row in episode.trajectories if row.response_ids]
+    if main_only:
+        offered = [row for row in offered if row.kind == "main"][-1:]
+    rows = [fitted for row in offered if (fitted := limits.fit(row, episode))]
+    # verl and SkyRL take an episode's advantage from its last row, and get 0 if that row is all masked.
+    rows.sort(key=lambda row: (1 in row.response_mask, row.kind == "main"))
+    return rows or [_placeholder()]
 
 
-def placeholder() -> Trajectory:
+def _placeholder() -> Trajectory:
     """Trainers refuse an empty response. Every vocabulary has the id 0."""
     return Trajectory(
         prompt_ids=[0],
@@ -148,14 +207,19 @@ def placeholder() -> Trajectory:
     )
 
 
-def _entry(episode: Episode, reward: float, limits: Limits, main_only: bool) -> Entry:
-    offered = episode.trajectories if episode.scored else []
-    chosen = [row for row in offered if row.response_ids and (row.kind == "main" or not main_only)]
-    rows = [fitted for row in chosen if (fitted := limits.fit(row, episode))]
-    # verl and SkyRL take an episode's advantage from its last row, and get 0 if that row is all masked.
-    rows.sort(key=lambda row: (1 in row.response_mask, row.kind == "main"))
-    return Entry(episode, rows or [placeholder()], reward, _trained(episode.trajectories) - _trained(rows))
+def _is_truncated(row: Trajectory) -> bool:
+    return any(turn.finish_reason == "length" or turn.end > len(row.response_ids) for turn in row.turns[-1:])
 
 
 def _trained(rows: list[Trajectory]) -> int:
     return sum(row.response_mask.count(1) for row in rows)
+
+
+def _warn_of_left_out(rows: list[TrainingRow], main_only: bool) -> None:
+    if lost := [row.left_out for row in rows if row.is_last and row.episode.scored and row.left_out]:
+        logger.warning(
+            "The export leaves out %s of %s: %s.",
+            counted(sum(lost), "sampled token"),
+            counted(len(lost), "scored episode"),
+            "it takes only each one's main row, within the limits" if main_only else "rows are too long",
+        )

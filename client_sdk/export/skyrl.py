@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from client_sdk.batch import summarize
-from client_sdk.export.rows import Episodes, LimitKeywords, Limits, entries_of, is_truncated
-from client_sdk.records import Trajectory
+from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
 
 
 @dataclass(frozen=True)
@@ -32,25 +31,22 @@ def to_skyrl(
     `trajectory_ids` are those of the generator's input, one for each episode. They say what the groups are.
     """
     groups = None if trajectory_ids is None else [name.instance_id for name in trajectory_ids]
-    entries = entries_of(episodes, Limits(**limits), main_only=not step_wise, groups=groups)
-    names = trajectory_ids or [TrajectoryID(e.episode.group_id, e.episode.repeat_index) for e in entries]
-    found = [(name, entry, row) for name, entry in zip(names, entries, strict=True) for row in entry.rows]
-    metrics = summarize(entry.episode for entry in entries)
-    metrics["tokens/left_out"] = sum(entry.left_out for entry in entries)
+    rows = training_rows(episodes, Limits(**limits), main_only=not step_wise, groups=groups)
+    last_rows = [row for row in rows if row.is_last]
+    if trajectory_ids is None:
+        trajectory_ids = [TrajectoryID(row.episode.group_id, row.episode.repeat_index) for row in last_rows]
+    metrics = summarize(row.episode for row in last_rows)
+    metrics["tokens/left_out"] = sum(row.left_out for row in last_rows)
     return {
-        "prompt_token_ids": [row.prompt_ids for _, _, row in found],
-        "response_ids": [row.response_ids for _, _, row in found],
-        "loss_masks": [row.response_mask for _, _, row in found],
-        "rollout_logprobs": [row.response_logprobs for _, _, row in found],
-        "rewards": [entry.reward for _, entry, _ in found],
-        "stop_reasons": [_stop_reason(row) for _, _, row in found],
-        "trajectory_ids": [name for name, _, _ in found],
-        "is_last_step": [row is entry.rows[-1] for _, entry, row in found] if step_wise else None,
-        "env_metrics": [entry.episode.metadata | entry.episode.reward_metrics for _, entry, _ in found],
+        "prompt_token_ids": [row.prompt_ids for row in rows],
+        "response_ids": [row.response_ids for row in rows],
+        "loss_masks": [row.mask for row in rows],
+        "rollout_logprobs": [row.logprobs for row in rows],
+        "rewards": [row.reward for row in rows],
+        # A placeholder says "stop": SkyRL can zero any other row's reward, which would move the baseline.
+        "stop_reasons": ["length" if row.truncated else "stop" for row in rows],
+        "trajectory_ids": [trajectory_ids[row.episode_index] for row in rows],
+        "is_last_step": [row.is_last for row in rows] if step_wise else None,
+        "env_metrics": [row.episode.metadata | row.episode.reward_metrics for row in rows],
         "rollout_metrics": {f"gateway/{name}": value for name, value in metrics.items()},
     }
-
-
-def _stop_reason(row: Trajectory) -> str:
-    # A placeholder says "stop": SkyRL can zero any other row's reward, which would move the baseline.
-    return "length" if is_truncated(row) else "stop"

@@ -2,8 +2,7 @@
 
 from typing import Any, Unpack
 
-from client_sdk.export.rows import Entry, Episodes, LimitKeywords, Limits, entries_of, is_truncated
-from client_sdk.records import Trajectory
+from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.rewards import last_reply
 
 METADATA_KEY = "episode"
@@ -11,41 +10,44 @@ METADATA_KEY = "episode"
 
 def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[str, Any]]:
     """One dict a row, for `Sample.from_dict`. An episode's rows share its `index` and `rollout_id`."""
-    entries = entries_of(episodes, Limits(**limits), main_only=False)
     groups: dict[str, int] = {}
     return [
         {
-            "group_index": groups.setdefault(entry.episode.group_id, len(groups)),
-            "index": index,
-            "rollout_id": index,
-            "prompt": entry.episode.sample.get("raw_prompt", ""),
-            **sample_fields(entry, row),
+            "group_index": groups.setdefault(row.episode.group_id, len(groups)),
+            "index": row.episode_index,
+            "rollout_id": row.episode_index,
+            "prompt": row.episode.sample.get("raw_prompt", ""),
+            **sample_fields(row),
         }
-        for index, entry in enumerate(entries)
-        for row in entry.rows
+        for row in training_rows(episodes, Limits(**limits), main_only=False)
     ]
 
 
-def sample_fields(entry: Entry, row: Trajectory) -> dict[str, Any]:
-    episode = entry.episode
-    status = "truncated" if is_truncated(row) else "completed"
+def sample_fields(row: TrainingRow) -> dict[str, Any]:
+    episode = row.episode
     # Under one key, since the trainers give a meaning to some names, such as `raw_reward`.
     metadata = {
         "status": episode.status,
         "error": episode.error,
         "metrics": episode.reward_metrics,
         "metadata": episode.metadata,
-        "left_out_tokens": entry.left_out,
+        "left_out_tokens": row.left_out,
     }
     return {
-        "tokens": row.prompt_ids + row.response_ids,
-        "response": last_reply(row),
+        "tokens": row.ids,
+        "response": last_reply(row.trajectory),
         "response_length": len(row.response_ids),
-        "loss_mask": list(row.response_mask),
-        "rollout_log_probs": list(row.response_logprobs),
-        "reward": entry.reward,
+        "loss_mask": row.mask,
+        "rollout_log_probs": row.logprobs,
+        "reward": row.reward,
         "weight_versions": episode.weight_versions,
-        "status": status if episode.scored else "aborted",
+        "status": _status(row),
         "remove_sample": not episode.scored,
         "metadata": {METADATA_KEY: metadata},
     }
+
+
+def _status(row: TrainingRow) -> str:
+    if not row.episode.scored:
+        return "aborted"
+    return "truncated" if row.truncated else "completed"

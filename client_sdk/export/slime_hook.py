@@ -10,7 +10,7 @@ from typing import Any
 
 from client_sdk.episode import Episode
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
-from client_sdk.export.rows import Limits, entries_of
+from client_sdk.export.rows import Limits, training_rows
 from client_sdk.export.slime import METADATA_KEY, sample_fields
 from client_sdk.formats.values import printable
 
@@ -47,8 +47,8 @@ class _Generate(AsyncHook):
         episode = _cancelled() if task.cancelled() else task.result()
         # Evaluation averages over samples, and the buffer of partial rollouts takes no lists.
         main_only = evaluation or args.partial_rollout
-        (entry,) = entries_of([episode], Limits(), main_only=main_only)
-        samples = [_filled(sample, sample_fields(entry, row)) for row in entry.rows]
+        rows = training_rows([episode], Limits(), main_only=main_only)
+        samples = [_filled(sample, sample_fields(row)) for row in rows]
         return samples[0] if main_only else samples
 
     async def _episode(

@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from client_sdk.episode import Episode
-from client_sdk.export.rows import Episodes, LimitKeywords, Limits, entries_of
+from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
 
 
 def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, list[Any]]:
@@ -11,18 +11,17 @@ def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, lis
 
     TRL passes the `episode_*` columns on to reward functions, and leaves a `None` out of the baseline.
     """
-    entries = entries_of(episodes, Limits(**limits), main_only=True)
-    rows = [entry.rows[-1] for entry in entries]
+    rows = training_rows(episodes, Limits(**limits), main_only=True)
     return {
         "prompt_ids": [row.prompt_ids for row in rows],
         "completion_ids": [row.response_ids for row in rows],
-        "logprobs": [row.response_logprobs for row in rows],
-        "env_mask": [row.response_mask for row in rows],
-        "episode_reward": [entry.episode.reward_score for entry in entries],
-        "episode_status": [entry.episode.status for entry in entries],
-        "episode_metrics": [entry.episode.reward_metrics for entry in entries],
-        "episode_metadata": [entry.episode.metadata for entry in entries],
-        "left_out_tokens": [entry.left_out for entry in entries],
+        "logprobs": [row.logprobs for row in rows],
+        "env_mask": [row.mask for row in rows],
+        "episode_reward": [row.reward if row.episode.scored else None for row in rows],
+        "episode_status": [row.episode.status for row in rows],
+        "episode_metrics": [row.episode.reward_metrics for row in rows],
+        "episode_metadata": [row.episode.metadata for row in rows],
+        "left_out_tokens": [row.left_out for row in rows],
     }
 
 
@@ -30,16 +29,13 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     """The `Rollout` that `generate_one` returns to `AsyncGRPOTrainer`, with all of the episode's rows."""
     from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
 
-    (entry,) = entries_of([episode], Limits(**limits), main_only=False)
+    rows = training_rows([episode], Limits(**limits), main_only=False)
     if not episode.scored:
         return Rollout(completion=[], completion_ids=[], turns=[])
-    main = entry.rows[-1]
+    main = rows[-1]
     return Rollout(
-        completion=main.messages[-1:],
+        completion=main.trajectory.messages[-1:],
         completion_ids=main.response_ids,
-        turns=[
-            TurnRecord(row.prompt_ids, row.response_ids, row.response_logprobs, row.response_mask)
-            for row in entry.rows
-        ],
-        reward=entry.reward,
+        turns=[TurnRecord(row.prompt_ids, row.response_ids, row.logprobs, row.mask) for row in rows],
+        reward=main.reward,
     )

@@ -12,7 +12,7 @@ from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode
 from client_sdk.errors import BatchFailed
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
-from client_sdk.export.rows import Entry, Limits, entries_of
+from client_sdk.export.rows import Limits, TrainingRow, training_rows
 from client_sdk.export.verl import extra_fields, num_turns, trainable
 from client_sdk.runners.base import Runners
 from client_sdk.running.options import EpisodeOptions
@@ -29,7 +29,8 @@ class AgentLoop(Struct):
 
 class _Group(Struct):
     episodes: list[asyncio.Task[Episode]]
-    entries: asyncio.Task[list[Entry]]
+    rows: asyncio.Task[list[list[TrainingRow]]]
+    """Those of each episode, once all have ended."""
 
 
 class VerlLoop(AsyncHook):
@@ -59,9 +60,10 @@ class VerlLoop(AsyncHook):
         group = self._groups[uid]
         position = len(group.episodes)
         group.episodes.append(asyncio.create_task(self._episode(config, servers, sampling_params, fields)))
-        return _outputs((await group.entries)[position], fields["global_steps"])
+        rows = await group.rows
+        return [_output(row, fields["global_steps"]) for row in rows[position]]
 
-    async def _settle(self, uid: str) -> list[Entry]:
+    async def _settle(self, uid: str) -> list[list[TrainingRow]]:
         # verl starts a group's episodes together in one worker, so all have joined before the first ends.
         tasks = self._groups[uid].episodes
         try:
@@ -78,7 +80,7 @@ class VerlLoop(AsyncHook):
             raise BatchFailed(
                 f"No episode of the group has a reward. The first: {batch.episodes[0]!r}", batch
             )
-        return trainable(entries_of(batch, Limits(), main_only=False))
+        return trainable(training_rows(batch, Limits(), main_only=False))
 
     async def _episode(
         self, config: Any, servers: Any, sampling_params: Mapping[str, Any], fields: dict[str, Any]
@@ -104,19 +106,16 @@ class VerlLoop(AsyncHook):
         )
 
 
-def _outputs(entry: Entry, global_steps: int) -> list[Any]:
+def _output(row: TrainingRow, global_steps: int) -> Any:
     from verl.experimental.agent_loop import AgentLoopOutput
 
-    return [
-        AgentLoopOutput(
-            prompt_ids=row.prompt_ids,
-            response_ids=row.response_ids,
-            response_mask=row.response_mask,
-            response_logprobs=row.response_logprobs,
-            reward_score=entry.reward,
-            num_turns=num_turns(row),
-            metrics={"generate_sequences": entry.episode.seconds},
-            extra_fields=extra_fields(entry, global_steps),
-        )
-        for row in entry.rows
-    ]
+    return AgentLoopOutput(
+        prompt_ids=row.prompt_ids,
+        response_ids=row.response_ids,
+        response_mask=row.mask,
+        response_logprobs=row.logprobs,
+        reward_score=row.reward,
+        num_turns=num_turns(row),
+        metrics={"generate_sequences": row.episode.seconds},
+        extra_fields=extra_fields(row, global_steps),
+    )
