@@ -22,6 +22,15 @@ class Column(Struct, frozen=True):
     covers_context: bool = False
     """Every token of a row has a true item, those of the prompt too. Otherwise only the response's have."""
 
+    def length(self, prompt_length: int, response_length: int) -> int:
+        """How many items a row has. The last one is always that of the row's last token."""
+        return prompt_length + response_length if self.covers_context else response_length
+
+    def copy(self, items: Sequence[Any]) -> list[Any]:
+        if self.ragged:
+            return [list(item) for item in items]
+        return list(items)
+
     def blank(self, count: int) -> list[Any]:
         if self.ragged:
             return [[] for _ in range(count)]

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from msgspec import Struct, structs
 
 from client_sdk.batch import Batch
-from client_sdk.columns import LOGPROBS, MASK, Column, columns_of
+from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields, columns_of
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
 from client_sdk.formats.values import counted
@@ -52,13 +52,12 @@ class Limits(Struct, frozen=True):
             return row
         if not prompt_fits or self.overlong == "drop":
             return None
-        kept = slice(self.max_response_length)
-        return structs.replace(
-            row,
-            response_ids=row.response_ids[kept],
-            response_mask=row.response_mask[kept],
-            response_logprobs=row.response_logprobs[kept],
-        )
+        response_ids = row.response_ids[: self.max_response_length]
+        columns = {
+            column: items[: column.length(len(row.prompt_ids), len(response_ids))]
+            for column, items in columns_of(row).items()
+        }
+        return structs.replace(row, response_ids=response_ids, **as_fields(columns))
 
     def _fits(self, part: str, ids: list[int], limit: int | None, episode: Episode) -> bool:
         fits = limit is None or len(ids) <= limit
@@ -134,7 +133,7 @@ def training_rows(
                 trajectory=row,
                 prompt_ids=list(row.prompt_ids),
                 response_ids=list(row.response_ids),
-                columns={column: list(items) for column, items in columns_of(row).items()},
+                columns={column: column.copy(items) for column, items in columns_of(row).items()},
                 reward=reward,
                 token_rewards={len(row.response_ids) - 1: reward},
                 advantage=episode.advantage,
@@ -195,15 +194,15 @@ def _choose(episode: Episode, limits: Limits, main_only: bool) -> list[Trajector
 
 def _placeholder() -> Trajectory:
     """Trainers refuse an empty response. Every vocabulary has the id 0."""
+    columns = {column: column.blank(column.length(1, 1)) for column in COLUMNS.values()}
     return Trajectory(
         prompt_ids=[0],
         response_ids=[0],
-        response_mask=[0],
-        response_logprobs=[0.0],
         num_turns=0,
         kind="main",
         messages=[],
         turns=[],
+        **as_fields(columns),
     )
 
 

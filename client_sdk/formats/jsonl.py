@@ -6,11 +6,12 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from client_sdk.columns import columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import FormatError
 from client_sdk.formats.values import to_jsonable
@@ -41,12 +42,20 @@ def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Voca
 def encode_line(episode: Episode, vocabulary: Vocabulary) -> bytes:
     fields = structs.asdict(episode)
     fields |= {name: to_jsonable(fields[name]) for name in ("sample", "metadata", "error")}
+    fields["trajectories"] = [_row_fields(row) for row in episode.trajectories]
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
         fields["result"] = structs.asdict(episode.result) | {"extra_info": extra_info}
     line = {"format_version": FORMAT_VERSION, **fields, "vocabulary": used_vocabulary([episode], vocabulary)}
     return msgspec.json.encode(line, enc_hook=to_jsonable) + b"\n"
+
+
+def _row_fields(row: Trajectory) -> dict[str, Any]:
+    fields = structs.asdict(row)
+    if not row.columns:
+        del fields["columns"]
+    return fields
 
 
 def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
@@ -65,8 +74,9 @@ def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
 
 
 def _check_lengths(row: Trajectory) -> None:
-    if not len(row.response_ids) == len(row.response_mask) == len(row.response_logprobs):
-        raise ValueError("a row's ids, mask and logprobs differ in length")
+    for column, items in columns_of(row).items():
+        if len(items) != column.length(len(row.prompt_ids), len(row.response_ids)):
+            raise ValueError(f"a row's ids and its {column.name} differ in length")
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[str, int, bytes]]:

@@ -8,14 +8,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from client_sdk import rewards
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import OutOfTime, call, describe, supervised
+from client_sdk.columns import as_fields, columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import GatewayRefusal, InfrastructureError
-from client_sdk.records import Session
+from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners import process
 from client_sdk.runners.base import Runners, is_infrastructure, own_copy, require_runners, runner_for
@@ -159,10 +160,18 @@ class Rollout:
         for row in episode.trajectories:
             row.finished, row.reward_score = episode.finished, episode.reward_score
             row.reward_metrics = dict(episode.reward_metrics)
-            if self.plan.mask_unfinished_episode and episode.finished is False:
-                _count_dropped(episode, "unfinished", sum(row.response_mask))
-                row.response_mask = [0] * len(row.response_mask)
-                row.response_logprobs = [0.0] * len(row.response_mask)
+        if self.plan.mask_unfinished_episode and episode.finished is False:
+            _count_dropped(episode, "unfinished", sum(sum(row.response_mask) for row in episode.trajectories))
+            episode.trajectories = [_untrained(row) for row in episode.trajectories]
+
+
+def _untrained(row: Trajectory) -> Trajectory:
+    """A column that covers the context is true of a token whether or not it is trained."""
+    columns = {
+        column: items if column.covers_context else column.blank(len(items))
+        for column, items in columns_of(row).items()
+    }
+    return structs.replace(row, **as_fields(columns))
 
 
 def _fail(episode: Episode, error: str) -> None:

@@ -1,6 +1,6 @@
 import asyncio
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
@@ -18,29 +18,7 @@ from client_sdk import (
 )
 from client_sdk.runners import run_command
 from tests.sdk.agents import ADMIN_KEY, chat, solve
-
-
-@asynccontextmanager
-async def client_through(gateway, mishap, **options):
-    """Each control request reaches the gateway. `mishap(request)` may then give another answer."""
-
-    async def relay(request):
-        answer = await gateway.request(
-            request.method,
-            request.path_qs,
-            await request.read() or None,
-            headers={"Accept": request.headers["Accept"]},
-        )
-        if (instead := mishap(request)) is not None:
-            return instead
-        return web.Response(
-            body=answer.body, status=answer.status, content_type=answer.headers.get("Content-Type")
-        )
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", relay)
-    async with TestServer(app) as server, GatewayClient(str(server.make_url("")), **options) as client:
-        yield client
+from tests.sdk.proxy import client_through, is_create, is_finalize
 
 
 @pytest.mark.parametrize("how", ["hang-up", "503"])
@@ -60,14 +38,6 @@ async def test_an_answer_lost_on_the_way_loses_no_episode(client, gateway, how):
         await flaky.run_batch([], solve)
     assert (batch.episodes[0].status, batch.episodes[0].main.num_turns) == ("ok", 1)
     assert (seen.count("/sessions"), seen.count("/vocabulary")) == (2, 1)
-
-
-def is_create(request):
-    return (request.method, request.path) == ("POST", "/sessions")
-
-
-def is_finalize(request):
-    return request.path.endswith("/finalize")
 
 
 @pytest.mark.parametrize("ending", [404, 503])

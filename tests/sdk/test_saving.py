@@ -37,6 +37,11 @@ def test_format_version_1_loads():
     assert (text, turn.sampling.temperature, episode.weight_versions) == ("Hello there<|im_end|>", 1, ["7"])
 
 
+def test_format_version_1_is_saved_again_byte_for_byte(tmp_path):
+    Batch.load(VERSION_1).save(tmp_path / "again.jsonl")
+    assert (tmp_path / "again.jsonl").read_bytes() == VERSION_1.read_bytes()
+
+
 async def test_a_batch_comes_back_equal(client, tmp_path):
     runner = giving(TaskResult(0.1, 1, True, {"case": ["é", 2**70]}), TaskResult(), KeyError("x"))
     batch = await client.run_batch(
