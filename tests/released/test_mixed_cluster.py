@@ -1,0 +1,34 @@
+"""During a rolling upgrade, a released replica and one of today's share a Redis."""
+
+import pytest
+
+from tests.protocols.clients import call_text, thinking
+from tests.released.comparing import less_additions
+from tests.released.stories import CLIENTS, STORIES
+from tools.support.gateway import trained_ids
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("creator", ["released", "current"])
+async def test_they_take_turns_on_one_row(released, current, creator, client):
+    first, second = (released, current) if creator == "released" else (current, released)
+    session = await first.session(sampling={"temperature": 0.5})
+    agent, sampled = CLIENTS[client](session, system="Sei kurz.", tools=True).tell("Lies 世界."), []
+    for number, replica in enumerate([first, second, first, second]):
+        agent.session = session.on(replica)
+        sampled += replica.say(thinking(f"Schritt {number}.") + call_text("read", path=f"größe-{number}.txt"))
+        agent.answer((await agent.ask()).call_ids, [f"{number} m²"])
+    [row] = await session.on(second).rows()
+    last = first.engine.log[-1]
+    assert (row.num_turns, trained_ids(row)) == (4, sampled)
+    assert row.prompt_ids + row.response_ids == last.prompt + last.ids
+    assert (await agent.post()).status == 410
+    assert await session.rows() == [row]
+
+
+@pytest.mark.parametrize("story", STORIES)
+async def test_a_released_replica_reads_all_that_todays_stores(released, current, story):
+    session, _ = await story(current)
+    for read in (type(session).summary, type(session).finalize):
+        theirs = await read(session.on(released))
+        assert less_additions(await read(session), theirs) == theirs
