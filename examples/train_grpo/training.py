@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 from client_sdk import SyncGatewayClient
 from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.task import HELD_OUT, TRAIN, make_tasks, play
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 
 TASKS_A_STEP = 4
 EPISODES_A_TASK = 4
@@ -83,7 +84,7 @@ def train(
 
 
 def _policy(name: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint_folder(name), dtype=torch.float32)
     # Spares the CPU a third of the backward pass.
     model.model.embed_tokens.requires_grad_(False)
     model.model.layers[:FROZEN_LAYERS].requires_grad_(False)

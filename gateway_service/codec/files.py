@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from gateway_service.errors import StartupError
+from gateway_service.hub import ModelFolder, open_model
 
-CONFIGS = ["config", "generation_config", "tokenizer_config", "special_tokens_map", "chat_template"]
-HUB_FILES = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+CONFIGS = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"]
 LENGTH_KEYS = ["max_position_embeddings", "n_positions", "max_sequence_length", "seq_length"]
 
 
@@ -32,23 +32,21 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
     if chat_template and chat_template.suffix == ".json":
         # It would run as Jinja, and put its braces and quotes into every prompt.
         raise StartupError(f"{chat_template} is JSON. Give --chat-template a file with the Jinja text alone.")
-    folder = Path(model) if Path(model).is_dir() else _download(model)
-    if not (folder / "tokenizer.json").is_file():
+    folder = open_model(model, "tokenizer.json")
+    if (tokenizer := folder.find("tokenizer.json")) is None:
         raise StartupError(
             f"{model} has no tokenizer.json. Give a folder with one: `save_pretrained` writes it."
         )
-    config, generation, settings, tokens, processor = (_json(folder / f"{name}.json") for name in CONFIGS)
+    config, generation, settings, tokens = (_json(folder.find(name)) for name in CONFIGS)
     config |= config.get("text_config") or {}
     eos_ids = _eos_ids(generation) + _eos_ids(config)
-    templates = (
-        {"default": _text(chat_template)} if chat_template else _templates(folder, processor | settings)
-    )
+    templates = {"default": _text(chat_template)} if chat_template else _templates(folder, settings)
     if "default" not in templates:
         raise StartupError(
             f"{model} has no chat template. Use an instruct model, or pass --chat-template FILE."
         )
     return ModelFiles(
-        tokenizer=_text(folder / "tokenizer.json"),
+        tokenizer=_text(tokenizer),
         template=templates["default"],
         tool_template=templates.get("tool_use"),
         named_tokens=_named_tokens(tokens) | _named_tokens(settings),
@@ -57,21 +55,6 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
         context_length=next((config[key] for key in LENGTH_KEYS if config.get(key)), None),
         response_template=settings.get("response_template"),
     )
-
-
-def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            patterns = HUB_FILES + [f"{name}.json" for name in CONFIGS]
-            return Path(snapshot_download(model, allow_patterns=patterns))
-    except Exception as error:  # The hub's client raises those of its HTTP library too.
-        raise StartupError(
-            f"{model!r} is not a folder, and the Hugging Face Hub does not give it ({type(error).__name__}). "
-            "Check --model; a gated model needs HF_TOKEN."
-        ) from None
 
 
 def _text(path: Path) -> str:
@@ -83,22 +66,24 @@ def _text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _json(path: Path | None) -> dict[str, Any]:
     try:
         # Python's own writer leaves `Infinity` in some configs, which only its own reader takes.
-        return msgspec.convert(json.loads(_text(path)), dict[str, Any]) if path.is_file() else {}
+        return msgspec.convert(json.loads(_text(path)), dict[str, Any]) if path else {}
     except (ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{path} is not a JSON object: {error}.") from None
 
 
-def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    if (default := folder / "chat_template.jinja").is_file():
-        others = folder.glob("additional_chat_templates/*.jinja")
-        return {"default": _text(default)} | {path.stem: _text(path) for path in others}
+def _templates(folder: ModelFolder, settings: dict[str, Any]) -> dict[str, str]:
+    if default := folder.find("chat_template.jinja"):
+        paths = {"default": default, "tool_use": folder.find("additional_chat_templates/tool_use.jinja")}
+        return {name: _text(path) for name, path in paths.items() if path}
+    if "chat_template" not in settings:
+        settings = _json(folder.find("chat_template.json"))
     inline = settings.get("chat_template") or []
-    return (
-        {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
-    )
+    if isinstance(inline, str):
+        return {"default": inline}
+    return {one["name"]: one["template"] for one in inline}
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

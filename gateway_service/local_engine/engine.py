@@ -3,6 +3,7 @@
 import asyncio
 
 from gateway_service.errors import InvalidRequest, StartupError
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 from gateway_service.local_engine.job import Job
 from gateway_service.local_engine.model import Model, load_tokenizer
 from gateway_service.local_engine.sampler import Grammars, Sampler
@@ -13,7 +14,8 @@ from gateway_service.local_engine.wire import GenerateRequest
 class Engine:
     def __init__(self, name: str, context_length: int | None) -> None:
         self.name = name
-        self.tokenizer, model = load_tokenizer(name), Model(name)
+        folder = checkpoint_folder(name)
+        self.tokenizer, model = load_tokenizer(folder), Model(folder)
         if not (length := context_length or model.context_length):
             raise StartupError(
                 f"The model {name!r} does not state its context length. Give --context-length."

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from gateway_service.errors import StartupError
 from gateway_service.local_engine.cache import Memory
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 
 ATTENTION = "rollout_gateway_packed"
 
@@ -131,8 +132,9 @@ def load_tokenizer(name: str) -> Any:
 
 def _load(kind: Any, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    folder = checkpoint_folder(name)
     try:
-        return kind.from_pretrained(name, **options)
+        return kind.from_pretrained(folder, **options)
     except Exception as error:  # Each library on the way has errors of its own.
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise StartupError(f"Cannot load the model {name!r} ({cause}). Give a hub id or a folder.") from None

@@ -2,11 +2,10 @@ import asyncio
 from contextlib import aclosing
 from functools import cache
 
-from huggingface_hub import hf_hub_download
-
 from client_sdk.records import Sampling
 from gateway_service.engines.base import Chunk, Generation
-from tools.support.models import SMOLLM2, model_folder
+from gateway_service.local_engine.checkpoint import checkpoint_folder
+from tools.support.models import SMOLLM2
 
 CONTEXT_LENGTH = 256
 NEUTRAL = {
@@ -25,10 +24,7 @@ STOP_ID = 2
 @cache
 def real_model():
     """SmolLM2's folder, with its weights."""
-    folder = model_folder("smollm2")
-    if not (folder / "model.safetensors").exists():
-        hf_hub_download(SMOLLM2, "model.safetensors", revision=folder.name)
-    return str(folder)
+    return checkpoint_folder(SMOLLM2)
 
 
 def generation(prompt=(1, 3, 4), **options):

@@ -15,9 +15,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import constants, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub import constants
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from gateway_service.codec.files import CONFIGS
+from gateway_service.hub import open_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
@@ -84,14 +86,12 @@ def model_folder(name):
     return root / name
 
 
+@cache
 def _smollm2():
-    try:
-        folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json"], local_files_only=True))
-        if (folder / "tokenizer.json").exists():
-            return folder
-    except LocalEntryNotFoundError:
-        pass
-    return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json"]))
+    folder = open_model(SMOLLM2, "tokenizer.json")
+    for name in CONFIGS:
+        folder.find(name)
+    return folder.path
 
 
 def _build(name, folder):

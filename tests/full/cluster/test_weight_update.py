@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from openai import AsyncOpenAI
 from safetensors.torch import load_file, save_file
 
 from client_sdk import GatewayClient, TaskResult
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 from gateway_service.local_engine.scoring import largest_logprob_gap
 from tools.cluster.topology import Cluster
 from tools.support.gateway import assistant, connect, user
@@ -39,7 +39,7 @@ def versions(rows):
 
 
 def save_changed_model(folder):
-    source = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+    source = Path(checkpoint_folder(SMOLLM2))
     folder.mkdir()
     for path in source.glob("*.json"):
         shutil.copy(path, folder)

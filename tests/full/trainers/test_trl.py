@@ -17,6 +17,7 @@ from client_sdk.export import push_weights, to_trl_rollout
 from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.support import agent, mixed_batch
 from tools.support.models import SMOLLM2
 from tools.support.processes import free_port
@@ -29,7 +30,7 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint_folder(SMOLLM2))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=2, initializer_range=0.3, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)

@@ -10,7 +10,6 @@ import ray
 import torch
 import transfer_queue as tq
 import verl
-from huggingface_hub import snapshot_download
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
@@ -27,6 +26,7 @@ from verl.workers.rollout.router import get_router_handle
 from client_sdk import GatewayClient
 from client_sdk.export import to_verl, to_verl_queue
 from client_sdk.export.verl_hook import VerlLoop
+from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.support import agent, episode, mixed_batch
 from tools.support.processes import ServeProcess, free_port
 from tools.support.scripted_engine import ScriptedEngine
@@ -52,7 +52,7 @@ def config(tmp_path_factory):
         "agent.agent_loop_config_path": loops,
     }
     overrides = [
-        f"actor_rollout_ref.model.path={snapshot_download(MODEL, allow_patterns=['*.json', '*.txt'])}",
+        f"actor_rollout_ref.model.path={checkpoint_folder(MODEL)}",
         "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
         *(f"actor_rollout_ref.rollout.{name}={value}" for name, value in rollout.items()),
     ]
