@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from copy import deepcopy
 from itertools import groupby
 from statistics import mean
 from typing import Any, Literal, TypedDict
@@ -71,7 +72,11 @@ class Limits(Struct, frozen=True):
 
 
 class TrainingRow(Struct, kw_only=True):
-    """A row and all that a trainer is told of it. Only `episode` and `trajectory` are not its own."""
+    """A row and all that a trainer is told of it.
+
+    Trainers change what they get in place. So a row's lists are its own, to be handed out once, and
+    whatever an export takes from `episode` or `trajectory` it must copy.
+    """
 
     episode: Episode
     episode_index: int
@@ -103,6 +108,14 @@ class TrainingRow(Struct, kw_only=True):
     @property
     def logprobs(self) -> list[float]:
         return self.columns[LOGPROBS]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return deepcopy(self.episode.metadata)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self.episode.reward_metrics)
 
     @property
     def is_placeholder(self) -> bool:

@@ -1,6 +1,7 @@
 """What a SkyRL generator returns."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -45,8 +46,8 @@ def to_skyrl(
         "rewards": [row.reward for row in rows],
         # A placeholder says "stop": SkyRL can zero any other row's reward, which would move the baseline.
         "stop_reasons": ["length" if row.truncated else "stop" for row in rows],
-        "trajectory_ids": [trajectory_ids[row.episode_index] for row in rows],
+        "trajectory_ids": [deepcopy(trajectory_ids[row.episode_index]) for row in rows],
         "is_last_step": [row.is_last for row in rows] if step_wise else None,
-        "env_metrics": [row.episode.metadata | row.episode.reward_metrics for row in rows],
+        "env_metrics": [row.metadata | row.metrics for row in rows],
         "rollout_metrics": {f"gateway/{name}": value for name, value in metrics.items()},
     }

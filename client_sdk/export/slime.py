@@ -1,5 +1,6 @@
 """The samples of slime and of miles."""
 
+from copy import deepcopy
 from typing import Any, Unpack
 
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
@@ -16,7 +17,7 @@ def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[s
             "group_index": groups.setdefault(row.episode.group_id, len(groups)),
             "index": row.episode_index,
             "rollout_id": row.episode_index,
-            "prompt": row.episode.sample.get("raw_prompt", ""),
+            "prompt": deepcopy(row.episode.sample.get("raw_prompt", "")),
             **sample_fields(row),
         }
         for row in training_rows(episodes, Limits(**limits), main_only=False)
@@ -29,8 +30,8 @@ def sample_fields(row: TrainingRow) -> dict[str, Any]:
     metadata = {
         "status": episode.status,
         "error": episode.error,
-        "metrics": episode.reward_metrics,
-        "metadata": episode.metadata,
+        "metrics": row.metrics,
+        "metadata": row.metadata,
         "left_out_tokens": row.left_out,
     }
     return {

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from copy import copy
+from copy import deepcopy
 from statistics import mean, stdev
 from typing import Any
 
@@ -103,7 +103,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
     means = {group: mean(rewards.values()) for group, rewards in groups.items()}
     raw = [sample.reward if _is_scored(sample) else means.get(sample.group_index, 0.0) for sample in samples]
     if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
-        return raw, raw
+        return raw, list(raw)
     scaled = args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization
     scales = {key: stdev(found.values()) + 1e-6 for key, found in groups.items() if scaled and len(found) > 1}
     return raw, [
@@ -140,7 +140,8 @@ def _cancelled() -> Episode:
 
 
 def _filled(sample: Any, fields: dict[str, Any]) -> Any:
-    filled = copy(sample)
-    vars(filled).update(fields, rollout_id=sample.index, status=type(sample).Status(fields["status"]))
-    filled.metadata = (sample.metadata or {}) | fields["metadata"]
+    filled = deepcopy(sample)
+    metadata = (filled.metadata or {}) | fields["metadata"]
+    status = type(sample).Status(fields["status"])
+    vars(filled).update(fields, rollout_id=sample.index, status=status, metadata=metadata)
     return filled

@@ -1,5 +1,6 @@
 """What TRL's two GRPO trainers take."""
 
+from copy import deepcopy
 from typing import Any, Unpack
 
 from client_sdk.episode import Episode
@@ -19,8 +20,8 @@ def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, lis
         "env_mask": [row.mask for row in rows],
         "episode_reward": [row.reward if row.episode.scored else None for row in rows],
         "episode_status": [row.episode.status for row in rows],
-        "episode_metrics": [row.episode.reward_metrics for row in rows],
-        "episode_metadata": [row.episode.metadata for row in rows],
+        "episode_metrics": [row.metrics for row in rows],
+        "episode_metadata": [row.metadata for row in rows],
         "left_out_tokens": [row.left_out for row in rows],
     }
 
@@ -34,8 +35,8 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
         return Rollout(completion=[], completion_ids=[], turns=[])
     main = rows[-1]
     return Rollout(
-        completion=main.trajectory.messages[-1:],
-        completion_ids=main.response_ids,
+        completion=deepcopy(main.trajectory.messages[-1:]),
+        completion_ids=list(main.response_ids),
         turns=[TurnRecord(row.prompt_ids, row.response_ids, row.logprobs, row.mask) for row in rows],
         reward=main.reward,
     )

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, Unpack
 
 import numpy as np
@@ -72,8 +73,10 @@ def to_verl_queue(
         for session, episode_rows in enumerate(trainable(group)):
             own = {"uid": uid, "session_id": session, "global_steps": global_steps}
             for index, row in enumerate(episode_rows):
+                # One value at a time, since a data set may have the same prompt under two keys.
+                sample = {name: deepcopy(value) for name, value in row.episode.sample.items()}
                 records.keys.append(f"{uid}_{session}_{index}")
-                records.fields.append(blank_sample | row.episode.sample | own | _fields(row, global_steps))
+                records.fields.append(blank_sample | sample | own | _fields(row, global_steps))
                 records.tags.append(_tags(row, global_steps))
     return records
 
@@ -93,7 +96,7 @@ def to_verl(
     columns = {
         "uid": np.array(uids, object),
         "__num_turns__": np.array([num_turns(row) for row in rows], np.int32),
-        "episode_metadata": np.array([row.episode.metadata for row in rows], object),
+        "episode_metadata": np.array([row.metadata for row in rows], object),
         "left_out_tokens": np.array([row.left_out for row in rows]),
     }
     metrics = _metric_columns(rows, uids)
@@ -124,8 +127,8 @@ def num_turns(row: TrainingRow) -> int:
 
 def extra_fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
     return {
-        "reward_extra_info": dict(row.episode.reward_metrics),
-        "episode_metadata": row.episode.metadata,
+        "reward_extra_info": row.metrics,
+        "episode_metadata": row.metadata,
         "left_out_tokens": row.left_out,
         **_versions(global_steps),
     }
@@ -164,7 +167,7 @@ def _fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
         "prompts": prompt,
         "responses": response,
         "response_mask": mask,
-        "loss_mask": mask,
+        "loss_mask": mask.copy(),
         "input_ids": np.concatenate([prompt, response]),
         "position_ids": np.arange(len(prompt) + len(response), dtype=np.int64),
         "rollout_log_probs": np.array(row.logprobs, np.float32),

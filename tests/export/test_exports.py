@@ -9,6 +9,7 @@ import pytest
 
 from client_sdk import Batch
 from client_sdk.export import RowTooLong, to_arrays, to_skyrl, to_slime, to_trl, to_verl_queue
+from tests.export.sharing import assert_shares_nothing, nested_batch
 from tests.export.support import batch_of, episode, mixed_batch, row
 
 queue = partial(to_verl_queue, global_steps=3)
@@ -235,3 +236,18 @@ def test_a_batch_with_nothing_scored_gives_a_warning(export, caplog):
     assert "No episode is scored" not in caplog.text
     export(batch_of(episode(None)))
     assert caplog.text.count("No episode is scored") == 1
+
+
+@pytest.mark.parametrize("export", [*EXPORTS, partial(to_skyrl, step_wise=True)])
+@pytest.mark.parametrize("limits", [{}, {"max_response_length": 2, "overlong": "truncate"}])
+def test_a_change_to_one_part_of_an_output_changes_nothing_else(export, limits):
+    batch = nested_batch()
+    assert_shares_nothing(export(batch, **limits), batch)
+
+
+def test_skyrl_rows_do_not_share_the_trainers_ids():
+    batch = nested_batch()
+    names = [SimpleNamespace(instance_id=one.group_id) for one in batch.episodes]
+    output = to_skyrl(batch, trajectory_ids=names, step_wise=True)
+    assert output["trajectory_ids"][:3] == [names[0], names[0], names[1]]
+    assert_shares_nothing(output, names)

@@ -11,6 +11,7 @@ import pytest
 
 from client_sdk import GatewayClient
 from client_sdk.export.slime_hook import MilesGenerate, SlimeGenerate, keep_group, post_process_rewards
+from tests.export.sharing import assert_shares_nothing
 from tests.export.support import agent
 
 SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "max_new_tokens": 32, "stop": None}
@@ -129,6 +130,19 @@ async def test_miles_takes_one_input(slime):
     )
     output = await MilesGenerate(slime.client, agent)(call)
     assert [(sample.rollout_id, sample.reward) for sample in output.samples] == [(2, 1), (2, 1)]
+
+
+async def test_a_change_to_one_sample_changes_nothing_else(slime):
+    sample = Sample("fork", 0, label=["4"], metadata={"tests": ["a"]})
+    samples = await slime.generate(slime.args, sample, SAMPLING)
+    assert len(samples) == 2
+    assert_shares_nothing(samples, sample)
+
+
+async def test_rewards_that_are_their_own_advantages_come_in_two_lists(slime):
+    slime.args.advantage_estimator = "ppo"
+    samples = await slime.run("1")
+    assert_shares_nothing(post_process_rewards(slime.args, samples), samples)
 
 
 async def test_settings_that_would_train_wrongly_are_refused(slime, monkeypatch):

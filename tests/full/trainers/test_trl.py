@@ -18,6 +18,7 @@ from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
 from gateway_service.local_engine.checkpoint import checkpoint_folder
+from tests.export.sharing import assert_shares_nothing, nested_batch
 from tests.export.support import agent, mixed_batch
 from tools.support.models import SMOLLM2
 from tools.support.processes import free_port
@@ -144,3 +145,8 @@ def test_the_async_trainer_builds_every_row():
     ]
     assert rows[0].old_log_probs == [0, -8 / 64, -9 / 64]
     assert (forked.reward, failed.reward, failed.turns) == (1, None, [])
+
+
+def test_a_change_to_one_part_of_a_rollout_changes_nothing_else():
+    episode = nested_batch().episodes[0]
+    assert_shares_nothing(to_trl_rollout(episode), episode)

@@ -27,6 +27,7 @@ from client_sdk import GatewayClient
 from client_sdk.export import to_verl, to_verl_queue
 from client_sdk.export.verl_hook import VerlLoop
 from gateway_service.local_engine.checkpoint import checkpoint_folder
+from tests.export.sharing import assert_shares_nothing, nested_batch
 from tests.export.support import agent, episode, mixed_batch
 from tools.support.processes import ServeProcess, free_port
 from tools.support.scripted_engine import ScriptedEngine
@@ -222,3 +223,16 @@ def test_a_data_proto_has_one_padded_row_an_episode():
 def test_a_metric_cannot_replace_one_of_verls_columns():
     with pytest.raises(ValueError, match="Rename that reward metric"):
         to_verl([episode(1.0, reward_metrics={"uid": 1.0})], pad_token_id=0)
+
+
+def test_a_change_to_one_part_of_a_data_proto_changes_nothing_else():
+    batch = nested_batch()
+    assert_shares_nothing(to_verl(batch, pad_token_id=0), batch)
+
+
+async def test_a_change_to_one_output_of_the_loop_changes_nothing_else(config, balancer):
+    agent_loop = loop(trainer_config=DictConfigWrap(config), server_manager=LLMServerClient(config, balancer))
+    fields = {"uid": "one", "session_id": 0, "global_steps": 5, "raw_prompt": "fork"}
+    outputs = await agent_loop.run({}, **fields)
+    assert len(outputs) == 2
+    assert_shares_nothing(outputs, fields)
