@@ -20,6 +20,21 @@ PATIENCE_SECONDS = 60.0
 FIRST_CONTACT_SECONDS = 1.0
 
 
+class Answer(msgspec.Struct, frozen=True):
+    url: str
+    request: str
+    content_type: str
+    body: bytes
+
+    def decode(self, kind: type[T]) -> T:
+        codec = msgspec.msgpack if self.content_type == MSGPACK else msgspec.json
+        try:
+            value: T = codec.decode(self.body, type=kind)
+        except msgspec.DecodeError as error:
+            raise GatewayRefusal(f"{self.url} does not answer {self.request} as a gateway: {error}") from None
+        return value
+
+
 class Control:
     def __init__(self, url: str, admin_key: str | None, patience: float) -> None:
         self.url = http_url(url, "The gateway's URL").rstrip("/")
@@ -33,19 +48,10 @@ class Control:
         self._has_answered = False
 
     async def read(self, kind: type[T], method: str, path: str, **request: Any) -> T:
-        content_type, body = await self.send(method, path, **request)
-        codec = msgspec.msgpack if content_type == MSGPACK else msgspec.json
-        try:
-            value: T = codec.decode(body, type=kind)
-        except msgspec.DecodeError as error:
-            raise GatewayRefusal(
-                f"{self.url} does not answer {method} {path} as a gateway: {error}"
-            ) from None
-        return value
+        answer = await self.send(method, path, **request)
+        return answer.decode(kind)
 
-    async def send(
-        self, method: str, path: str, *, patience: float | None = None, **request: Any
-    ) -> tuple[str, bytes]:
+    async def send(self, method: str, path: str, *, patience: float | None = None, **request: Any) -> Answer:
         """Each request has its own patience, from its first failure on, whatever became of the others."""
         failing_since, pause = None, 0.1
         while True:
@@ -76,7 +82,7 @@ class Control:
         body: object = None,
         params: dict[str, str] | None = None,
         accept: str = "application/json",
-    ) -> tuple[str, bytes]:
+    ) -> Answer:
         data = None if body is None else msgspec.json.encode(body)
         headers = {"Accept": accept, "Content-Type": "application/json"}
         if self.admin_key:
@@ -92,7 +98,7 @@ class Control:
         self._has_answered = True
         if response.status >= 300:
             raise _failure(f"{method} {self.url}{path}", response, content)
-        return response.content_type, content
+        return Answer(self.url, f"{method} {path}", response.content_type, content)
 
     def _connections(self) -> aiohttp.ClientSession:
         if self._http is None:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from urllib.parse import quote
 from uuid import uuid4
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import GatewayRefusal, RolloutError
@@ -67,11 +67,17 @@ def _id_of(session: Session | str) -> str:
     return session if isinstance(session, str) else session.session_id
 
 
+class _Stamp(Struct):
+    schema_version: int
+
+
 async def _finalize(control: Control, session: Session | str) -> SessionRows:
-    rows = await control.read(SessionRows, "POST", f"{path_of(session)}/finalize", accept=MSGPACK)
-    if rows.schema_version > SCHEMA_VERSION:
-        raise GatewayRefusal(f"The gateway sends rows of version {rows.schema_version}. Upgrade this SDK.")
-    return rows
+    answer = await control.send("POST", f"{path_of(session)}/finalize", accept=MSGPACK)
+    # First, since rows of a later version may have any shape.
+    version = answer.decode(_Stamp).schema_version
+    if version > SCHEMA_VERSION:
+        raise GatewayRefusal(f"The gateway sends rows of version {version}. Upgrade this SDK.")
+    return answer.decode(SessionRows)
 
 
 async def _discard(

@@ -3,6 +3,7 @@ import time
 from contextlib import suppress
 from itertools import pairwise
 
+import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -115,6 +116,16 @@ async def test_a_proxy_that_refuses_a_later_single_episode_fails_it(client, gate
     answers = [None, web.Response(status=403)]
     async with client_through(gateway, lambda one: answers.pop(0) if is_create(one) else None) as flaky:
         assert [(await flaky.run_episode({}, solve)).status for _ in range(2)] == ["ok", "failed"]
+
+
+async def test_rows_of_a_later_version_ask_for_an_upgrade_whatever_their_shape(client, gateway):
+    def later_rows(request):
+        body = msgspec.msgpack.encode({"rows": {}, "schema_version": 2})
+        return web.Response(body=body, content_type="application/msgpack") if is_finalize(request) else None
+
+    async with client.session() as session, client_through(gateway, later_rows) as proxied:
+        with pytest.raises(GatewayRefusal, match=r"rows of version 2\. Upgrade this SDK"):
+            await proxied.finalize(session)
 
 
 async def test_retries_back_off(client, gateway):
