@@ -6,6 +6,7 @@ from tests.protocols.clients import call_text, thinking
 from tests.released.comparing import less_additions
 from tests.released.stories import CLIENTS, STORIES
 from tools.support.gateway import trained_ids
+from tools.support.scripted_engine import ScriptedEngine
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -32,3 +33,16 @@ async def test_a_released_replica_reads_all_that_todays_stores(released, current
     for read in (type(session).summary, type(session).finalize):
         theirs = await read(session.on(released))
         assert less_additions(await read(session), theirs) == theirs
+
+
+async def test_a_worker_that_one_adds_is_known_to_the_other(released, current):
+    async def urls(replica):
+        return [worker["url"] for worker in (await replica.request("GET", "/engines")).json["engines"]]
+
+    async with ScriptedEngine() as worker:
+        await released.request("POST", "/engines", {"url": worker.url})
+        try:
+            assert worker.url in await urls(current)
+        finally:
+            await current.request("DELETE", f"/engines?url={worker.url}")
+        assert worker.url not in await urls(released)
