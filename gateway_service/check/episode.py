@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from client_sdk.columns import LOGPROBS
 from client_sdk.records import NEUTRAL_SAMPLING
 from gateway_service.check.findings import Finding
 from gateway_service.codec import Codec, Context
@@ -87,17 +88,17 @@ async def _run(
             del recorded[len(row) - 1], row[-1]
         row += context.ids
         chunk = await _sample(codec, engine, row)
-        recorded.update(enumerate(chunk.logprobs, len(row)))
-        row += chunk.ids
+        recorded.update(enumerate(chunk.tokens.columns[LOGPROBS.name], len(row)))
+        row += chunk.tokens.ids
         parser = codec.parser(conversation, context)
-        parser.feed(chunk.ids)
-        _, reply = parser.finish(cut=len(chunk.ids) == SAMPLING.max_tokens)
+        parser.feed(chunk.tokens.ids)
+        _, reply = parser.finish(cut=len(chunk.tokens.ids) == SAMPLING.max_tokens)
         conversation = replace(
             conversation, messages=[*conversation.messages, reply, Message("user", question)]
         )
         first_new = len(conversation.messages) - 1
         context = codec.extend(
-            conversation, first_new, reply_prefix=context.reply_prefix, sampled=chunk.ids, reply=reply
+            conversation, first_new, reply_prefix=context.reply_prefix, sampled=chunk.tokens.ids, reply=reply
         )
     return row, recorded
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from client_sdk.records import Sampling, VersionSpan
+from gateway_service.core.tokens import SampledTokens
 from gateway_service.errors import EngineFault
 
 WorkerState = Literal["ready", "paused", "silent", "down", "unfit"]
@@ -46,11 +47,9 @@ class Finish(Struct, frozen=True, kw_only=True):
 
 
 class Chunk(Struct, frozen=True):
-    """Newly sampled ids, each with its logprob. The last chunk of a generation has a `finish`."""
+    """Newly sampled tokens. The last chunk of a generation has a `finish`."""
 
-    ids: list[int]
-    logprobs: list[float]
-    alternatives: Sequence[Sequence[tuple[int, float]]] = ()
+    tokens: SampledTokens
     finish: Finish | None = None
 
 
@@ -77,9 +76,7 @@ class Output(ABC):
 
     def __init__(self, top_logprobs: int) -> None:
         self.top_logprobs = top_logprobs
-        self.ids: list[int] = []
-        self.logprobs: list[float] = []
-        self.alternatives: list[list[tuple[int, float]]] = []
+        self.tokens = SampledTokens()
         self.versions: list[VersionSpan] = []
         self.cached_tokens = 0
         self.reason: StopReason | Literal["abort"] | None = None
@@ -88,14 +85,16 @@ class Output(ABC):
     def read(self, event: bytes) -> None:
         """Takes a whole reply, or one event of a stream."""
 
-    def extend(self, ids: list[int], scored_ids: list[int], logprobs: list[float]) -> None:
-        if ids != scored_ids:
+    def extend(self, tokens: SampledTokens, scored_ids: list[int]) -> None:
+        """`scored_ids` are the ids that the engine names beside its logprobs."""
+        if tokens.ids != scored_ids:
             raise EngineFault("The engine's logprobs are not those of the tokens that it sampled.")
-        self.ids += ids
-        self.logprobs += logprobs
+        self.tokens.extend(tokens)
 
 
 class EngineApi(Protocol):
+    """What differs from one kind of engine to the next."""
+
     path: str
     ready_path: str
 

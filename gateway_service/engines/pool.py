@@ -130,7 +130,7 @@ class EnginePool:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
         progress, failover = Progress(generation), await self._failover(generation.worker)
         while not progress.reason:
-            rest, sampled = progress.rest(), len(progress.ids)
+            rest, sampled = progress.rest(), len(progress.tokens)
             worker = await failover.next()
             try:
                 async with aclosing(worker.generate(rest)) as outputs:
@@ -146,7 +146,7 @@ class EnginePool:
             except WorkerFailure as failure:
                 failover.failed(failure)
             else:
-                failover.answered(progressed=len(progress.ids) > sampled)
+                failover.answered(progressed=len(progress.tokens) > sampled)
             progress.settle()
         yield progress.chunk(progress.finish(progress.reason, worker.url))
 

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from client_sdk.records import VersionSpan
+from gateway_service.core.tokens import SampledTokens, ids_json
 from gateway_service.engines.base import Chunk, Finish, Generation, Output, StopReason
 from gateway_service.errors import EngineFault, Unavailable
 
@@ -10,24 +11,16 @@ from gateway_service.errors import EngineFault, Unavailable
 class Progress:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self.ids: list[int] = []
+        self.tokens = SampledTokens()
         self.reason: StopReason | None = None
-        self._logprobs: list[float] = []
-        self._alternatives: list[list[tuple[int, float]]] = []
         self._versions: list[VersionSpan] = []
         self._output: Output | None = None
         self._offset = self._given = self._resumed = self._cached = 0
 
     def note(self, output: Output) -> None:
         """Takes what is new in the output of the current request."""
-        known = len(self.ids) - self._offset
         self._output = output
-        self.ids += output.ids[known:]
-        self._logprobs += output.logprobs[known:]
-        if self._generation.top_logprobs:
-            self._alternatives += output.alternatives[known:]
-            if len(self._alternatives) != len(self.ids):
-                raise EngineFault("The engine did not give the top logprobs of each token.")
+        self.tokens.extend(output.tokens[len(self.tokens) - self._offset :])
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 
@@ -35,36 +28,38 @@ class Progress:
         """Closes the current request, however it ended, and sees whether anything is left to sample."""
         if (output := self._output) is None:
             return
-        self._cached = self._cached if self._offset else output.cached_tokens
+        if not self._offset:
+            self._cached = output.cached_tokens
         self._join(output.versions)
-        self._output, self._resumed, self._offset = None, self._offset, len(self.ids)
+        self._output = None
+        self._resumed, self._offset = self._offset, len(self.tokens)
         if output.reason == "abort" and not self._generation.resume:
             raise Unavailable("The engine aborted the generation, and this session has on_abort=fail.")
-        if self.reason and not self.ids:
+        if self.reason and not self.tokens.ids:
             raise EngineFault("The engine finished without a token.")
-        if self.ids and not self.reason:
+        if self.tokens.ids and not self.reason:
             self.reason = self._reached_end()
 
     def rest(self) -> Generation:
         """What to ask for next."""
         generation = self._generation
-        if not self.ids:
+        if not self.tokens.ids:
             return generation
         if generation.json_schema is not None or self._inside_stop_string():
             # An engine would start its grammar, or its search for a stop string, afresh.
             raise Unavailable("The engine was interrupted where this reply cannot be resumed. Ask again.")
         budget = generation.sampling.max_tokens
-        sampling = replace(generation.sampling, max_tokens=budget and budget - len(self.ids))
-        prompt = [*generation.prompt, ",".join(map(str, self.ids)).encode()]
+        sampling = replace(generation.sampling, max_tokens=budget and budget - len(self.tokens))
+        prompt = [*generation.prompt, ids_json(self.tokens.ids)]
         return replace(generation, prompt=prompt, sampling=sampling)
 
     @property
     def has_news(self) -> bool:
-        return len(self.ids) > self._given
+        return len(self.tokens) > self._given
 
     def chunk(self, finish: Finish | None = None) -> Chunk:
-        start, self._given = self._given, len(self.ids)
-        return Chunk(self.ids[start:], self._logprobs[start:], self._alternatives[start:], finish)
+        start, self._given = self._given, len(self.tokens)
+        return Chunk(self.tokens[start:], finish)
 
     def finish(self, reason: StopReason, worker: str) -> Finish:
         return Finish(
@@ -77,8 +72,8 @@ class Progress:
 
     def _join(self, spans: list[VersionSpan]) -> None:
         """Each span runs up to the start of the next, since a cut stream does not tell their ends."""
-        starts = [min(self._offset + span.start, len(self.ids)) for span in spans]
-        for span, start, end in zip(spans, starts, [*starts[1:], len(self.ids)], strict=False):
+        starts = [min(self._offset + span.start, len(self.tokens)) for span in spans]
+        for span, start, end in zip(spans, starts, [*starts[1:], len(self.tokens)], strict=False):
             last = self._versions[-1] if self._versions else None
             if last and last.version == span.version and last.end == start:
                 self._versions[-1] = replace(last, end=end)
@@ -88,17 +83,17 @@ class Progress:
     def _reached_end(self) -> StopReason | None:
         """An abort can come with the very token that would have ended the reply."""
         generation = self._generation
-        if self.ids[-1] in generation.stop_ids:
+        if self.tokens.ids[-1] in generation.stop_ids:
             return "stop_token"
         if generation.sampling.stop and generation.decode:
-            text = generation.decode(self.ids)
+            text = generation.decode(self.tokens.ids)
             if any(stop in text for stop in generation.sampling.stop):
                 return "stop_string"
-        return "length" if len(self.ids) == generation.sampling.max_tokens else None
+        return "length" if len(self.tokens) == generation.sampling.max_tokens else None
 
     def _inside_stop_string(self) -> bool:
         stops, decode = self._generation.sampling.stop, self._generation.decode
         if not stops or decode is None:
             return bool(stops)
         openings = tuple(stop[:length] for stop in stops for length in range(1, len(stop)))
-        return decode(self.ids).endswith((*openings, "\N{REPLACEMENT CHARACTER}"))
+        return decode(self.tokens.ids).endswith((*openings, "\N{REPLACEMENT CHARACTER}"))

@@ -8,7 +8,9 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
+from client_sdk.columns import LOGPROBS
 from client_sdk.records import VersionSpan
+from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import message_in, refusal
 from gateway_service.errors import EngineFault
@@ -82,7 +84,7 @@ class SGLangOutput(Output):
         finish = meta.finish_reason
         if finish and finish.status_code:
             raise refusal(finish.status_code, finish.message or "")
-        if count := meta.completion_tokens - len(self.ids):
+        if count := meta.completion_tokens - len(self.tokens):
             self._add(parsed.output_ids, meta, count)
         if finish:
             self._end(finish, meta)
@@ -93,10 +95,13 @@ class SGLangOutput(Output):
         scored = self._logprobs.last(meta.output_token_logprobs, count, total)
         if len(ids) != count or self._logprobs.length not in (self._ids.length, total):
             raise EngineFault("The engine's counts of tokens and of logprobs do not agree.")
-        self.extend(ids, [entry[1] for entry in scored], [entry[0] for entry in scored])
+        columns: dict[str, list[Any]] = {LOGPROBS.name: [entry[0] for entry in scored]}
         if self.top_logprobs:
-            for top in self._top.last(meta.output_top_logprobs, count, total):
-                self.alternatives.append([(token, value) for value, token, _ in top if value is not None])
+            columns[TOP_LOGPROBS] = [
+                [(token, value) for value, token, _ in top if value is not None]
+                for top in self._top.last(meta.output_top_logprobs, count, total)
+            ]
+        self.extend(SampledTokens(ids, columns), [entry[1] for entry in scored])
         # The engine's own spans come with the last event, which a crash takes away.
         label = meta.weight_version
         if label is not None and not (self.versions and self.versions[-1].version == label):
@@ -110,7 +115,7 @@ class SGLangOutput(Output):
                 raise EngineFault("The engine's sampling broke down: it met a NaN.")
             case "stop", str():
                 self.reason = "stop_string"
-            case "stop", token if self.ids[-1:] == [token]:
+            case "stop", token if self.tokens.ids[-1:] == [token]:
                 self.reason = "stop_token"
             case "length", _:
                 self.reason = "length"

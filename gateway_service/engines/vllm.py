@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.json import Decoder
 
+from client_sdk.columns import LOGPROBS
 from client_sdk.records import VersionSpan
+from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import refusal
 from gateway_service.errors import EngineFault
@@ -78,12 +81,15 @@ class VllmOutput(Output):
 
     def _add(self, choice: _Choice) -> None:
         scored = (choice.logprobs and choice.logprobs.content) or []
-        self.extend(choice.token_ids or [], [one.id for one in scored], [one.logprob for one in scored])
+        columns: dict[str, list[Any]] = {LOGPROBS.name: [one.logprob for one in scored]}
         if self.top_logprobs:
-            for one in scored:
-                # The sampled token is listed first, whatever its rank.
-                ranked = sorted(one.top_logprobs, key=lambda other: -other.logprob)[: self.top_logprobs]
-                self.alternatives.append([(other.id, other.logprob) for other in ranked])
+            columns[TOP_LOGPROBS] = list(map(self._top, scored))
+        self.extend(SampledTokens(choice.token_ids or [], columns), [one.id for one in scored])
+
+    def _top(self, sampled: _Sampled) -> list[tuple[int, float]]:
+        # The sampled token is listed first, whatever its rank.
+        ranked = sorted(sampled.top_logprobs, key=lambda other: -other.logprob)
+        return [(other.id, other.logprob) for other in ranked[: self.top_logprobs]]
 
     def _end(self, choice: _Choice) -> None:
         self.versions = choice.weight_versions or []

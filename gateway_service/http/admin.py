@@ -20,6 +20,7 @@ from client_sdk.records import (
     Vocabulary,
 )
 from gateway_service.core.decoding import convert, decode
+from gateway_service.core.tokens import ID_BYTES
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
@@ -27,7 +28,6 @@ from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, re
 from gateway_service.protocols import openai_chat
 from gateway_service.runtime import control
 from gateway_service.runtime.gateway import Gateway
-from gateway_service.sessions.turns import ID_BYTES
 
 log = structlog.get_logger()
 

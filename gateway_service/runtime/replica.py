@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from client_sdk.records import Status
 from gateway_service.sessions.tree import Tree
-from gateway_service.sessions.turns import ID_BYTES, Header, Turn, decode_header, decode_turn, encode_turn
+from gateway_service.sessions.turns import Header, Turn, decode_header, decode_turn, encode_turn
 from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
 
 # What a copy takes in memory, beyond the bytes that it was decoded from.
@@ -98,8 +98,8 @@ class SessionCache:
             id=turn.id,
             parent_id=turn.parent_id,
             data=encode_turn(turn),
-            context_tokens=len(turn.context) // ID_BYTES,
-            sampled_tokens=len(turn.sampled) // ID_BYTES,
+            context_tokens=turn.context_tokens,
+            sampled_tokens=turn.sampled_tokens,
         )
         try:
             log_head, between = await self._store.append(

@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from client_sdk.columns import LOGPROBS, MASK, Column, as_fields, column_named
 from client_sdk.records import Kind, PackedRow, TurnSpan, VersionSpan
 from gateway_service.core.conversation import Message
+from gateway_service.core.tokens import ID_BYTES
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Tree
-from gateway_service.sessions.turns import ID_BYTES, Turn
-
-LOGPROB_BYTES = 8
+from gateway_service.sessions.turns import Turn
 
 
 def build_rows(tree: Tree) -> tuple[list[PackedRow], dict[str, int]]:
     """The rows, and the number of sampled tokens that are in none, by reason."""
     builder = _RowBuilder(tree)
     rows = [builder.row(leaf, kind) for leaf, kind in _leaves(tree)]
-    dropped = sum(len(turn.sampled) // ID_BYTES - builder.trained[turn.id] for turn in tree.turns.values())
+    dropped = sum(turn.sampled_tokens - builder.trained[turn.id] for turn in tree.turns.values())
     return rows, {"wrong_stop_token": dropped} if dropped else {}
 
 
@@ -48,23 +48,23 @@ class _RowBuilder:
 
     def row(self, leaf: Turn, kind: Kind) -> PackedRow:
         path = self.tree.path(leaf)
-        ids, mask, logprobs, spans = bytearray(), bytearray(), bytearray(), []
+        ids, spans = bytearray(), []
+        columns = {column: bytearray() for column in _columns_along(path)}
         for turn, child in zip(path, [*path[1:], None], strict=True):
-            context = turn.context if turn.parent_id else b""
-            held = len(turn.sampled) // ID_BYTES - bool(child and child.drops_last_id)
+            held = turn.sampled_tokens - bool(child and child.drops_last_id)
             trained_before = min(held, self.trained[turn.id])
             self.trained[turn.id] = max(held, self.trained[turn.id])
-            untrained = len(context) // ID_BYTES + trained_before
-            ids += context + turn.sampled[: held * ID_BYTES]
-            mask += bytes(untrained) + b"\1" * (held - trained_before)
-            logprobs += bytes(untrained * LOGPROB_BYTES)
-            logprobs += turn.logprobs[trained_before * LOGPROB_BYTES : held * LOGPROB_BYTES]
-            spans.append(self._span(turn, len(mask) - held, len(mask)))
+            if turn.parent_id:
+                ids += turn.context
+            ids += turn.sampled[: held * ID_BYTES]
+            for column, packed in columns.items():
+                packed += _items(column, turn, trained_before, held)
+            end = len(ids) // ID_BYTES
+            spans.append(self._span(turn, end - held, end))
         return PackedRow(
             prompt_ids=path[0].context,
             response_ids=bytes(ids),
-            response_mask=bytes(mask),
-            response_logprobs=bytes(logprobs),
+            **as_fields({column: bytes(packed) for column, packed in columns.items()}),
             num_turns=len(path),
             kind=kind,
             messages=[_as_chat(message) for turn in path for message in (*turn.messages, turn.reply)],
@@ -88,6 +88,20 @@ class _RowBuilder:
             notes=turn.notes,
             fork=self.forks[turn.id],
         )
+
+
+def _columns_along(path: list[Turn]) -> list[Column]:
+    """A column that some turn lacks is left out, since a filler would pass for the engine's values."""
+    names = [name for name in path[0].columns if all(name in turn.columns for turn in path)]
+    return [MASK, LOGPROBS, *map(column_named, names)]
+
+
+def _items(column: Column, turn: Turn, start: int, end: int) -> bytes:
+    """What a turn adds to a row that trains its sampled tokens from `start`, and holds them up to `end`."""
+    if column.covers_context:
+        return column.cut(turn.packed(column), 0, turn.context_tokens + end)
+    untrained = start + (turn.context_tokens if turn.parent_id else 0)
+    return column.pack(column.blank(1)) * untrained + column.cut(turn.packed(column), start, end)
 
 
 def _as_chat(message: Message) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gateway_service.core.conversation import Message
-from gateway_service.sessions.turns import ID_BYTES, Turn, ids_json, unpack_ids
+from gateway_service.core.tokens import ids_json, unpack_ids
+from gateway_service.sessions.turns import Turn
 
 
 class Served(NamedTuple):
@@ -30,7 +31,7 @@ class Tree:
         self.last_served: Served | None = None
 
     def add(self, turn: Turn) -> None:
-        added = (len(turn.context) + len(turn.sampled)) // ID_BYTES
+        added = turn.context_tokens + turn.sampled_tokens
         self.tokens += added
         self.row_tokens += added + self.repeated_tokens(turn.parent_id)
         self._lengths[turn.id] = self._lengths[turn.parent_id] + added - turn.drops_last_id

@@ -1,17 +1,17 @@
 """What a session stores: one header, then turns. Neither ever changes."""
 
-import struct
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct, field
 
+from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import Message
+from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
 FORMAT = 1
-ID_BYTES = 4
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -50,6 +50,8 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reply_prefix: str = field(default="", name="opening")
     sampled: bytes
     logprobs: bytes
+    columns: dict[str, bytes] = {}
+    """The other columns, packed. One that covers the context has the items of `context` first."""
     reply: Message
     finish_reason: FinishReason
     weight_versions: list[VersionSpan]
@@ -57,21 +59,18 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     notes: tuple[str, ...] = ()
     worker: str = ""
 
+    @property
+    def context_tokens(self) -> int:
+        return len(self.context) // ID_BYTES
 
-def pack_ids(ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(ids)}i", *ids)
+    @property
+    def sampled_tokens(self) -> int:
+        return len(self.sampled) // ID_BYTES
 
-
-def unpack_ids(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // ID_BYTES}i", packed)
-
-
-def pack_logprobs(logprobs: Sequence[float]) -> bytes:
-    return struct.pack(f"<{len(logprobs)}d", *logprobs)
-
-
-def ids_json(ids: Sequence[int]) -> bytes:
-    return msgspec.json.encode(ids)[1:-1]
+    def packed(self, column: Column) -> bytes:
+        if column is MASK:
+            return b"\1" * self.sampled_tokens
+        return self.logprobs if column is LOGPROBS else self.columns[column.name]
 
 
 class _Versioned(Struct):

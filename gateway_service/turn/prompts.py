@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
 from gateway_service.core.conversation import Conversation, Message, Tools, TurnRequest
+from gateway_service.core.tokens import unpack_ids
 from gateway_service.errors import ContextOverflow
 from gateway_service.protocols.reader import Reader
 from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.matching import Match, find_match
-from gateway_service.sessions.turns import Turn, unpack_ids
+from gateway_service.sessions.turns import Turn
 
 T = TypeVar("T")
 

@@ -4,12 +4,14 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
+from client_sdk.columns import LOGPROBS
 from gateway_service.core.conversation import Reply, TurnRequest
+from gateway_service.core.tokens import ids_json, pack_ids
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Served
-from gateway_service.sessions.turns import Frame, Turn, ids_json, pack_ids, pack_logprobs
+from gateway_service.sessions.turns import Frame, Turn
 from gateway_service.turn.prompts import Prompt
 from gateway_service.turn.sampler import Completion
 
@@ -20,6 +22,8 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
     conversation, match, context = prompt.conversation, prompt.match, prompt.context
     frame = (conversation.tools.schemas, conversation.template_kwargs)
     ignored = ("seed_ignored",) if request.sampling.seed is not None else ()
+    sampled, columns = completion.tokens.pack(len(context.ids))
+    logprobs = columns.pop(LOGPROBS.name)
     return Turn(
         id=request.id,
         request=match.chain[-1],
@@ -31,8 +35,9 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
         drops_last_id=context.drops_last_id,
         context=pack_ids(context.ids),
         reply_prefix=context.reply_prefix,
-        sampled=pack_ids(completion.ids),
-        logprobs=pack_logprobs(completion.logprobs),
+        sampled=sampled,
+        logprobs=logprobs,
+        columns=columns,
         reply=replace(reply.message, content=conversation.prefill + reply.message.content),
         finish_reason=reply.finish_reason,
         weight_versions=completion.finish.weight_versions,
@@ -43,7 +48,7 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
 
 
 def as_served(turn: Turn, prompt: Prompt, completion: Completion) -> Served:
-    json_parts = [*prompt.json_parts, ids_json(completion.ids)]
+    json_parts = [*prompt.json_parts, ids_json(completion.tokens.ids)]
     return Served(turn.id, prompt.conversation.messages, prompt.match.chain, json_parts)
 
 

@@ -6,8 +6,10 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
+from client_sdk.columns import LOGPROBS
 from client_sdk.records import FinishReason, Sampling
 from gateway_service.core.conversation import Delta, Reply, TokenLogprob, TurnRequest
+from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Finish, Generation
 from gateway_service.errors import EngineFault
 from gateway_service.runtime.gateway import Gateway
@@ -18,9 +20,7 @@ Alternatives = Sequence[tuple[int, float]]
 
 
 class Completion(Struct, frozen=True):
-    ids: list[int]
-    logprobs: list[float]
-    alternatives: list[Alternatives]
+    tokens: SampledTokens
     sampling: Sampling
     finish: Finish
     seconds: float
@@ -48,21 +48,17 @@ class Sampler:
         )
 
     async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Completion:
-        began, finish = time.perf_counter(), None
-        ids: list[int] = []
-        logprobs: list[float] = []
-        alternatives: list[Alternatives] = []
+        began = time.perf_counter()
+        tokens, finish = SampledTokens(), None
         async with aclosing(self._gateway.engines.generate(self._generation)) as chunks:
             async for chunk in chunks:
-                ids += chunk.ids
-                logprobs += chunk.logprobs
-                alternatives += chunk.alternatives
+                tokens.extend(chunk.tokens)
                 finish = chunk.finish
-                await emit(self._parser.feed(chunk.ids))
+                await emit(self._parser.feed(chunk.tokens.ids))
         if finish is None:
             raise EngineFault("The engine ended a generation without finishing it.")
         sampling = self._generation.sampling
-        return Completion(ids, logprobs, alternatives, sampling, finish, time.perf_counter() - began)
+        return Completion(tokens, sampling, finish, time.perf_counter() - began)
 
     def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""
@@ -71,26 +67,22 @@ class Sampler:
         if parser.malformed:
             self._gateway.metrics.parse_failures.inc()
         finish_reason: FinishReason = "tool_calls" if message.tool_calls else "stop"
+        if cut and parser.stop_string is None:
+            finish_reason = "length"
         return last_deltas, Reply(
             message=message,
-            finish_reason="length" if cut and parser.stop_string is None else finish_reason,
+            finish_reason=finish_reason,
             stop_string=parser.stop_string,
             prompt_tokens=self._prompt.length,
             cached_tokens=completion.finish.cached_tokens,
-            completion_tokens=len(completion.ids),
-            logprobs=None if self._request.top_logprobs is None else self._token_logprobs(completion),
+            completion_tokens=len(completion.tokens),
+            logprobs=None if self._request.top_logprobs is None else self._token_logprobs(completion.tokens),
         )
 
-    def _token_logprobs(self, completion: Completion) -> list[TokenLogprob]:
+    def _token_logprobs(self, tokens: SampledTokens) -> list[TokenLogprob]:
         def spelled(token_id: int, logprob: float, others: Alternatives = ()) -> TokenLogprob:
             token = self._gateway.codec.token_bytes(token_id)
             return TokenLogprob(token, logprob, [spelled(*other) for other in others])
 
-        return list(
-            map(
-                spelled,
-                completion.ids,
-                completion.logprobs,
-                completion.alternatives or [()] * len(completion.ids),
-            )
-        )
+        alternatives = tokens.columns.get(TOP_LOGPROBS, [()] * len(tokens))
+        return list(map(spelled, tokens.ids, tokens.columns[LOGPROBS.name], alternatives))

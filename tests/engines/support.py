@@ -1,9 +1,12 @@
 import asyncio
 from contextlib import aclosing
 from functools import cache
+from types import SimpleNamespace
 
+from client_sdk.columns import LOGPROBS
 from client_sdk.records import Sampling
-from gateway_service.engines.base import Chunk, Generation
+from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
+from gateway_service.engines.base import Generation
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tools.support.models import SMOLLM2
 
@@ -43,11 +46,12 @@ async def sample(pool, prompt=(1, 3, 4), **options):
 
 def join(chunks):
     assert [bool(chunk.finish) for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    return Chunk(
-        [token for chunk in chunks for token in chunk.ids],
-        [logprob for chunk in chunks for logprob in chunk.logprobs],
-        [top for chunk in chunks for top in chunk.alternatives],
-        chunks[-1].finish,
+    tokens = SampledTokens()
+    for chunk in chunks:
+        tokens.extend(chunk.tokens)
+    logprobs, alternatives = tokens.columns[LOGPROBS.name], tokens.columns.get(TOP_LOGPROBS, [])
+    return SimpleNamespace(
+        ids=tokens.ids, logprobs=logprobs, alternatives=alternatives, finish=chunks[-1].finish
     )
 
 
