@@ -35,7 +35,7 @@ def as_sampled(codec: Codec, asked: Conversation, reply: Message, *, cut: bool =
     """The ids of a model that writes the reply just as its template does, reply prefix included."""
     text = codec.style.written(asked, reply)
     if cut:
-        text = text[: text.rindex(reply.content) + len(reply.content)]
+        text = text[: text.rindex(reply.text) + len(reply.text)]
     ids = codec.tokenizer.encode(text, inside=True)
     return ids[: next((at + 1 for at, token in enumerate(ids) if token in codec.stop_ids), len(ids))]
 
@@ -79,14 +79,14 @@ def _cut_in_reasoning(codec: Codec, before: Conversation) -> Outcome:
             return "ok", "none: the template has no reasoning"
         start, rest = thinking.open, thinking.close
     conversation = replace(before, messages=[*before.messages, reply, probes.FOLLOW_UP])
-    after_text = codec.decode(codec.start(conversation).ids).rpartition(reply.content)[2]
+    after_text = codec.decode(codec.start(conversation).ids).rpartition(reply.text)[2]
     sampled = codec.tokenizer.encode(start + reply.reasoning, inside=True)
     context = codec.extend(
         conversation, len(before.messages) + 1, reply_prefix="", sampled=sampled, reply=reply
     )
     if context is None:
         return FORKS
-    expected = codec.tokenizer.encode(rest.partition(reply.content)[0] + after_text, inside=True)
+    expected = codec.tokenizer.encode(rest.partition(reply.text)[0] + after_text, inside=True)
     return _compared(codec, expected, context.ids, context)
 
 
@@ -98,7 +98,7 @@ def _compared(codec: Codec, expected: list[int], got: list[int], context: Contex
 
 def _from_last_word(codec: Codec, ids: list[int], reply: Message) -> list[int]:
     """The ids from the one that ends the reply's last word. Before it, a template may rewrite the reply."""
-    word = (reply.content or reply.tool_calls[-1].parsed_arguments()["text"]).encode()
+    word = (reply.text or reply.tool_calls[-1].parsed_arguments()["text"]).encode()
     pieces = [codec.token_bytes(token) for token in ids]
     end = b"".join(pieces).rfind(word) + len(word)
     return ids[bisect_left(list(accumulate(map(len, pieces))), end) :]

@@ -62,7 +62,7 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
 
 
 def _meaning(message: Message) -> tuple[object, ...]:
-    return message.reasoning, message.content, list(map(meaning, message.tool_calls))
+    return message.reasoning, message.text, list(map(meaning, message.tool_calls))
 
 
 def _tools(codec: Codec) -> Outcome:

@@ -187,7 +187,7 @@ class Codec:
 
     def _encode_root(self, conversation: Conversation, text: str) -> list[int]:
         """The system prompt and tools are shared even where tasks differ."""
-        task = next((message.content for message in conversation.messages if message.role == "user"), "")
+        task = next((message.text for message in conversation.messages if message.role == "user"), "")
         cut = self.tokenizer.last_break(text, text.rfind(task.strip()[:200]))
         key = b"head:" + text[:cut].encode()
         if (kept := self._roots.get(key)) is None:

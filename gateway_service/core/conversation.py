@@ -1,6 +1,6 @@
 """What an agent asks for and what a turn tells it, in no protocol's shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any, Literal
@@ -18,6 +18,11 @@ def digest(value: object) -> bytes:
     return blake2b(msgspec.json.encode(value, order="sorted"), digest_size=16).digest()
 
 
+def join_text(parts: Iterable[str], role: Role) -> str:
+    """A reply's parts are cuts of one text. Anybody else's are separate texts, a line each."""
+    return ("" if role == "assistant" else "\n").join(filter(None, parts))
+
+
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
@@ -32,13 +37,32 @@ class ToolCall(Struct, frozen=True):
             return self.arguments
 
 
+class Text(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Image(Struct, frozen=True, tag="image"):
+    path: str
+    """Where it stands in its request."""
+
+
+Part = Text | Image
+
+
 class Message(Struct, frozen=True, omit_defaults=True, dict=True):
     role: Role
-    content: str = ""
+    content: str | tuple[Part, ...] = ""
+    """Text alone is always a `str`, since stored turns and digests rest on that."""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return join_text([part.text for part in self.content if isinstance(part, Text)], self.role)
 
     @cached_property
     def digest(self) -> bytes:

@@ -1,12 +1,12 @@
 """The parts of a message, which come out the same whatever protocol they came in."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
 
-from gateway_service.core.conversation import Message, Role, ToolCall
+from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall, join_text
 from gateway_service.core.decoding import limit_depth, limit_values
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.parameters import refusal
@@ -14,6 +14,7 @@ from gateway_service.protocols.reader import Reader
 
 T = TypeVar("T")
 
+IMAGE_NOTE = "[An image was left out: this model reads text only.]"
 _spell = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -27,9 +28,29 @@ def unsupported(path: str, kind: str, advice: str) -> InvalidRequest:
     return refusal(f"{path}.type", f"{kind[:64]!r} is not supported. {advice}")
 
 
-def join_text(parts: Iterable[str], role: Role) -> str:
-    """A reply's parts are cuts of one text. Anybody else's are separate texts, a line each."""
-    return ("" if role == "assistant" else "\n").join(filter(None, parts))
+def parts_of(
+    content: str | Sequence[T] | None, read_part: Callable[[T, str, Reader], Part], path: str, reader: Reader
+) -> Iterable[Part]:
+    """`content` is a text, or a list of parts in a protocol's own shape."""
+    if content is None or isinstance(content, str):
+        return [Text(content or "")]
+    return (read_part(part, f"{path}[{index}]", reader) for index, part in enumerate(content))
+
+
+def content_of(parts: Iterable[Part], role: Role, reader: Reader) -> str:
+    texts = (part.text if isinstance(part, Text) else _in_place_of(part, reader) for part in parts)
+    return join_text(texts, role)
+
+
+def _in_place_of(image: Image, reader: Reader) -> str:
+    if not reader.replace_images:
+        raise InvalidRequest(
+            f"`{image.path}` is an image, and this gateway takes text only. "
+            "Start it with --replace-images to swap each image for a short note.",
+            image.path,
+        )
+    reader.note("image_replaced")
+    return IMAGE_NOTE
 
 
 def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall:
@@ -63,4 +84,4 @@ def split_prefill(messages: list[Message], path: str, reader: Reader) -> tuple[l
         raise refusal(path, "a message must come before the one to continue.")
     if last.reasoning:
         reader.note("prefill_reasoning_dropped")
-    return history, last.content
+    return history, last.text

@@ -14,7 +14,6 @@ from gateway_service.protocols.repeats import Repeat, digest_up_to, offset_in
 T = TypeVar("T")
 P = TypeVar("P")
 
-IMAGE_NOTE = "[An image was left out: this model reads text only.]"
 _ENTRY_BYTES = 256
 _LEAST_REPEAT_BYTES = 32_000
 _HUGE_BYTES = 8 * 2**20
@@ -26,7 +25,7 @@ class Reader:
 
     def __init__(self, seen: dict[Any, Any], *, replace_images: bool, prompt_limit: int = 2**31) -> None:
         self._seen = seen
-        self._replace_images, self._prompt_limit = replace_images, prompt_limit
+        self.replace_images, self._prompt_limit = replace_images, prompt_limit
         self._notes: list[str] = []
         self._body = self._scanned = b""
         self._key: object = None
@@ -76,7 +75,7 @@ class Reader:
 
     def _refuse_huge(self, size: int) -> None:
         """Decoding one such text would hold up every other request, only to find that it cannot fit."""
-        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit) and not self._replace_images:
+        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit) and not self.replace_images:
             raise ContextOverflow(size // _USUAL_BYTES_A_TOKEN, self._prompt_limit)
 
     def _after_skipped(self, start: int | None, count: int) -> list[Any]:
@@ -104,14 +103,3 @@ class Reader:
 
     def changes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self._notes))
-
-    def image(self, path: str) -> str:
-        """The text that stands for the image at `path`."""
-        if not self._replace_images:
-            raise InvalidRequest(
-                f"`{path}` is an image, and this gateway takes text only. "
-                "Start it with --replace-images to swap each image for a short note.",
-                path,
-            )
-        self.note("image_replaced")
-        return IMAGE_NOTE

@@ -62,7 +62,7 @@ def _spelled(messages: Sequence[Message]) -> str:
     lines = []
     for message in messages:
         speaker = " ".join(filter(None, (message.role, message.name, message.tool_call_id)))
-        lines.append(f"{speaker}: {message.content}")
+        lines.append(f"{speaker}: {message.text}")
         lines += [f"{call.id}: {call.name}({call.arguments})" for call in message.tool_calls]
     return "\n".join(lines)
 

@@ -55,12 +55,12 @@ def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | Non
 
 def _forgiven(tree: Tree, turn: Turn, echo: Message) -> bool:
     """Agents tidy a call as they first echo it. Other text, or a later change, is an edit."""
-    same_text = echo.content.split() in ([], turn.reply.content.split())
+    same_text = echo.text.split() in ([], turn.reply.text.split())
     return same_text and tree.first_echo.get(turn.id, echo.digest) == echo.digest
 
 
 def _same(reply: Message, echo: Message) -> bool:
-    return reply.content.strip() == echo.content.strip() and _calls(reply) == _calls(echo)
+    return reply.text.strip() == echo.text.strip() and _calls(reply) == _calls(echo)
 
 
 def _call_ids(message: Message) -> list[str]:

@@ -114,4 +114,4 @@ def _as_chat(message: Message) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }
-    return {"role": message.role, "content": message.content} | {k: v for k, v in extras.items() if v}
+    return {"role": message.role, "content": message.text} | {k: v for k, v in extras.items() if v}

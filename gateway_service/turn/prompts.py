@@ -100,7 +100,7 @@ def _is_small(shown: Conversation) -> bool:
     """The lengths come first, since encoding a huge text would itself take long."""
     return (
         len(shown.messages) <= MANY_MESSAGES
-        and len(shown.prefill) + sum(len(message.content) for message in shown.messages) <= LARGE_TEXT_BYTES
+        and len(shown.prefill) + sum(len(message.text) for message in shown.messages) <= LARGE_TEXT_BYTES
         and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES
     )
 
@@ -126,7 +126,7 @@ def _refuse_hopeless(codec: Codec, shown: Conversation, limit: int) -> None:
     """Text of more than twice the limit is not tokenized to its end, so its length is an estimate."""
     texts = [shown.prefill, *(msgspec.json.encode(schema).decode() for schema in shown.tools.schemas)]
     for message in shown.messages:
-        texts += [message.content, *(call.name + call.arguments for call in message.tool_calls)]
+        texts += [message.text, *(call.name + call.arguments for call in message.tool_calls)]
     if (total := sum(map(len, texts))) < max(SLICE_CHARS, 8 * limit):
         return
     chars = tokens = 0

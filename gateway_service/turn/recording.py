@@ -38,7 +38,7 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
         sampled=sampled,
         logprobs=logprobs,
         columns=columns,
-        reply=replace(reply.message, content=conversation.prefill + reply.message.content),
+        reply=replace(reply.message, content=conversation.prefill + reply.message.text),
         finish_reason=reply.finish_reason,
         weight_versions=completion.finish.weight_versions,
         sampling=completion.sampling,

@@ -46,7 +46,7 @@ class Chooser:
                 reply = Parser(Grammar(format, self._symbols), TextCollector(), ASKED, text).finish(
                     cut=False
                 )[1]
-                if not reply.content and list(map(meaning, reply.tool_calls)) == [meaning(call)]:
+                if not reply.text and list(map(meaning, reply.tool_calls)) == [meaning(call)]:
                     return self._style(format)
         return None
 
@@ -67,7 +67,7 @@ class Chooser:
                 return known
         text = self._style(FAMILIES["hermes"].format("hermes", None)).probe(probes.THOUGHT)
         before, _, rest = text.partition(probes.THOUGHT.reasoning)
-        markers = before.strip(), rest.partition(probes.THOUGHT.content)[0].strip()
+        markers = before.strip(), rest.partition(probes.THOUGHT.text)[0].strip()
         return Thinking("own_markers", *markers) if all(markers) else None
 
     def _style(self, format: Format) -> Style:

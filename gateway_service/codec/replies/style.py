@@ -33,9 +33,7 @@ class Style:
         self._lead = lead if lead.isspace() else ""
         self._trail = closers if closers.isspace() else ""
         thought = self.probe(replace(probes.THOUGHT, reasoning=SENTINEL)).partition(SENTINEL)[2]
-        self.reasoning_end = thought.partition(probes.THOUGHT.content)[0] or (
-            thinking.close if thinking else ""
-        )
+        self.reasoning_end = thought.partition(probes.THOUGHT.text)[0] or (thinking.close if thinking else "")
         """What stands between reasoning and text."""
 
     def parser(self, conversation: Conversation, reply_prefix: str, stop: Sequence[str] = ()) -> Parser:
@@ -69,7 +67,7 @@ class Style:
         if text.startswith(prompt):
             return text[len(prompt) :]
         # The template has rewritten what came earlier, so the reply is found by the last message.
-        last = conversation.messages[-1].content
+        last = conversation.messages[-1].text
         after_last, reply_on = prompt.rpartition(last)[2], text.rpartition(last)[2]
         return reply_on[len(shared_start(after_last, reply_on)) :]
 

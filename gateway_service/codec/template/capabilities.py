@@ -47,7 +47,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 
     def spell(self, message: Message) -> dict[str, Any]:
         """The message as the template reads it."""
-        content = [{"type": "text", "text": message.content}] if self.text_parts else message.content
+        content = [{"type": "text", "text": message.text}] if self.text_parts else message.text
         fields: dict[str, Any] = {"role": message.role, "content": content}
         if message.reasoning:
             fields["reasoning_content"] = fields["thinking"] = message.reasoning
@@ -105,7 +105,7 @@ def probe_capabilities(template: Template) -> Capabilities:
         reasoning_beside_text=bool(trial.render(QUESTION, replace(SPEAKING_CALL, reasoning="Why."), WRITTEN)),
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
-        between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.content)[0],
+        between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.text)[0],
         call_example=_call_example(trial) if calls else "",
     )
 
@@ -135,4 +135,4 @@ def _call_example(trial: Trial) -> str:
 
 
 def _signs(message: Message) -> Sequence[str]:
-    return [call.name for call in message.tool_calls] or [message.content]
+    return [call.name for call in message.tool_calls] or [message.text]

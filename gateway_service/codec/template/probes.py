@@ -49,7 +49,7 @@ REMINDER = Message("system", "Time is short.")
 QUESTION = Message("user", "What do I need?")
 FOLLOW_UP = Message("user", "And after that?")
 ANSWER = Message("assistant", "You need bread")
-THOUGHT = Message("assistant", ANSWER.content, reasoning="The notes will say.")
+THOUGHT = Message("assistant", ANSWER.text, reasoning="The notes will say.")
 WRITTEN, FOUND = result(WRITE, "Saved as 17."), result(READ, "Found two lines.")
 
 _EARLIER = call("read_note", {"count": 1}, 4)

@@ -130,10 +130,10 @@ class Adapter:
             capabilities.late_system if self._begun else capabilities.system
         ):
             self.notes.add("system_as_user")
-            return Message("user", message.content)
+            return Message("user", message.text)
         if message.role == "tool" and not capabilities.bare_results and not self._follows_call():
             self.notes.add("tool_result_as_user")
-            return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+            return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
         return message
 
     def _follows_call(self) -> bool:
@@ -153,13 +153,13 @@ class Adapter:
         capabilities = self._capabilities
         calls = tuple(map(self._with_object, message.tool_calls))
         if not capabilities.calls:
-            parts = [message.content, *(hermes_call(call.name, call.arguments) for call in calls)]
+            parts = [message.text, *(hermes_call(call.name, call.arguments) for call in calls)]
             return replace(message, content="\n".join(filter(None, parts)), tool_calls=())
         if len(calls) > 1 and not capabilities.parallel_calls:
             raise InvalidRequest("The model's chat template takes one tool call in a message.", "messages")
-        if message.content and message.reasoning and not capabilities.reasoning_beside_text:
+        if message.text and message.reasoning and not capabilities.reasoning_beside_text:
             self.notes.add("text_as_reasoning")
-            message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
+            message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.text}")
         return replace(message, tool_calls=calls)
 
     def _with_object(self, call: ToolCall) -> ToolCall:
@@ -179,5 +179,5 @@ class Adapter:
 
 
 def _merged(group: list[Message]) -> Message:
-    content = "\n\n".join(message.content for message in group)
+    content = "\n\n".join(message.text for message in group)
     return replace(group[0], content=content, tool_calls=group[-1].tool_calls)

@@ -1,15 +1,22 @@
 """The system prompt, messages and tools of a Messages request."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Message, Role, ToolCall, Tools
+from gateway_service.core.conversation import Image, Message, Part, Text, ToolCall, Tools
 from gateway_service.core.decoding import decode, limit_depth
-from gateway_service.protocols.content import join_text, loaded_tools, required, tool_call, unsupported
+from gateway_service.protocols.content import (
+    content_of,
+    loaded_tools,
+    parts_of,
+    required,
+    tool_call,
+    unsupported,
+)
 from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, ToolName, collect, listed
@@ -44,7 +51,7 @@ Located = tuple[Block, str]
 
 
 def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
-    text = _text(_blocks(decode(raw, Content, path), path), "system", reader)
+    text = content_of(parts_of(decode(raw, Content, path), _part, path, reader), "system", reader)
     if text.startswith(_BILLING_LINE):
         # Its hash can differ in each request, which would make every turn a row of its own.
         text = text.partition("\n")[2]
@@ -59,20 +66,20 @@ def read_message(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
     if message.role == "assistant":
         return (_reply(blocks, reader),)
     if message.role == "system" or not blocks:
-        return (Message(message.role, _text(blocks, message.role, reader)),)
+        return (Message(message.role, content_of(_parts(blocks, reader), message.role, reader)),)
     messages: list[Message] = []
     for are_results, run in groupby(blocks, lambda located: located[0].type == "tool_result"):
         if are_results:
             messages += (_result(block, where, reader) for block, where in run)
         else:
-            messages.append(Message("user", _text(list(run), "user", reader)))
+            messages.append(Message("user", content_of(_parts(run, reader), "user", reader)))
     return tuple(messages)
 
 
-def _blocks(content: str | list[Block] | None, path: str) -> list[Located]:
+def _blocks(content: str | list[Block], path: str) -> list[Located]:
     if isinstance(content, list):
         return [(block, f"{path}[{index}]") for index, block in enumerate(content)]
-    return [(Block("text", content or ""), path)]
+    return [(Block("text", content), path)]
 
 
 def _reply(blocks: list[Located], reader: Reader) -> Message:
@@ -87,7 +94,9 @@ def _reply(blocks: list[Located], reader: Reader) -> Message:
                 calls.append(_call(block, path))
             case _:
                 others.append((block, path))
-    return Message("assistant", _text(others, "assistant", reader), "".join(reasoning), tuple(calls))
+    return Message(
+        "assistant", content_of(_parts(others, reader), "assistant", reader), "".join(reasoning), tuple(calls)
+    )
 
 
 def _call(block: Block, path: str) -> ToolCall:
@@ -100,23 +109,23 @@ def _call(block: Block, path: str) -> ToolCall:
 def _result(block: Block, path: str, reader: Reader) -> Message:
     if block.is_error:
         reader.note("error_flag_dropped")
-    blocks = _blocks(decode(block.content, Content, f"{path}.content"), f"{path}.content")
+    parts = parts_of(decode(block.content, Content, f"{path}.content"), _part, f"{path}.content", reader)
     call_id = required(block.tool_use_id, f"{path}.tool_use_id")
-    return Message("tool", _text(blocks, "tool", reader), tool_call_id=call_id)
+    return Message("tool", content_of(parts, "tool", reader), tool_call_id=call_id)
 
 
-def _text(blocks: list[Located], role: Role, reader: Reader) -> str:
-    return join_text((_part(block, path, reader) for block, path in blocks), role)
+def _parts(blocks: Iterable[Located], reader: Reader) -> Iterator[Part]:
+    return (_part(block, path, reader) for block, path in blocks)
 
 
-def _part(block: Block, path: str, reader: Reader) -> str:
+def _part(block: Block, path: str, reader: Reader) -> Part:
     match block.type:
         case "text":
-            return required(block.text, f"{path}.text")
+            return Text(required(block.text, f"{path}.text"))
         case "image":
-            return reader.image(path)
+            return Image(path)
         case "tool_reference":
-            return loaded_tools([required(block.tool_name, f"{path}.tool_name")], reader)
+            return Text(loaded_tools([required(block.tool_name, f"{path}.tool_name")], reader))
     raise unsupported(path, block.type, "Send text in this place.")
 
 

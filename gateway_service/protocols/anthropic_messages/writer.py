@@ -44,8 +44,8 @@ class MessagesWriter:
         blocks: list[dict[str, Any]] = []
         if said.reasoning:
             blocks.append({"type": "thinking", "thinking": said.reasoning, "signature": self._signature})
-        if said.content or not (said.reasoning or said.tool_calls):
-            blocks.append({"type": "text", "text": said.content})
+        if said.text or not (said.reasoning or said.tool_calls):
+            blocks.append({"type": "text", "text": said.text})
         blocks += (_tool_use(call, call.parsed_arguments()) for call in said.tool_calls)
         usage = _usage(reply.prompt_tokens, reply.completion_tokens)
         return encode({**self._head, "content": blocks, **_ending(reply), "usage": usage})

@@ -1,18 +1,19 @@
 """The messages and tools of a Chat Completions request."""
 
+from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Message, Role, Tools
+from gateway_service.core.conversation import Image, Message, Part, Role, Text, Tools
 from gateway_service.core.decoding import decode
-from gateway_service.protocols.content import join_text, required, spelled_call, unsupported
+from gateway_service.protocols.content import content_of, parts_of, required, spelled_call, unsupported
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, collect, listed
 
 
-class Part(Struct):
+class WirePart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -32,7 +33,7 @@ class ChatMessage(Struct):
     """Other fields pass: clients echo a reply with bookkeeping of their own."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[WirePart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -56,8 +57,8 @@ def read_message(raw: Raw, path: str, reader: Reader) -> Message:
         raise refusal(f"{path}.tool_calls", "only an assistant message can call tools.")
     role: Role = "system" if message.role == "developer" else message.role
     call_id = required(message.tool_call_id, f"{path}.tool_call_id") if role == "tool" else ""
-    text = _text(message.content, role, path, reader)
-    return Message(role, text, tool_call_id=call_id, name=message.name or "")
+    content = content_of(parts_of(message.content, _part, f"{path}.content", reader), role, reader)
+    return Message(role, content, tool_call_id=call_id, name=message.name or "")
 
 
 def read_tools(raw: Raw, path: str, reader: Reader) -> Tools:
@@ -73,26 +74,20 @@ def _reply(message: ChatMessage, path: str, reader: Reader) -> Message:
         spelled_call(call.id, call.function.name, call.function.arguments, f"{path}.tool_calls[{index}]")
         for index, call in enumerate(message.tool_calls or ())
     )
-    text = _text(message.content, "assistant", path, reader) + (message.refusal or "")
+    parts = parts_of(message.content, _part, f"{path}.content", reader)
+    content = content_of(chain(parts, [Text(message.refusal or "")]), "assistant", reader)
     reasoning = message.reasoning_content or message.reasoning or ""
-    return Message("assistant", text, reasoning, calls, name=message.name or "")
+    return Message("assistant", content, reasoning, calls, name=message.name or "")
 
 
-def _text(content: str | list[Part] | None, role: Role, path: str, reader: Reader) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    parts = (_part(part, f"{path}.content[{index}]", reader) for index, part in enumerate(content))
-    return join_text(parts, role)
-
-
-def _part(part: Part, path: str, reader: Reader) -> str:
+def _part(part: WirePart, path: str, _: Reader) -> Part:
     match part.type:
         case "text":
-            return required(part.text, f"{path}.text")
+            return Text(required(part.text, f"{path}.text"))
         case "refusal":
-            return required(part.refusal, f"{path}.refusal")
+            return Text(required(part.refusal, f"{path}.refusal"))
         case "image_url":
-            return reader.image(path)
+            return Image(path)
     raise unsupported(path, part.type, "Send text.")
 
 

@@ -20,11 +20,11 @@ class ChatWriter:
 
     def whole(self, reply: Reply) -> bytes:
         said = reply.message
-        message: dict[str, Any] = {"role": "assistant", "content": said.content}
+        message: dict[str, Any] = {"role": "assistant", "content": said.text}
         if said.reasoning:
             message["reasoning_content"] = said.reasoning
         if said.tool_calls:
-            message |= {"content": said.content or None, "tool_calls": list(map(_call, said.tool_calls))}
+            message |= {"content": said.text or None, "tool_calls": list(map(_call, said.tool_calls))}
         choice = {"index": 0, "message": message, **_ending(reply)}
         return encode(
             {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(reply)}

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Message, Role, ToolCall
+from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall
 from gateway_service.core.decoding import decode
 from gateway_service.protocols.content import (
-    join_text,
+    content_of,
     loaded_tools,
+    parts_of,
     required,
     spelled_call,
     tool_call,
@@ -21,7 +22,7 @@ from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader
 
 
-class Part(Struct):
+class WirePart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -32,15 +33,15 @@ class Item(Struct):
 
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[WirePart] | None = None
+    summary: list[WirePart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[WirePart] | None = None
     tools: Raw = NULL
 
 
@@ -57,14 +58,15 @@ def read_item(raw: Raw, path: str, reader: Reader) -> Piece:
         case "message":
             sender = required(item.role, f"{path}.role")
             role: Role = "system" if sender == "developer" else sender
-            return Piece(Message(role, _text(item.content, role, f"{path}.content", reader)))
+            parts = parts_of(item.content, _part, f"{path}.content", reader)
+            return Piece(Message(role, content_of(parts, role, reader)))
         case "reasoning":
             return Piece(_reasoning(item, path, reader))
         case "function_call" | "custom_tool_call" | "tool_search_call":
             return Piece(Message("assistant", tool_calls=(_call(item, path),)))
         case "function_call_output" | "custom_tool_call_output":
-            output = required(item.output, f"{path}.output")
-            return Piece(_result(item, _text(output, "tool", f"{path}.output", reader), path))
+            parts = parts_of(required(item.output, f"{path}.output"), _part, f"{path}.output", reader)
+            return Piece(_result(item, content_of(parts, "tool", reader), path))
         case "tool_search_output":
             toolbox = read_tools(item.tools, f"{path}.tools", reader)
             return Piece(_result(item, loaded_tools(toolbox.origins, reader), path), toolbox)
@@ -90,7 +92,7 @@ def _join_replies(parts: Sequence[Message]) -> list[Message]:
     return [
         Message(
             "assistant",
-            "".join(part.content for part in reply),
+            "".join(part.text for part in reply),
             "".join(part.reasoning for part in reply),
             tuple(chain.from_iterable(part.tool_calls for part in reply)),
         )
@@ -114,7 +116,8 @@ def _split_replies(parts: Sequence[Message]) -> Iterator[Sequence[Message]]:
 
 def _reasoning(item: Item, path: str, reader: Reader) -> Message | None:
     field = "content" if item.content else "summary"
-    text = _text(item.content or item.summary, "assistant", f"{path}.{field}", reader)
+    parts = parts_of(item.content or item.summary, _part, f"{path}.{field}", reader)
+    text = content_of(parts, "assistant", reader)
     if item.encrypted_content and not text:
         reader.note("encrypted_reasoning_dropped")
     return Message("assistant", reasoning=text) if text else None
@@ -135,18 +138,12 @@ def _result(item: Item, text: str, path: str) -> Message:
     return Message("tool", text, tool_call_id=required(item.call_id, f"{path}.call_id"))
 
 
-def _text(content: str | list[Part] | None, role: Role, path: str, reader: Reader) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    return join_text((_part(part, f"{path}[{index}]", reader) for index, part in enumerate(content)), role)
-
-
-def _part(part: Part, path: str, reader: Reader) -> str:
+def _part(part: WirePart, path: str, _: Reader) -> Part:
     match part.type:
         case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
-            return required(part.text, f"{path}.text")
+            return Text(required(part.text, f"{path}.text"))
         case "refusal":
-            return required(part.refusal, f"{path}.refusal")
+            return Text(required(part.refusal, f"{path}.refusal"))
         case "input_image":
-            return reader.image(path)
+            return Image(path)
     raise unsupported(path, part.type, "Send text.")

@@ -35,8 +35,8 @@ class ResponsesWriter:
         said = reply.message
         if said.reasoning:
             self._output.append(reasoning_item(said.reasoning))
-        if said.content or not said.tool_calls:
-            self._output.append(message_item(said.content, reply.logprobs, _status(reply)))
+        if said.text or not said.tool_calls:
+            self._output.append(message_item(said.text, reply.logprobs, _status(reply)))
         self._output += (call_item(call, self._origins) for call in said.tool_calls)
         return encode(self._finished(reply))
 
@@ -67,7 +67,7 @@ class ResponsesWriter:
         if self._open != "content" and not said.tool_calls:
             events.append(self._switch("content"))
         if self._open == "content":
-            events.append(self._close(message_item(said.content, reply.logprobs, _status(reply))))
+            events.append(self._close(message_item(said.text, reply.logprobs, _status(reply))))
             if self._thoughts:
                 events.append(self._switch("reasoning"))
                 events.append(self._delta(Delta("reasoning", self._take_thoughts())))
