@@ -28,6 +28,7 @@ from gateway_service.codec.tokens.symbols import Symbols
 from gateway_service.codec.tokens.tokenizer import Tokenizer
 from gateway_service.core.conversation import Conversation, Message, ToolCall, digest
 from gateway_service.core.decoding import MAX_DEPTH
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest, StartupError
 
 CACHE_BYTES = 32 * 2**20
@@ -42,7 +43,7 @@ class Context(Struct, frozen=True):
     drops_last_id: bool = False
     """The parent's last sampled id is left out, because it opens another role's message than came."""
     json_schema: dict[str, Any] | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     """Each way in which the model sees something other than what the agent sent, or is constrained."""
 
 
@@ -211,7 +212,7 @@ class Codec:
         self,
         ids: list[int],
         reply_prefix: ReplyPrefix,
-        notes: tuple[str, ...],
+        notes: tuple[Note, ...],
         *,
         drops_last_id: bool = False,
     ) -> Context:
@@ -220,7 +221,7 @@ class Codec:
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
         text = self.tokenizer.unescape(reply_prefix.text)
-        grammar = () if reply_prefix.json_schema is None else ("sampled_under_grammar",)
+        grammar = () if reply_prefix.json_schema is None else (Note.SAMPLED_UNDER_GRAMMAR,)
         return Context(
             ids, text, drops_last_id, reply_prefix.json_schema, notes + reply_prefix.notes + grammar
         )

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from client_sdk.records import FinishReason, Sampling
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -111,8 +112,8 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     stream: bool = False
     top_logprobs: int | None = None
     """How many alternatives to report for each token; `None` reports no logprobs at all."""
-    notes: tuple[str, ...] = ()
-    """Each way in which the protocol changed what the agent sent, such as `image_replaced`."""
+    notes: tuple[Note, ...] = ()
+    """Each way in which the protocol changed what the agent sent."""
 
 
 class Started(Struct, frozen=True):

@@ -8,6 +8,7 @@ import msgspec
 
 from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall, join_text
 from gateway_service.core.decoding import limit_depth, limit_values
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
@@ -49,7 +50,7 @@ def _in_place_of(image: Image, reader: Reader) -> str:
             "Start it with --replace-images to swap each image for a short note.",
             image.path,
         )
-    reader.note("image_replaced")
+    reader.note(Note.IMAGE_REPLACED)
     return IMAGE_NOTE
 
 
@@ -71,7 +72,7 @@ def spelled_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall
 
 def loaded_tools(names: Iterable[str], reader: Reader) -> str:
     """The text that stands for the result of a search for tools."""
-    reader.note("tool_search_result_as_text")
+    reader.note(Note.TOOL_SEARCH_RESULT_AS_TEXT)
     return f"Tools loaded: {', '.join(names) or 'none'}"
 
 
@@ -83,5 +84,5 @@ def split_prefill(messages: list[Message], path: str, reader: Reader) -> tuple[l
     if not history:
         raise refusal(path, "a message must come before the one to continue.")
     if last.reasoning:
-        reader.note("prefill_reasoning_dropped")
+        reader.note(Note.PREFILL_REASONING_DROPPED)
     return history, last.text

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
+from gateway_service.core.notes import Note
 from gateway_service.errors import ContextOverflow, InvalidRequest
 from gateway_service.protocols.parameters import MAX_MESSAGES
 from gateway_service.protocols.repeats import Repeat, digest_up_to, offset_in
@@ -26,7 +27,7 @@ class Reader:
     def __init__(self, seen: dict[Any, Any], *, replace_images: bool, prompt_limit: int = 2**31) -> None:
         self._seen = seen
         self.replace_images, self._prompt_limit = replace_images, prompt_limit
-        self._notes: list[str] = []
+        self._notes: list[Note] = []
         self._body = self._scanned = b""
         self._key: object = None
         self._skipped: Repeat | None = None
@@ -97,9 +98,9 @@ class Reader:
         value: T = known[0]
         return value
 
-    def note(self, change: str) -> None:
+    def note(self, change: Note) -> None:
         """Record a way in which the model's view differs from what the agent sent."""
         self._notes.append(change)
 
-    def changes(self) -> tuple[str, ...]:
+    def changes(self) -> tuple[Note, ...]:
         return tuple(dict.fromkeys(self._notes))

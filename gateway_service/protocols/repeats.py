@@ -6,6 +6,8 @@ import numpy as np
 from msgspec import Raw, Struct
 from xxhash import xxh3_128_digest
 
+from gateway_service.core.notes import Note
+
 
 class Repeat(Struct, frozen=True):
     """A stretch of a body's list of messages, from its first item up to the start of its last."""
@@ -15,7 +17,7 @@ class Repeat(Struct, frozen=True):
     digest: bytes
     """Of the whole body up to `end`."""
     items: list[Any]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     def is_in(self, body: bytes) -> bool:
         return digest_up_to(body, self.end) == self.digest

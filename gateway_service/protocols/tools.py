@@ -7,6 +7,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway_service.core.conversation import Tools
 from gateway_service.core.decoding import decode
+from gateway_service.core.notes import Note
 from gateway_service.protocols.parameters import free_form, refusal
 from gateway_service.protocols.reader import Reader
 
@@ -28,9 +29,9 @@ class Function(Struct):
     def schema(self, path: str, reader: Reader) -> Schema:
         """`path` is that of the parameters."""
         if self.strict:
-            reader.note("strict_not_enforced")
+            reader.note(Note.STRICT_NOT_ENFORCED)
         if self.defer_loading:
-            reader.note("deferred_tool_shown")
+            reader.note(Note.DEFERRED_TOOL_SHOWN)
         parameters = free_form(self.parameters or {"type": "object", "properties": {}}, path)
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from client_sdk.columns import LOGPROBS
 from gateway_service.core.conversation import Reply, TurnRequest
+from gateway_service.core.notes import Note
 from gateway_service.core.tokens import ids_json, pack_ids
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.runtime.telemetry import Metrics
@@ -21,7 +22,7 @@ log = structlog.get_logger()
 def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply: Reply) -> Turn:
     conversation, match, context = prompt.conversation, prompt.match, prompt.context
     frame = (conversation.tools.schemas, conversation.template_kwargs)
-    ignored = ("seed_ignored",) if request.sampling.seed is not None else ()
+    ignored = (Note.SEED_IGNORED,) if request.sampling.seed is not None else ()
     sampled, columns = completion.tokens.pack(len(context.ids))
     logprobs = columns.pop(LOGPROBS.name)
     return Turn(

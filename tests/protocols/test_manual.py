@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gateway_service import protocols
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 from tests.protocols.clients import Chat, Messages, Responses, every_client
 from tests.protocols.test_wire import decode
 
-PAGE = (Path(__file__).parents[2] / "docs/protocols.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "protocols.md").read_text()
 TITLES = {Chat: "Chat Completions", Messages: "Messages", Responses: "Responses"}
 
 
@@ -35,8 +36,7 @@ def test_refused_parameters_are_named(client):
             decode(client, client(None).tell("Hi.").body(**{name: "anything"}))
 
 
-def test_every_note_is_explained():
-    source = "".join(path.read_text() for path in Path(protocols.__file__).parent.rglob("*.py"))
-    notes = set(re.findall(r'\.note\("(\w+)"\)', source))
-    assert "billing_line_removed" in notes
-    assert notes <= set(re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE))
+def test_the_notes_that_are_explained_are_those_that_exist():
+    pages = PAGE + (DOCS / "models.md").read_text()
+    tables = re.findall(r"^\| Note \|.*\n(?:\|.*\n)*", pages, re.MULTILINE)
+    assert set(re.findall(r"^\| `(\w+)` \|", "".join(tables), re.MULTILINE)) == set(Note)

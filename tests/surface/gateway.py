@@ -1,13 +1,13 @@
 """What the gateway and the embedded engine serve, and the names in their answers."""
 
 import re
-from pathlib import Path
 from unittest.mock import Mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway_service import errors
 from gateway_service.codec.replies.formats import FAMILIES, THINKING
+from gateway_service.core.notes import Note
 from gateway_service.http import app as gateway_app
 from gateway_service.http.exchange import STATUSES
 from gateway_service.local_engine import app as engine_app
@@ -33,7 +33,7 @@ async def facts():
         *_routes("gateway", gateway_app.create_app(Mock())),
         *_routes("engine", engine_app.create_app(Mock(), api_key=None, admin_key=None, local=True)),
         *_error_codes(),
-        *(f"note {name}" for name in _notes()),
+        *(f"note {name}" for name in Note),
         *(f"reply format {name}" for name in FAMILIES),
         *(f"reply format +{name}" for name in THINKING),
     ]
@@ -80,9 +80,3 @@ def _error_codes():
         if isinstance(kind, type) and issubclass(kind, errors.GatewayError):
             status = next((STATUSES[base] for base in kind.__mro__ if base in STATUSES), 500)
             yield f"error {kind.code} has the status {status}"
-
-
-def _notes():
-    pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    tables = re.findall(r"^\| Note \|.*\n(?:\|.*\n)*", pages, re.MULTILINE)
-    return re.findall(r"^\| `(\w+)` \|", "".join(tables), re.MULTILINE)

@@ -12,6 +12,7 @@ from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
 from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.core.conversation import Conversation, Message
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 
 # The model is left to open the first argument, since a call may have none.
@@ -21,7 +22,7 @@ _FIRST_ARGUMENT = re.compile(r'(?: ?\{"|<[^<>]*"|<parameter=|<arg_key>)\Z')
 class ReplyPrefix(Struct, frozen=True):
     text: str
     json_schema: dict[str, Any] | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 def dictated(
@@ -41,7 +42,9 @@ def dictated(
     if prefill or schema is not None:
         lead, _ = _around_sentinel(conversation, style, Message("assistant", SENTINEL), "messages")
         no_calls = schema is not None and conversation.tools.schemas and conversation.tool_choice == "auto"
-        return ReplyPrefix(lead + escape(prefill), schema, ("tools_ruled_out_by_schema",) if no_calls else ())
+        return ReplyPrefix(
+            lead + escape(prefill), schema, (Note.TOOLS_RULED_OUT_BY_SCHEMA,) if no_calls else ()
+        )
     return None
 
 

@@ -13,6 +13,7 @@ from gateway_service.codec.template.capabilities import Capabilities
 from gateway_service.codec.template.jinja import Template
 from gateway_service.core.conversation import Conversation, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
+from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 
 TOOL_PROMPT = """# Tools
@@ -28,7 +29,7 @@ To call one, write its name and arguments in this form:
 
 class Render(Struct, frozen=True):
     text: str
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 class Renderer:
@@ -51,7 +52,7 @@ class Renderer:
             self._add_system_text(messages, tool_prompt(self.capabilities, conversation.tools, self.escape))
             tools = ()
             if not first_new:
-                adapter.notes.add("tools_in_system_prompt")
+                adapter.notes.add(Note.TOOLS_IN_SYSTEM_PROMPT)
         tools = [map_strings(tool, self.escape) for tool in tools]
         kwargs = {
             name: map_strings(value, self.escape) for name, value in self.checked_kwargs(conversation).items()
@@ -102,7 +103,7 @@ class Adapter:
     """Takes a conversation's messages in order."""
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.notes: set[str] = set()
+        self.notes: set[Note] = set()
         self._capabilities = capabilities
         self._groups: list[list[Message]] = []
         self._begun = False
@@ -113,7 +114,7 @@ class Adapter:
             adapted = self._adapt(message)
             if self._groups and self._joins(self._groups[-1], adapted, message.role):
                 self._groups[-1].append(adapted)
-                self.notes.add("messages_merged")
+                self.notes.add(Note.MESSAGES_MERGED)
             else:
                 self._groups.append([adapted])
             self._begun = self._begun or message.role != "system"
@@ -129,10 +130,10 @@ class Adapter:
         if message.role == "system" and not (
             capabilities.late_system if self._begun else capabilities.system
         ):
-            self.notes.add("system_as_user")
+            self.notes.add(Note.SYSTEM_AS_USER)
             return Message("user", message.text)
         if message.role == "tool" and not capabilities.bare_results and not self._follows_call():
-            self.notes.add("tool_result_as_user")
+            self.notes.add(Note.TOOL_RESULT_AS_USER)
             return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
         return message
 
@@ -158,7 +159,7 @@ class Adapter:
         if len(calls) > 1 and not capabilities.parallel_calls:
             raise InvalidRequest("The model's chat template takes one tool call in a message.", "messages")
         if message.text and message.reasoning and not capabilities.reasoning_beside_text:
-            self.notes.add("text_as_reasoning")
+            self.notes.add(Note.TEXT_AS_REASONING)
             message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.text}")
         return replace(message, tool_calls=calls)
 
@@ -173,7 +174,7 @@ class Adapter:
         if isinstance(arguments, dict):
             limit_depth(arguments, "messages")
             return call
-        self.notes.add("arguments_wrapped")
+        self.notes.add(Note.ARGUMENTS_WRAPPED)
         wrapped = {"input": call.arguments} if call.arguments.strip() else {}
         return replace(call, arguments=json.dumps(wrapped, ensure_ascii=False))
 

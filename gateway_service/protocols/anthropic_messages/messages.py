@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Image, Message, Part, Text, ToolCall, Tools
 from gateway_service.core.decoding import decode, limit_depth
+from gateway_service.core.notes import Note
 from gateway_service.protocols.content import (
     content_of,
     loaded_tools,
@@ -55,7 +56,7 @@ def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
     if text.startswith(_BILLING_LINE):
         # Its hash can differ in each request, which would make every turn a row of its own.
         text = text.partition("\n")[2]
-        reader.note("billing_line_removed")
+        reader.note(Note.BILLING_LINE_REMOVED)
     return (Message("system", text),) if text else ()
 
 
@@ -89,7 +90,7 @@ def _reply(blocks: list[Located], reader: Reader) -> Message:
             case "thinking":
                 reasoning.append(required(block.thinking, f"{path}.thinking"))
             case "redacted_thinking":
-                reader.note("encrypted_reasoning_dropped")
+                reader.note(Note.ENCRYPTED_REASONING_DROPPED)
             case "tool_use":
                 calls.append(_call(block, path))
             case _:
@@ -108,7 +109,7 @@ def _call(block: Block, path: str) -> ToolCall:
 
 def _result(block: Block, path: str, reader: Reader) -> Message:
     if block.is_error:
-        reader.note("error_flag_dropped")
+        reader.note(Note.ERROR_FLAG_DROPPED)
     parts = parts_of(decode(block.content, Content, f"{path}.content"), _part, f"{path}.content", reader)
     call_id = required(block.tool_use_id, f"{path}.tool_use_id")
     return Message("tool", content_of(parts, "tool", reader), tool_call_id=call_id)
@@ -150,7 +151,7 @@ def _schemas(tools: list[tuple[Tool, str]], reader: Reader) -> Iterator[Schema]:
             function = Function(name, description, tool.input_schema, tool.strict, tool.defer_loading)
             yield function.schema(f"{path}.input_schema", reader)
         elif tool.type.startswith(_HOSTED):
-            reader.note("hosted_tool_left_out")
+            reader.note(Note.HOSTED_TOOL_LEFT_OUT)
         else:
             raise unsupported(path, tool.type, "Define the tool with a `name` and an `input_schema`.")
 
@@ -159,6 +160,6 @@ def _description(tool: Tool, path: str, reader: Reader) -> str | None:
     if not tool.input_examples:
         return tool.description
     limit_depth(tool.input_examples, f"{path}.input_examples")
-    reader.note("tool_examples_in_description")
+    reader.note(Note.TOOL_EXAMPLES_IN_DESCRIPTION)
     examples = json.dumps(tool.input_examples, ensure_ascii=False)
     return f"{tool.description or ''}\n\nExample inputs: {examples}".lstrip()

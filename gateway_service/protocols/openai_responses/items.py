@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall
 from gateway_service.core.decoding import decode
+from gateway_service.core.notes import Note
 from gateway_service.protocols.content import (
     content_of,
     loaded_tools,
@@ -119,7 +120,7 @@ def _reasoning(item: Item, path: str, reader: Reader) -> Message | None:
     parts = parts_of(item.content or item.summary, _part, f"{path}.{field}", reader)
     text = content_of(parts, "assistant", reader)
     if item.encrypted_content and not text:
-        reader.note("encrypted_reasoning_dropped")
+        reader.note(Note.ENCRYPTED_REASONING_DROPPED)
     return Message("assistant", reasoning=text) if text else None
 
 

@@ -8,6 +8,7 @@ from msgspec.json import encode
 from client_sdk.records import Count
 from gateway_service.core import decoding
 from gateway_service.core.conversation import Conversation, Message, TurnRequest
+from gateway_service.core.notes import Note
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required
 from gateway_service.protocols.openai_responses.items import read_item, to_messages
@@ -100,7 +101,7 @@ def _context(asked: ResponsesBody, reader: Reader) -> tuple[list[Message], Toolb
         raise refusal("input", "there is no message in it.")
     toolbox = reader.one(asked.tools, read_tools, "tools")
     if added := [piece.toolbox for piece in pieces if piece.toolbox]:
-        reader.note("tools_moved_to_start")
+        reader.note(Note.TOOLS_MOVED_TO_START)
         toolbox = reader.joined([toolbox, *added], merge)
     return messages, toolbox
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Tools
+from gateway_service.core.notes import Note
 from gateway_service.protocols.content import required, unsupported
 from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader
@@ -78,10 +79,10 @@ def _flattened(
             yield tool, namespace, where
         elif tool.type == "namespace" and namespace is None:
             required(tool.name, f"{where}.name")
-            reader.note("namespace_flattened")
+            reader.note(Note.NAMESPACE_FLATTENED)
             yield from _flattened(tool.tools, f"{where}.tools", reader, tool)
         elif tool.type.startswith(_HOSTED):
-            reader.note("hosted_tool_left_out")
+            reader.note(Note.HOSTED_TOOL_LEFT_OUT)
         else:
             raise unsupported(where, tool.type, "Use a `function` or `custom` tool.")
 
@@ -90,7 +91,7 @@ def _function(tool: Tool, name: str, namespace: Tool | None, reader: Reader) -> 
     description = "\n\n".join(filter(None, [namespace.description if namespace else "", tool.description]))
     parameters = tool.parameters
     if tool.type == "custom":
-        reader.note("custom_tool_as_function")
+        reader.note(Note.CUSTOM_TOOL_AS_FUNCTION)
         parameters = _text_input(tool.format)
     return Function(name, description, parameters, tool.strict, tool.defer_loading)
 
