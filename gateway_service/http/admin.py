@@ -24,8 +24,8 @@ from gateway_service.core.tokens import ID_BYTES
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
-from gateway_service.http.exchange import JSON, Refusal, gateway_of, keys_of, read_body
-from gateway_service.protocols import openai_chat
+from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body
+from gateway_service.protocols.registry import DEFAULT_PROTOCOL
 from gateway_service.runtime import control
 from gateway_service.runtime.gateway import Gateway
 
@@ -75,14 +75,14 @@ def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception as error:
-            return Refusal(request, openai_chat, error)
+            return Refusal(request, DEFAULT_PROTOCOL, error)
 
     return endpoint
 
 
 def _check_admin(request: Request) -> None:
     if (admin_key := gateway_of(request).settings.admin_key) is not None:
-        if not control.holds_key(keys_of(request), admin_key):
+        if not control.holds_key(DEFAULT_PROTOCOL.read_keys(request), admin_key):
             raise Unauthorized("Send the gateway's admin key as a Bearer token.")
     elif request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise Unauthorized("With no admin key, the gateway refuses requests from other sites' pages.")

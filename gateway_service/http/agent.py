@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,43 +16,40 @@ from gateway_service.http.exchange import (
     JSON,
     Refusal,
     gateway_of,
-    keys_of,
     most_body_bytes,
     read_body,
     report,
 )
-from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
-from gateway_service.protocols.base import WireProtocol
+from gateway_service.protocols.base import AgentRoute, CountRoute, ModelsRoute, TurnRoute, WireProtocol
+from gateway_service.protocols.registry import PROTOCOLS
 from gateway_service.runtime import control
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn import count_tokens, take_turn
+from gateway_service.turn.prompts import Received
 
-Handler = Callable[[Request, SessionCopy, WireProtocol, bytes, Answer], Awaitable[Response | None]]
 SESSION_SHARE = 256
 
 
 def agent_routes() -> list[Route]:
-    endpoints = [
-        ("POST", "chat/completions", Endpoint(openai_chat, _turn)),
-        ("POST", "messages", Endpoint(anthropic_messages, _turn)),
-        ("POST", "responses", Endpoint(openai_responses, _turn)),
-        ("POST", "messages/count_tokens", Endpoint(anthropic_messages, _count_tokens)),
-        ("GET", "models", Endpoint(openai_chat, _models)),
-    ]
     return [
-        Route(f"{root}/{path}", endpoint, methods=[method])
-        for root in ("/sessions/{session_id}/v1", "/v1")
-        for method, path, endpoint in endpoints
+        Route(root + route.path, Endpoint(protocol, route), methods=[_method_of(route)])
+        for root in ("/sessions/{session_id}", "")
+        for protocol in PROTOCOLS
+        for route in protocol.routes
     ]
+
+
+def _method_of(route: AgentRoute) -> str:
+    return "GET" if isinstance(route, ModelsRoute) else "POST"
 
 
 class Endpoint:
     """Admits an agent to its session, and answers any failure in the agent's protocol."""
 
-    def __init__(self, protocol: WireProtocol, handle: Handler) -> None:
+    def __init__(self, protocol: WireProtocol, route: AgentRoute) -> None:
         self._protocol = protocol
-        self._handle = handle
+        self._route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope, receive), Answer(send)
@@ -74,21 +71,36 @@ class Endpoint:
         limit = gateway.settings.max_body_bytes
         with load.request():
             session = await control.open_for_agent(
-                gateway, request.path_params.get("session_id"), keys_of(request)
+                gateway, request.path_params.get("session_id"), self._protocol.read_keys(request)
             )
             request.scope["session_id"] = session.id
             with load.share(session.id, most_body_bytes(request, limit)):
-                body = await read_body(request, limit)
-                return await self._handle(request, session, self._protocol, body, answer)
+                received = Received(await read_body(request, limit), request.path_params)
+                return await self._answer(request, session, received, answer)
+
+    async def _answer(
+        self, request: Request, session: SessionCopy, received: Received, answer: Answer
+    ) -> Response | None:
+        """None where the answer has been sent."""
+        gateway, route = gateway_of(request), self._route
+        if isinstance(route, TurnRoute):
+            await _turn(request, session, route, received, answer)
+            return None
+        if isinstance(route, CountRoute):
+            body = route.body(await count_tokens(gateway, session, route, received))
+        else:
+            own_limit = session.header.options.max_context_tokens or gateway.context_length
+            body = route.body(gateway.model, min(gateway.context_length, own_limit))
+        return Response(body, media_type=JSON)
 
 
 async def _turn(
-    request: Request, session: SessionCopy, protocol: WireProtocol, body: bytes, answer: Answer
+    request: Request, session: SessionCopy, route: TurnRoute, received: Received, answer: Answer
 ) -> None:
     """Runs the turn for as long as its agent waits and its session is open."""
     gateway = gateway_of(request)
     interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
-    turn = asyncio.create_task(take_turn(gateway, session, protocol, body, answer))
+    turn = asyncio.create_task(take_turn(gateway, session, route, received, answer))
     hang_up = asyncio.ensure_future(request.receive())
     try:
         while True:
@@ -110,19 +122,6 @@ async def _check_still_open(gateway: Gateway, session: SessionCopy, answer: Answ
         status = (await gateway.store.read(session.id, session.log_head)).status
         if status != "active" and not answer.replied:
             raise SessionClosed(status)
-
-
-async def _count_tokens(
-    request: Request, session: SessionCopy, _: WireProtocol, body: bytes, __: Answer
-) -> Response:
-    tokens = await count_tokens(gateway_of(request), session, anthropic_messages.decode_count, body)
-    return Response(anthropic_messages.count_body(tokens), media_type=JSON)
-
-
-async def _models(request: Request, session: SessionCopy, *_: object) -> Response:
-    gateway = gateway_of(request)
-    length = min(gateway.context_length, session.header.options.max_context_tokens or gateway.context_length)
-    return Response(openai_chat.models_body(gateway.model, length), media_type=JSON)
 
 
 class Load:

@@ -14,8 +14,7 @@ from gateway_service.errors import NotFound, Unavailable, WrongMethod
 from gateway_service.http.admin import admin_routes
 from gateway_service.http.agent import Load, agent_routes
 from gateway_service.http.exchange import Refusal, gateway_of
-from gateway_service.protocols import anthropic_messages, openai_chat
-from gateway_service.protocols.base import WireProtocol
+from gateway_service.protocols.registry import DEFAULT_PROTOCOL, protocol_of
 from gateway_service.runtime.gateway import Gateway
 
 
@@ -43,7 +42,7 @@ async def _ready(request: Request) -> Response:
         if not await gateway.engines.ready():
             raise Unavailable("No engine is usable.")
     except Unavailable as error:
-        return Refusal(request, openai_chat, error)
+        return Refusal(request, DEFAULT_PROTOCOL, error)
     return PlainTextResponse("ok\n")
 
 
@@ -53,21 +52,15 @@ async def _metrics(request: Request) -> Response:
     return Response(gateway.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _protocol_of(request: Request) -> WireProtocol:
-    return anthropic_messages if "anthropic-version" in request.headers else openai_chat
-
-
 async def _no_route(request: Request, _: Exception) -> Response:
     hint = "OpenAI clients take the session's base_url; Anthropic clients, its anthropic_base_url."
     if not request.scope["path"].startswith(("/sessions/", "/v1/")):
         hint = "Sessions are made at POST /sessions, and shown at /ui."
-    return Refusal(
-        request, _protocol_of(request), NotFound(f"No route {request.scope['path'][:256]}. {hint}")
-    )
+    return Refusal(request, protocol_of(request), NotFound(f"No route {request.scope['path'][:256]}. {hint}"))
 
 
 async def _wrong_method(request: Request, _: Exception) -> Response:
-    return Refusal(request, _protocol_of(request), WrongMethod(f"This route does not take {request.method}."))
+    return Refusal(request, protocol_of(request), WrongMethod(f"This route does not take {request.method}."))
 
 
 def _ui_routes() -> list[Route]:

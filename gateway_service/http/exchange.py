@@ -38,13 +38,6 @@ def gateway_of(request: Request) -> Gateway:
     return gateway
 
 
-def keys_of(request: Request) -> list[str]:
-    """Anthropic's clients can send both kinds of key at once."""
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    bearer = token.strip() if scheme.lower() == "bearer" else ""
-    return [key for key in (bearer, request.headers.get("x-api-key")) if key]
-
-
 def most_body_bytes(request: Request, limit: int) -> int:
     """How large the body can be, by its headers."""
     headers = request.headers

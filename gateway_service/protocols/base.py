@@ -1,6 +1,10 @@
 """What the HTTP layer needs of a wire protocol."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+from msgspec import Struct
+from starlette.requests import HTTPConnection
 
 from gateway_service.core.conversation import Event, Reply, TurnRequest
 from gateway_service.errors import GatewayError
@@ -21,9 +25,41 @@ class Writer(Protocol):
         """The end of a stream that has begun."""
 
 
-class WireProtocol(Protocol):
-    """A module with these two functions is a protocol."""
+class TurnRoute(Struct, frozen=True):
+    """Samples a reply. A path starts at the session's root, and may have `{parameters}`."""
 
-    def decode(self, body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]: ...
+    path: str
+    decode: Callable[[bytes, Reader], tuple[TurnRequest, Writer]]
 
-    def error_body(self, error: GatewayError, status: int) -> bytes: ...
+
+class CountRoute(Struct, frozen=True):
+    """Tells how many tokens a request's prompt has."""
+
+    path: str
+    decode: Callable[[bytes, Reader], TurnRequest]
+    body: Callable[[int], bytes]
+
+
+class ModelsRoute(Struct, frozen=True):
+    """Tells the model's name and its context length."""
+
+    path: str
+    body: Callable[[str, int], bytes]
+
+
+AgentRoute = TurnRoute | CountRoute | ModelsRoute
+
+
+class WireProtocol(Struct, frozen=True, kw_only=True):
+    routes: Sequence[AgentRoute]
+    read_keys: Callable[[HTTPConnection], list[str]]
+    error_body: Callable[[GatewayError, int], bytes]
+    recognises: Callable[[HTTPConnection], bool] = lambda _: False
+    """Whether a request that matches no route comes from one of this protocol's clients."""
+
+
+def bearer_or_api_key(request: HTTPConnection) -> list[str]:
+    """Anthropic's clients can send both kinds of key at once."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    return [key for key in (bearer, request.headers.get("x-api-key")) if key]

@@ -1,6 +1,6 @@
 """Decoding for one session's requests, which never decodes a message twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -24,7 +24,15 @@ _USUAL_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 4, 16
 class Reader:
     """`seen` belongs to the session, and outlives the request."""
 
-    def __init__(self, seen: dict[Any, Any], *, replace_images: bool, prompt_limit: int = 2**31) -> None:
+    def __init__(
+        self,
+        seen: dict[Any, Any],
+        *,
+        replace_images: bool,
+        prompt_limit: int = 2**31,
+        path_params: Mapping[str, str] | None = None,
+    ) -> None:
+        self.path_params = path_params or {}
         self._seen = seen
         self.replace_images, self._prompt_limit = replace_images, prompt_limit
         self._notes: list[Note] = []

@@ -10,7 +10,7 @@ from gateway_service.errors import GatewayError
 
 HOLE = "\0hole\0"
 _LOWEST_LOGPROB = -9999.0
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def new_id(prefix: str) -> str:
@@ -40,6 +40,6 @@ def _token(entry: TokenLogprob) -> dict[str, Any]:
     return {"token": entry.token.decode(errors="replace"), "logprob": logprob, "bytes": list(entry.token)}
 
 
-def error_body(error: GatewayError, status: int) -> bytes:
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+def openai_error_body(error: GatewayError, status: int) -> bytes:
+    kind = _OPENAI_ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return encode({"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}})

@@ -1,16 +1,19 @@
 """One turn, from an agent's request to its stored reply. Nothing here knows of HTTP."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-from gateway_service.core.conversation import Event, Started, TurnRequest
-from gateway_service.protocols.base import WireProtocol, Writer
-from gateway_service.protocols.reader import Reader
+from gateway_service.core.conversation import Event, Started
+from gateway_service.protocols.base import (
+    CountRoute,
+    TurnRoute,
+    Writer,
+)
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.budget import check_budget
-from gateway_service.turn.prompts import build_prompt, decode_request, find_parent
+from gateway_service.turn.prompts import Received, build_prompt, decode_request, find_parent
 from gateway_service.turn.recording import as_served, as_turn, report
 from gateway_service.turn.sampler import Sampler
 
@@ -25,11 +28,11 @@ class Listener(Protocol):
 
 
 async def take_turn(
-    gateway: Gateway, session: SessionCopy, protocol: WireProtocol, body: bytes, listener: Listener
+    gateway: Gateway, session: SessionCopy, route: TurnRoute, received: Received, listener: Listener
 ) -> None:
     began = time.perf_counter()
-    request, writer = await decode_request(gateway, session, protocol.decode, body)
-    conversation, match = await find_parent(gateway, session, request, body)
+    request, writer = await decode_request(gateway, session, route.decode, received)
+    conversation, match = await find_parent(gateway, session, request, received)
     prompt = await build_prompt(gateway, session, conversation, match)
     sampling = check_budget(gateway, session, request, prompt)
     listener.start(writer, Started(prompt.length), stream=request.stream)
@@ -45,10 +48,8 @@ async def take_turn(
     await listener.emit([*last_deltas, reply])
 
 
-async def count_tokens(
-    gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], TurnRequest], body: bytes
-) -> int:
+async def count_tokens(gateway: Gateway, session: SessionCopy, route: CountRoute, received: Received) -> int:
     """The number of ids that the engine would get for this request."""
-    request = await decode_request(gateway, session, decode, body)
-    conversation, match = await find_parent(gateway, session, request, body)
+    request = await decode_request(gateway, session, route.decode, received)
+    conversation, match = await find_parent(gateway, session, request, received)
     return (await build_prompt(gateway, session, conversation, match)).length

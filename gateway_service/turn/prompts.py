@@ -1,6 +1,6 @@
 """From a request to the ids that the engine is given, decoding and rendering only what is new."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -29,27 +29,43 @@ SLICE_CHARS = 100_000
 PROMPT_MARGIN = 7
 
 
+class Received(Struct, frozen=True):
+    """A request, before it is decoded."""
+
+    body: bytes
+    path_params: Mapping[str, str] = {}
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.body) > LARGE_BODY_BYTES
+
+
 async def decode_request(
-    gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], body: bytes
+    gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], received: Received
 ) -> T:
     await gateway.engines.learn_context_length()
     limit = prompt_limit(gateway.context_length, session.header.options)
-    reader = Reader(session.seen, replace_images=gateway.settings.replace_images, prompt_limit=limit)
+    reader = Reader(
+        session.seen,
+        replace_images=gateway.settings.replace_images,
+        prompt_limit=limit,
+        path_params=received.path_params,
+    )
     try:
-        return await gateway.compute(lambda: reader.read(body, decode), large=len(body) > LARGE_BODY_BYTES)
+        return await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
     finally:
         session.note_seen(reader.new_bytes)
 
 
 async def find_parent(
-    gateway: Gateway, session: SessionCopy, request: TurnRequest, body: bytes
+    gateway: Gateway, session: SessionCopy, request: TurnRequest, received: Received
 ) -> tuple[Conversation, Match]:
     """The conversation under the session's own options, and the turn that it goes on from."""
     header, sent = session.header, request.conversation
     template_kwargs = sent.template_kwargs | header.options.template_kwargs
     conversation = replace(sent, template_kwargs=template_kwargs, date=header.created_at)
-    large = len(body) > LARGE_BODY_BYTES
-    return conversation, await gateway.compute(lambda: find_match(session.tree, conversation), large=large)
+    match = await gateway.compute(lambda: find_match(session.tree, conversation), large=received.is_large)
+    return conversation, match
 
 
 class Prompt(Struct, frozen=True):

@@ -32,7 +32,7 @@ def test_a_session_reads_each_request_as_a_new_one_would(name):
 
     def decode(body, reader):
         scanned.append(len(body))
-        return protocol.decode(body, reader)
+        return protocol.request.decode(body, reader)
 
     for number in range(300):
         match choose.choice(["append"] * 5 + ["edit", "edit last", "cut", "image"]):
@@ -62,6 +62,6 @@ def test_a_session_reads_each_request_as_a_new_one_would(name):
         body = body if key == "input" else body.replace(b"max_output_tokens", b"max_tokens")
 
         assert outcome(lambda body=body: Reader(seen, replace_images=True).read(body, decode)) == outcome(
-            lambda body=body: protocol.decode(body, Reader({}, replace_images=True))
+            lambda body=body: protocol.request.decode(body, Reader({}, replace_images=True))
         )
     assert sum(size < 10_000 for size in scanned) > 100

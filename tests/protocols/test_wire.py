@@ -45,7 +45,7 @@ WRITTEN_REPLIES = {
 
 def decode(client, body, seen=None):
     reader = Reader({} if seen is None else seen, replace_images=False)
-    return PROTOCOLS[client].decode(json.dumps(body).encode(), reader)
+    return PROTOCOLS[client].request.decode(json.dumps(body).encode(), reader)
 
 
 def with_history(client):

@@ -1,7 +1,12 @@
 """OpenAI Chat Completions."""
 
+from gateway_service.protocols.base import ModelsRoute, TurnRoute, WireProtocol, bearer_or_api_key
 from gateway_service.protocols.openai_chat.request import decode
 from gateway_service.protocols.openai_chat.writer import models_body
-from gateway_service.protocols.wire import error_body
+from gateway_service.protocols.wire import openai_error_body
 
-__all__ = ["decode", "error_body", "models_body"]
+PROTOCOL = WireProtocol(
+    routes=[TurnRoute("/v1/chat/completions", decode), ModelsRoute("/v1/models", models_body)],
+    read_keys=bearer_or_api_key,
+    error_body=openai_error_body,
+)

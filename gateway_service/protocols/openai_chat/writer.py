@@ -7,7 +7,7 @@ from msgspec.json import encode
 
 from gateway_service.core.conversation import Delta, Event, Reply, Started, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.protocols.wire import HOLE, data_event, error_body, openai_logprob, splice_format
+from gateway_service.protocols.wire import HOLE, data_event, openai_error_body, openai_logprob, splice_format
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -39,7 +39,7 @@ class ChatWriter:
         return self._delta({})
 
     def failure(self, error: GatewayError, status: int) -> bytes:
-        return b"data: %b\n\n%b" % (error_body(error, status), _DONE)
+        return b"data: %b\n\n%b" % (openai_error_body(error, status), _DONE)
 
     def _start(self) -> bytes:
         self._formats["content"] = splice_format(self._delta({"content": HOLE}))
