@@ -21,24 +21,18 @@ class Match(Struct, frozen=True):
 def find_match(tree: Tree, conversation: Conversation) -> Match:
     """The deepest turn whose request the conversation repeats, and whose reply it then echoes."""
     messages = conversation.messages
-    chain = _chain(tree, conversation)
+    chain = _chain(conversation)
     for index in reversed(range(len(messages))):
-        if messages[index].role == "assistant" and (
-            turn := _echoed(tree, tree.by_request.get(chain[index], ()), messages[index])
-        ):
+        if messages[index].role != "assistant":
+            continue
+        if turn := _echoed(tree, tree.by_request.get(chain[index], ()), messages[index]):
             return Match(chain, turn, index + 1)
     return Match(chain)
 
 
-def _chain(tree: Tree, conversation: Conversation) -> list[bytes]:
-    messages, links = (
-        conversation.messages,
-        [conversation.tools.digest + digest(conversation.template_kwargs)],
-    )
-    last = tree.last_served
-    if last and last.chain[0] == links[0] and messages[: len(last.messages)] == last.messages:
-        links = last.chain.copy()
-    for message in messages[len(links) - 1 :]:
+def _chain(conversation: Conversation) -> list[bytes]:
+    links = [conversation.tools.digest + digest(conversation.template_kwargs)]
+    for message in conversation.messages:
         links.append(xxh3_128_digest(links[-1] + message.digest))
     return links
 

@@ -1,21 +1,9 @@
 """A session's turns, and the indexes that matching and rows need."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from gateway_service.core.conversation import Message
 from gateway_service.core.tokens import ids_json, unpack_ids
 from gateway_service.sessions.turns import Turn
-
-
-class Served(NamedTuple):
-    """What was worked out for a turn, since the next request most often goes on from it."""
-
-    turn_id: str
-    messages: Sequence[Message]
-    chain: list[bytes]
-    json_parts: list[bytes]
-    """Its prompt and its sampled ids."""
 
 
 class Tree:
@@ -28,7 +16,6 @@ class Tree:
         self.row_tokens = 0
         self._lengths: dict[str | None, int] = {None: 0}
         self._json: dict[str, bytes] = {}
-        self.last_served: Served | None = None
 
     def add(self, turn: Turn) -> None:
         added = turn.context_tokens + turn.sampled_tokens
@@ -62,20 +49,15 @@ class Tree:
         self, parent: Turn | None, context: Sequence[int], drops_last_id: bool
     ) -> tuple[list[bytes], int]:
         """The ids of a new turn's prompt, as parts of a JSON list, and their number."""
-        parts, turn, dropped = [ids_json(context)], parent, drops_last_id
-        while turn is not None:
-            if self.last_served and self.last_served.turn_id == turn.id:
-                *earlier, own = self.last_served.json_parts
-                parts += [_without_last(own) if dropped else own, *reversed(earlier)]
-                break
-            if turn.id not in self._json:
-                self._json[turn.id] = ids_json(unpack_ids(turn.context + turn.sampled))
-            own = self._json[turn.id]
-            parts.append(_without_last(own) if dropped else own)
-            dropped, turn = turn.drops_last_id, None if turn.parent_id is None else self.turns[turn.parent_id]
+        parts, dropped = [ids_json(context)], drops_last_id
+        for turn in reversed(self.path(parent) if parent else []):
+            own = self._json_of(turn)
+            parts.append(own.rpartition(b",")[0] if dropped else own)
+            dropped = turn.drops_last_id
         length = self._lengths[parent.id if parent else None] - drops_last_id + len(context)
         return list(filter(None, reversed(parts))), length
 
-
-def _without_last(json_ids: bytes) -> bytes:
-    return json_ids.rpartition(b",")[0]
+    def _json_of(self, turn: Turn) -> bytes:
+        if turn.id not in self._json:
+            self._json[turn.id] = ids_json(unpack_ids(turn.context + turn.sampled))
+        return self._json[turn.id]

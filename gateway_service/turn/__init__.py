@@ -14,7 +14,7 @@ from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.budget import check_budget
 from gateway_service.turn.prompts import Received, build_prompt, decode_request, find_parent
-from gateway_service.turn.recording import as_served, as_turn, report
+from gateway_service.turn.recording import as_turn, report
 from gateway_service.turn.sampler import Sampler
 
 
@@ -43,7 +43,6 @@ async def take_turn(
 
     turn = as_turn(request, prompt, completion, reply)
     await gateway.sessions.commit(session, turn)
-    session.tree.last_served = as_served(turn, prompt, completion)
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 

@@ -7,11 +7,10 @@ from msgspec.structs import replace
 from client_sdk.columns import LOGPROBS
 from gateway_service.core.conversation import Reply, TurnRequest
 from gateway_service.core.notes import Note
-from gateway_service.core.tokens import ids_json, pack_ids
+from gateway_service.core.tokens import pack_ids
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.sessions.forks import explain_fork
-from gateway_service.sessions.tree import Served
 from gateway_service.sessions.turns import Frame, Turn
 from gateway_service.turn.prompts import Prompt
 from gateway_service.turn.sampler import Completion
@@ -46,11 +45,6 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
         notes=tuple(dict.fromkeys((*request.notes, *context.notes, *ignored))),
         worker=completion.finish.worker,
     )
-
-
-def as_served(turn: Turn, prompt: Prompt, completion: Completion) -> Served:
-    json_parts = [*prompt.json_parts, ids_json(completion.tokens.ids)]
-    return Served(turn.id, prompt.conversation.messages, prompt.match.chain, json_parts)
 
 
 def report(

@@ -9,7 +9,6 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -21,7 +20,6 @@ RESERVED = frozenset(
     {"messages", "tools", "documents", "add_generation_prompt", "strftime_now", "bos_token", "eos_token"}
     | {"chat_template", "continue_final_message", "conversation", "tokenize", "self"}
 )
-DICT_ATTRIBUTES = frozenset(dir(dict))
 # Where a literal can be something that a template looks for, rather than something that it writes.
 SEEKING = (nodes.Compare, nodes.Operand, nodes.Call, nodes.Filter, nodes.Test)
 HOLDING = (nodes.Assign, nodes.List, nodes.Tuple, nodes.Pair)
@@ -83,18 +81,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         except (RecursionError, SyntaxError):
             raise StartupError("The chat template is nested too deeply to compile.") from None
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # The general checks are most of a short render's time, and these objects need few of them.
-        kind = type(obj)
-        if kind is dict and attribute not in DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind in HARMLESS and not attribute.startswith(("_", "format")):
-            try:
-                return getattr(obj, attribute)
-            except AttributeError:
-                pass
-        return super().getattr(obj, attribute)
-
 
 class Generation(Extension):
     """`{% generation %}` marks the trained text for other tools, and changes nothing."""
@@ -122,9 +108,6 @@ class PublicNamespace(Namespace):
 def _require_public(name: str) -> None:
     if name.startswith("_"):
         _refuse(f"a namespace cannot hold {name!r}")
-
-
-HARMLESS = frozenset({str, PublicNamespace, LoopContext})
 
 
 def _words(tree: nodes.Template) -> Iterator[str]:
