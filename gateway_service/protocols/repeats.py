@@ -1,5 +1,6 @@
 """An agent's request starts with the bytes of its last one. Those need not even be scanned again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,10 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_128_digest
 
 from gateway_service.core.notes import Note
+from gateway_service.errors import InvalidRequest
+from gateway_service.protocols.parameters import MAX_MESSAGES
+
+_LEAST_REPEAT_BYTES = 32_000
 
 
 class Repeat(Struct, frozen=True):
@@ -19,21 +24,44 @@ class Repeat(Struct, frozen=True):
     items: list[Any]
     notes: tuple[Note, ...]
 
-    def is_in(self, body: bytes) -> bool:
-        return digest_up_to(body, self.end) == self.digest
 
-    def cut_from(self, body: bytes) -> bytes:
-        return body[: self.start] + body[self.end :]
+class Scan:
+    """One request's body, less the stretch that it shares with the last request's."""
+
+    def __init__(self, body: bytes = b"", last: Repeat | None = None) -> None:
+        self._body = self.rest = body
+        self.skipped: Repeat | None = None
+        if last and _digest_up_to(body, last.end) == last.digest:
+            self.skipped = last
+            self.rest = body[: last.start] + body[last.end :]
+
+    def cut_before(self, raws: Sequence[Raw]) -> tuple[list[Any], tuple[Note, ...]]:
+        """The items that were cut out before `raws`, the list of messages in `rest`, and their notes."""
+        if (skipped := self.skipped) is None:
+            return [], ()
+        goes_on = raws and self._offset(raws[0]) == skipped.start
+        if not goes_on or len(skipped.items) + len(raws) > MAX_MESSAGES:
+            raise InvalidRequest("The messages do not go on from the last request's.")
+        return skipped.items.copy(), skipped.notes
+
+    def repeat(self, raws: Sequence[Raw], items: list[Any], notes: tuple[Note, ...]) -> Repeat | None:
+        """What the next request may skip: `items`, which are all but the last of the messages."""
+        if len(self._body) < _LEAST_REPEAT_BYTES:
+            return None
+        start, last = self._offset(raws[0]), self._offset(raws[-1])
+        if start is None or last is None:
+            return None
+        end = last + len(self._body) - len(self.rest)
+        return Repeat(start, end, _digest_up_to(self._body, end), items, notes)
+
+    def _offset(self, raw: Raw) -> int | None:
+        """A decoded `Raw` is a view into its document. None if that document is not `rest`."""
+        offset = _address(raw) - _address(self.rest)
+        return offset if 0 <= offset < len(self.rest) else None
 
 
-def digest_up_to(body: bytes, end: int) -> bytes:
+def _digest_up_to(body: bytes, end: int) -> bytes:
     return xxh3_128_digest(memoryview(body)[:end])
-
-
-def offset_in(body: bytes, raw: Raw) -> int | None:
-    """A decoded `Raw` is a view into its document. None if that document is not `body`."""
-    offset = _address(raw) - _address(body)
-    return offset if 0 <= offset < len(body) else None
 
 
 def _address(data: bytes | Raw) -> int:
