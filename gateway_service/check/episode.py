@@ -1,21 +1,31 @@
 """A short episode on a real engine, which then scores the row as a trainer would."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+import msgspec
 
-from client_sdk.columns import LOGPROBS
-from client_sdk.records import NEUTRAL_SAMPLING
+from client_sdk.records import Sampling, SessionOptions, Trajectory
 from gateway_service.check.findings import Finding
-from gateway_service.codec import Codec, Context
-from gateway_service.core.conversation import Conversation, Message
-from gateway_service.engines.base import Chunk, Generation
+from gateway_service.codec import Codec
+from gateway_service.core.conversation import Event, Reply, Started
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, StartupError
+from gateway_service.protocols import openai_chat
+from gateway_service.protocols.base import Writer
+from gateway_service.runtime import control
+from gateway_service.runtime.gateway import Gateway
+from gateway_service.settings import Settings
+from gateway_service.stores.memory import MemoryStore
+from gateway_service.turn import take_turn
+from gateway_service.turn.prompts import Received
 
 QUESTIONS = ["Name three animals.", "Which of them is the largest?", "Say that in French."]
-SAMPLING = replace(NEUTRAL_SAMPLING, max_tokens=24)
+SAMPLING = Sampling(max_tokens=24)
+# For an engine and a model that name no context length.
+CONTEXT_LENGTH = 8192
 WAIT_SECONDS = 60
 
 # Any language model finds this likely, unless the ids mean other words to it.
@@ -38,11 +48,10 @@ async def check_engine(
         try:
             await engine.verify(COMMONPLACE, codec.encode(COMMONPLACE))
             vocabulary = await _vocabulary(codec, engine, model)
-            return (
-                [vocabulary]
-                if vocabulary.verdict == "FAIL"
-                else [vocabulary, await _logprobs(codec, engine, tolerance, template_kwargs or {})]
-            )
+            if vocabulary.verdict == "FAIL":
+                return [vocabulary]
+            rows = await _record(codec, engine, template_kwargs or {})
+            return [vocabulary, await _logprobs(codec, engine, rows, tolerance)]
         except (GatewayError, StartupError) as error:
             return [Finding("engine", "FAIL", str(error))]
 
@@ -55,57 +64,68 @@ async def _vocabulary(codec: Codec, engine: EnginePool, model: str | None) -> Fi
     return Finding("engine", "ok", detail)
 
 
-async def _logprobs(codec: Codec, engine: EnginePool, tolerance: float, kwargs: dict[str, Any]) -> Finding:
-    row, recorded = await _run(codec, engine, kwargs)
-    start = min(recorded)
-    scores = dict(enumerate(await engine.score(row, start), start))
-    worst = max(recorded, key=lambda at: abs(recorded[at] - scores[at]))
-    difference = abs(recorded[worst] - scores[worst])
-    detail = f"largest difference {difference:.2g} over {len(recorded)} sampled tokens"
-    if difference <= tolerance:
+class _Agent:
+    """Keeps each reply in its history."""
+
+    def __init__(self) -> None:
+        self.messages: list[dict[str, str]] = []
+
+    def ask(self, question: str) -> Received:
+        self.messages.append({"role": "user", "content": question})
+        return Received(msgspec.json.encode({"messages": self.messages}))
+
+    def start(self, writer: Writer, started: Started, *, stream: bool) -> None:
+        pass
+
+    async def emit(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Reply):
+                self.messages.append({"role": "assistant", "content": event.message.text})
+
+
+async def _record(codec: Codec, engine: EnginePool, template_kwargs: dict[str, Any]) -> list[Trajectory]:
+    """One row, unless the template forks."""
+    with ThreadPoolExecutor(1) as side_thread:
+        gateway = Gateway(
+            Settings(context_length=CONTEXT_LENGTH), "", codec, engine, MemoryStore(), side_thread
+        )
+        options = SessionOptions(sampling=SAMPLING, template_kwargs=template_kwargs)
+        session_id, _ = await control.create(gateway, options)
+        session, agent = await control.open_for_agent(gateway, session_id, []), _Agent()
+        for question in QUESTIONS:
+            await take_turn(gateway, session, openai_chat.TURN, agent.ask(question), agent)
+        return [row.unpack() for row in (await control.finalize(gateway, session_id)).trajectories]
+
+
+class _Scored(NamedTuple):
+    position: int
+    token: int
+    sampled: float
+    scored: float
+
+    @property
+    def difference(self) -> float:
+        return abs(self.sampled - self.scored)
+
+
+async def _logprobs(codec: Codec, engine: EnginePool, rows: list[Trajectory], tolerance: float) -> Finding:
+    tokens = [token for row in rows for token in await _scored(engine, row)]
+    largest = max(token.difference for token in tokens)
+    detail = f"largest difference {largest:.2g} over {len(tokens)} sampled tokens"
+    if largest <= tolerance:
         return Finding("logprobs", "ok", detail)
-    at = next(at for at in recorded if abs(recorded[at] - scores[at]) > tolerance)
-    token = f"{row[at]}={codec.decode([row[at]])!r}"
+    first = next(token for token in tokens if token.difference > tolerance)
+    where = f"first at token {first.position}, {first.token}={codec.decode([first.token])!r}"
     return Finding(
-        "logprobs",
-        "FAIL",
-        f"{detail}; first at token {at}, {token}: sampled {recorded[at]:.4f}, scored {scores[at]:.4f}",
+        "logprobs", "FAIL", f"{detail}; {where}: sampled {first.sampled:.4f}, scored {first.scored:.4f}"
     )
 
 
-async def _run(
-    codec: Codec, engine: EnginePool, kwargs: dict[str, Any]
-) -> tuple[list[int], dict[int, float]]:
-    """The row, and the logprob at each of its sampled places. It ends early if the template forks."""
-    row: list[int] = []
-    recorded: dict[int, float] = {}
-    conversation = Conversation(messages=[Message("user", QUESTIONS[0])], template_kwargs=kwargs)
-    context: Context | None = codec.start(conversation)
-    for question in [*QUESTIONS[1:], "Thanks."]:
-        if context is None:
-            break
-        if context.drops_last_id:
-            del recorded[len(row) - 1], row[-1]
-        row += context.ids
-        chunk = await _sample(codec, engine, row)
-        recorded.update(enumerate(chunk.tokens.columns[LOGPROBS.name], len(row)))
-        row += chunk.tokens.ids
-        parser = codec.parser(conversation, context)
-        parser.feed(chunk.tokens.ids)
-        _, reply = parser.finish(cut=len(chunk.tokens.ids) == SAMPLING.max_tokens)
-        conversation = replace(
-            conversation, messages=[*conversation.messages, reply, Message("user", question)]
-        )
-        first_new = len(conversation.messages) - 1
-        context = codec.extend(
-            conversation, first_new, reply_prefix=context.reply_prefix, sampled=chunk.tokens.ids, reply=reply
-        )
-    return row, recorded
-
-
-async def _sample(codec: Codec, engine: EnginePool, row: list[int]) -> Chunk:
-    generation = Generation(
-        prompt=[",".join(map(str, row)).encode()], sampling=SAMPLING, stop_ids=codec.stop_ids
-    )
-    (chunk,) = [chunk async for chunk in engine.generate(generation)]
-    return chunk
+async def _scored(engine: EnginePool, row: Trajectory) -> list[_Scored]:
+    start = len(row.prompt_ids)
+    scores = await engine.score(row.prompt_ids + row.response_ids, start)
+    return [
+        _Scored(start + at, row.response_ids[at], row.response_logprobs[at], scores[at])
+        for at, trained in enumerate(row.response_mask)
+        if trained
+    ]

@@ -36,9 +36,11 @@ class Gateway:
     codec: Codec
     engines: EnginePool
     store: Store
-    sessions: SessionCache
-    metrics: Metrics
     side_thread: ThreadPoolExecutor
+
+    def __post_init__(self) -> None:
+        self.sessions = SessionCache(self.store, self.settings.cache_bytes)
+        self.metrics = Metrics()
 
     @property
     def context_length(self) -> int:
@@ -53,11 +55,9 @@ class Gateway:
 
     async def compute(self, work: Callable[[], T], *, large: bool) -> T:
         """Large work takes turns on one thread, which leaves the event loop to everyone else."""
-        return (
-            await asyncio.get_running_loop().run_in_executor(self.side_thread, _paced, work)
-            if large
-            else work()
-        )
+        if not large:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self.side_thread, _paced, work)
 
 
 def _paced(work: Callable[[], T]) -> T:
@@ -73,9 +73,9 @@ def _paced(work: Callable[[], T]) -> T:
 @asynccontextmanager
 async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
     async with AsyncExitStack() as stack:
-        store: Store = (
-            await stack.enter_async_context(open_redis(settings.redis)) if settings.redis else MemoryStore()
-        )
+        store: Store = MemoryStore()
+        if settings.redis:
+            store = await stack.enter_async_context(open_redis(settings.redis))
         engines = await stack.enter_async_context(
             EnginePool(
                 settings.engines,
@@ -95,16 +95,8 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             raise StartupError(
                 "Neither the engine nor the model gives a context length. Set --context-length."
             )
-        yield Gateway(
-            settings=settings,
-            model=model,
-            codec=codec,
-            engines=engines,
-            store=store,
-            sessions=SessionCache(store, settings.cache_bytes),
-            metrics=Metrics(),
-            side_thread=stack.enter_context(ThreadPoolExecutor(1, "large-input")),
-        )
+        side_thread = stack.enter_context(ThreadPoolExecutor(1, "large-input"))
+        yield Gateway(settings, model, codec, engines, store, side_thread)
 
 
 def _load_codec(model: str, settings: Settings) -> Codec:
