@@ -67,7 +67,7 @@ class _Tokens(Struct):
 
 
 async def read_profile(link: Link, probe: TokenizerProbe | None) -> Profile:
-    models = await _get(link, "/v1/models", _Models)
+    models = await _ask(link, "/v1/models", _Models)
     model = models.data[0] if models and models.data else None
     if model and model.owned_by == "vllm":
         profile = await _vllm(link, model)
@@ -79,15 +79,17 @@ async def read_profile(link: Link, probe: TokenizerProbe | None) -> Profile:
 
 
 async def _sglang(link: Link, model: _Model | None) -> Profile:
-    server = await _get(link, "/server_info", _Settings)
-    settings = server or await _get(link, "/get_model_info", _Settings)
+    server = await _ask(link, "/server_info", _Settings)
+    settings = server or await _ask(link, "/get_model_info", _Settings)
     if settings is None and model is None:
         raise Unfit("does not answer as SGLang or vLLM does. Check the URL")
     settings = settings or _Settings()
     if settings.allow_auto_truncate:
         raise Unfit(TRUNCATES)
-    # Unlike the model's own limit, this one counts the size of the KV cache.
-    room = settings.max_req_input_len + 6 if settings.max_req_input_len else model and model.max_model_len
+    room = model.max_model_len if model else None
+    if settings.max_req_input_len:
+        # Unlike the model's own limit, this one counts the size of the KV cache.
+        room = settings.max_req_input_len + 6
     room = room or await _limit_by_asking_too_much(link)
     info = EngineInfo(model=settings.tokenizer_path or settings.model_path, context_length=room)
     return Profile(SGLang(), info, has_tokenizer=not settings.skip_tokenizer_init, is_router=server is None)
@@ -120,21 +122,17 @@ async def _vllm(link: Link, model: _Model) -> Profile:
 
 async def _compare_tokenizers(link: Link, probe: TokenizerProbe) -> None:
     body = msgspec.json.encode({"prompt": probe.text, "add_special_tokens": False})
-    status, reply = await link.call("/tokenize", body)
-    theirs = _parse(reply, _Tokens) if status == 200 else None
+    theirs = await _ask(link, "/tokenize", _Tokens, body)
     if theirs and theirs.tokens != list(probe.ids):
         raise Unfit("has another tokenizer than the gateway. Give --model the model that the engine runs")
 
 
-async def _get(link: Link, path: str, shape: type[T]) -> T | None:
-    status, reply = await link.call(path)
-    if status == 401 or status >= 500:
+async def _ask(link: Link, path: str, shape: type[T], body: bytes | None = None) -> T | None:
+    """None where the worker has no such route. One that cannot answer now must be asked again."""
+    status, reply = await link.call(path, body)
+    if status in (401, 408, 429) or status >= 500:
         raise refusal(status, "")
-    return _parse(reply, shape) if status == 200 else None
-
-
-def _parse(reply: bytes, shape: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(reply, type=shape)
+        return msgspec.json.decode(reply, type=shape) if status == 200 else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None

@@ -67,6 +67,7 @@ class Worker:
 
     async def check(self) -> Profile:
         """Reads the worker's settings, anew after each outage: another model may have taken the port."""
+        self._checked = False
         with self._noting_failures():
             self.profile = await read_profile(self._link, self.tokenizer_probe)
         self._checked = True

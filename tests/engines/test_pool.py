@@ -1,7 +1,7 @@
 """Many workers: start-up, choice, health, and changes at run time."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from aiohttp import web
@@ -286,3 +286,28 @@ async def test_the_key_reaches_the_engine_and_nothing_else():
             await pool.ready()
             shown.append(pool.workers())
     assert "secret" not in repr([shown, logs])
+
+
+@pytest.mark.parametrize("status", [401, 408, 429, 500, 503])
+async def test_a_worker_that_cannot_tokenize_now_is_asked_again(status):
+    class Hesitant(ScriptedEngine):
+        refusing = True
+
+        async def _tokenize(self, request):
+            return web.Response(status=status) if self.refusing else await super()._tokenize(request)
+
+    async with (
+        ScriptedEngine(tokenize=lambda _: [1, 2]) as right,
+        Hesitant(tokenize=lambda _: [3], script=lambda _: [5, 2]) as wrong,
+        EnginePool([right.url, wrong.url]) as pool,
+    ):
+        await pool.describe()
+        with suppress(StartupError):
+            await pool.verify("text", [1, 2])
+        assert [worker.healthy for worker in pool.workers()] == [True, False]
+        wrong.refusing = False
+        await right.stop()
+        with pytest.raises(Unavailable):
+            await sample(pool)
+        assert "another tokenizer" in pool.workers()[1].problem
+        assert wrong.log == []
