@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, structs
 from client_sdk.columns import ID_DTYPE, as_fields, columns_of
 
 SCHEMA_VERSION = 1
+MAX_STOP_STRINGS = 32
 
 Status = Literal["active", "finalized", "aborted"]
 Kind = Literal["main", "branch", "superseded"]
@@ -31,7 +32,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
     max_tokens: Count | None = None
-    stop: Annotated[tuple[StopString, ...], Meta(max_length=32)] | None = None
+    stop: Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 

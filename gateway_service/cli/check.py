@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import structlog
 
 
 @click.command("check")
@@ -45,7 +46,6 @@ def command(
     from gateway_service.codec import Codec
     from gateway_service.core.decoding import decode
     from gateway_service.errors import InvalidRequest
-    from gateway_service.runtime.telemetry import configure_logging
 
     try:
         kwargs = decode(os.fsencode(template_kwargs), dict[str, Any], "--template-kwargs")
@@ -55,7 +55,8 @@ def command(
     findings = list(check_model(codec, kwargs))
     click.echo("\n".join(map(str, findings)))
     if engine is not None:
-        configure_logging("warning")
+        # A line for each of the episode's turns would bury the findings.
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
         on_engine = asyncio.run(check_engine(codec, engine, engine_api_key, tolerance, kwargs))
         click.echo("\n".join(map(str, on_engine)))
         findings += on_engine

@@ -1,10 +1,12 @@
 """Decides whether a prompt fits, and how its reply is sampled."""
 
+from typing import Any
+
 from msgspec.structs import astuple
 
-from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions
+from client_sdk.records import MAX_STOP_STRINGS, NEUTRAL_SAMPLING, Sampling, SessionOptions
 from gateway_service.core.conversation import TurnRequest, check_logit_bias, digest
-from gateway_service.errors import ContextOverflow, SessionFull
+from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.prompts import Prompt, prompt_limit
@@ -34,22 +36,40 @@ def _room_for_reply(prompt_tokens: int, context_length: int, options: SessionOpt
 
 
 def _in_force(session: Sampling, agent: Sampling, *, room: int, turn_id: str) -> Sampling:
-    """The session's values, else the agent's, else neutral ones. Each `max_tokens` is a cap."""
-    choices = zip(
-        Sampling.__struct_fields__, astuple(session), astuple(agent), astuple(NEUTRAL_SAMPLING), strict=True
-    )
-    values = {
-        name: ours if ours is not None else theirs if theirs is not None else neutral
-        for name, ours, theirs, neutral in choices
-    }
+    """The session's values, else the agent's, else neutral ones. Every cap and every stop string holds."""
+    chosen = map(_first_not_none, astuple(session), astuple(agent), astuple(NEUTRAL_SAMPLING))
+    values = dict(zip(Sampling.__struct_fields__, chosen, strict=True))
     values["max_tokens"] = min(room, session.max_tokens or room, agent.max_tokens or room)
+    values["stop"] = _stop_strings(session, agent)
     values["top_k"] = values["top_k"] or -1
     values["logit_bias"] = values["logit_bias"] or None
+    values["seed"] = _own_seed(session.seed, turn_id)
     if values["top_k"] == 1:
         # SGLang would put the temperature into the logprobs only in steps shared with other requests.
         values["temperature"] = 0.0
-    # One seed for all of a group, or for a repeated request, would make the replies equal.
-    values["seed"] = (
-        None if session.seed is None else int.from_bytes(digest((session.seed, turn_id))[:4]) >> 1
-    )
     return Sampling(**values)
+
+
+def _first_not_none(*choices: Any) -> Any:
+    for choice in choices:
+        if choice is not None:
+            return choice
+    return None
+
+
+def _stop_strings(session: Sampling, agent: Sampling) -> tuple[str, ...] | None:
+    strings = tuple(dict.fromkeys((*(session.stop or ()), *(agent.stop or ()))))
+    if len(strings) > MAX_STOP_STRINGS:
+        raise InvalidRequest(
+            f"`stop`: with the session's own there are {len(strings)} stop strings, "
+            f"and the limit is {MAX_STOP_STRINGS}.",
+            "stop",
+        )
+    return strings or None
+
+
+def _own_seed(session_seed: int | None, turn_id: str) -> int | None:
+    """One seed for all of a group, or for a repeated request, would make the replies equal."""
+    if session_seed is None:
+        return None
+    return int.from_bytes(digest((session_seed, turn_id))[:4]) >> 1

@@ -125,3 +125,23 @@ async def test_a_context_length_above_the_engines_does_not_count(start_gateway):
     async with ScriptedEngine(64) as engine, start_gateway(engine=engine, context_length=4096) as gateway:
         await talk(await gateway.session(), [user("Hi.")], "One.")
         assert engine.log[0].sampling["max_new_tokens"] == 62 - len(engine.log[0].prompt)
+
+
+@pytest.mark.parametrize("word", ["OURS", "THEIRS"])
+async def test_the_sessions_stop_strings_and_the_agents_both_end_a_reply(gateway, word):
+    session = await gateway.session(sampling={"stop": ["OURS", "BOTH"]})
+    gateway.say(f"One {word}", end="", stop_string=word)
+    reply = await session.chat([user("Hi.")], stop=["BOTH", "THEIRS"])
+    assert reply["content"] == "One "
+    assert gateway.engine.log[-1].sampling["stop"] == ["OURS", "BOTH", "THEIRS"]
+    assert (await session.rows())[0].turns[0].sampling.stop == ("OURS", "BOTH", "THEIRS")
+
+
+async def test_more_stop_strings_than_a_turn_can_store_are_refused(gateway):
+    words = [f"word {number}" for number in range(33)]
+    session = await gateway.session(sampling={"stop": words[:20]})
+    response = await session.ask([user("Hi.")], stop=words[10:])
+    assert (response.status, response.error["param"], gateway.engine.log) == (400, "stop", [])
+    gateway.say("One.")
+    await session.chat([user("Hi.")], stop=words[10:32])
+    assert len((await session.rows())[0].turns[0].sampling.stop) == 32

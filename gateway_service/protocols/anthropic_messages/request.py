@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from client_sdk.records import Count, StopString
+from client_sdk.records import MAX_STOP_STRINGS, Count, StopString
 from gateway_service.core.conversation import Conversation, TurnRequest
 from gateway_service.protocols.anthropic_messages.messages import read_message, read_system, read_tools
 from gateway_service.protocols.anthropic_messages.writer import MessagesWriter
@@ -40,7 +40,7 @@ class MessagesBody(Body, kw_only=True):
     messages: Messages
     system: Raw = NULL
     max_tokens: Count | None = None
-    stop_sequences: Annotated[list[StopString], Meta(max_length=32)] | None = None
+    stop_sequences: Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     tool_choice: Choice | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None
