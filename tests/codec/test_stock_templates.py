@@ -11,11 +11,11 @@ from transformers.utils import chat_template_utils
 from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest
 from tests.codec import table
+from tests.codec.capabilities import KWARGS, probed, saved
 from tests.codec.stock import named_tokens, reference, source, stock
 from tests.codec.talk import TOOLS, assistant, call, chat, meaning, parse, prompt, result, system, tool, user
 from tools.support.models import STOCK
 
-KWARGS = [{}, {"enable_thinking": True, "thinking": True}, {"enable_thinking": False, "thinking": False}]
 LAST_WORD = "zebra"
 TEXTS = ["Plain.", "  two\n\nlines \n", 'a "quote" and \\ é 世界', "12  34", "<b>{x}</b>", "/think"]
 
@@ -113,6 +113,11 @@ HARD_TEXTS = [
     "null",
     "",
 ]
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_probing_finds_what_it_has_always_found(name):
+    assert probed(name) == saved()[name]
 
 
 def test_77_templates_write_tool_calls():
