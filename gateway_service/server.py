@@ -24,6 +24,8 @@ from gateway_service.settings import Settings
 
 log = structlog.get_logger()
 
+IN_MEMORY = "in memory: lost when this process ends (see --redis)"
+
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[str]:
@@ -88,9 +90,7 @@ def _announce(gateway: Gateway, url: str) -> None:
         context_length=gateway.context_length,
         reply_format=gateway.codec.reply_format,
         engines=len(gateway.engines.workers()),
-        sessions="in Redis"
-        if gateway.settings.redis
-        else "in memory: lost when this process ends (see --redis)",
+        sessions="in Redis" if gateway.settings.redis else IN_MEMORY,
         authentication=gateway.settings.admin_key is not None,
         remarks=gateway.codec.remarks,
     )

@@ -91,7 +91,8 @@ async def _record(codec: Codec, engine: EnginePool, template_kwargs: dict[str, A
         )
         options = SessionOptions(sampling=SAMPLING, template_kwargs=template_kwargs)
         session_id, _ = await control.create(gateway, options)
-        session, agent = await control.open_for_agent(gateway, session_id, []), _Agent()
+        session = await control.open_for_agent(gateway, session_id, [])
+        agent = _Agent()
         for question in QUESTIONS:
             await take_turn(gateway, session, openai_chat.TURN, agent.ask(question), agent)
         return [row.unpack() for row in (await control.finalize(gateway, session_id)).trajectories]

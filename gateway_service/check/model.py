@@ -51,12 +51,11 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
         parser = codec.parser(asked, Context([]))
         for token in ids:
             parser.feed([token])
-        got, text = parser.finish(cut=False)[1], codec.decode(ids)
+        _, got = parser.finish(cut=False)
+        text = codec.decode(ids)
         # Some templates leave out reasoning, or the text beside a call.
-        shown = {
-            part: getattr(reply, part) * (getattr(reply, part) in text) for part in ("reasoning", "content")
-        }
-        if _meaning(got) != _meaning(replace(reply, **shown)):
+        left_out = {part: "" for part in ("reasoning", "content") if getattr(reply, part) not in text}
+        if _meaning(got) != _meaning(replace(reply, **left_out)):
             return "FAIL", f"{codec.reply_format} reads {text!r} as {_meaning(got)}"
     return "ok", codec.reply_format
 

@@ -85,9 +85,10 @@ class Codec:
                 "No token ends a reply. Set `eos_token_id` in the model's generation_config.json."
             )
         chooser = Chooser(self.renderer, Symbols(tokenizer, self.stop_ids), self.endings)
-        style = (
-            chooser.probed(files.response_template) if reply_format is None else chooser.named(reply_format)
-        )
+        if reply_format is None:
+            style = chooser.probed(files.response_template)
+        else:
+            style = chooser.named(reply_format)
         self.style = style or chooser.fallback
         self._reads_calls = style is not None or not capabilities.calls
         self._windows = Windows(self.renderer)
@@ -202,11 +203,9 @@ class Codec:
             raise InvalidRequest(problem, "tools")
         own = self.style.reply_prefix(prompt)
         reply_prefix = dictated(conversation, self.style, self.endings, self.renderer.escape)
-        return (
-            (prompt, ReplyPrefix(own))
-            if reply_prefix is None
-            else (prompt.removesuffix(own) + reply_prefix.text, reply_prefix)
-        )
+        if reply_prefix is None:
+            return prompt, ReplyPrefix(own)
+        return prompt.removesuffix(own) + reply_prefix.text, reply_prefix
 
     def _context(
         self,
@@ -221,10 +220,10 @@ class Codec:
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
         text = self.tokenizer.unescape(reply_prefix.text)
-        grammar = () if reply_prefix.json_schema is None else (Note.SAMPLED_UNDER_GRAMMAR,)
-        return Context(
-            ids, text, drops_last_id, reply_prefix.json_schema, notes + reply_prefix.notes + grammar
-        )
+        notes += reply_prefix.notes
+        if reply_prefix.json_schema is not None:
+            notes += (Note.SAMPLED_UNDER_GRAMMAR,)
+        return Context(ids, text, drops_last_id, reply_prefix.json_schema, notes)
 
     def _remarks(self) -> list[str]:
         capabilities = self.renderer.capabilities

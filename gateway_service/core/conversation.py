@@ -86,11 +86,14 @@ class Tools(Struct, frozen=True, dict=True):
         return {schema["function"]["name"]: schema["function"] for schema in self.schemas}
 
 
+NO_TOOLS = Tools()
+
+
 class Conversation(Struct, frozen=True, kw_only=True):
     """Everything that decides the prompt."""
 
     messages: Sequence[Message]
-    tools: Tools = Tools()
+    tools: Tools = NO_TOOLS
     template_kwargs: dict[str, Any] = {}
     date: float = 0.0
     """Unix time, for templates that print the date. The turn sets it to the session's creation."""

@@ -98,8 +98,11 @@ class EnginePool:
         """Checks a worker before it is added."""
         worker = self._worker(worker_url(url))
         if failed := await _failure_of(worker):
-            message = f"The engine at {worker.url} {failed[1]}."
-            raise InvalidRequest(message, "url") if isinstance(failed[1], Unfit) else Unavailable(message)
+            _, failure = failed
+            message = f"The engine at {worker.url} {failure}."
+            if isinstance(failure, Unfit):
+                raise InvalidRequest(message, "url")
+            raise Unavailable(message)
         assert worker.profile
         return worker.profile.info
 
@@ -128,7 +131,8 @@ class EnginePool:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
-        progress, failover = Progress(generation), await self._failover(generation.worker)
+        progress = Progress(generation)
+        failover = await self._failover(generation.worker)
         while not progress.reason:
             rest, sampled = progress.rest(), len(progress.tokens)
             worker = await failover.next()
@@ -235,10 +239,13 @@ class Failover:
         self._problem = str(failure)
         if isinstance(failure, Silent):
             raise self._unavailable()
-        interrupted = isinstance(failure, Interrupted)
-        self._strikes[self._current] += 1 if interrupted else TRIES_A_WORKER
-        self._interruptions += interrupted
-        self._pause = 0.1 * self._interruptions if interrupted else 0.0
+        if isinstance(failure, Interrupted):
+            self._strikes[self._current] += 1
+            self._interruptions += 1
+            self._pause = 0.1 * self._interruptions
+        else:
+            self._strikes[self._current] += TRIES_A_WORKER
+            self._pause = 0.0
 
     def _least_loaded(self) -> Worker:
         """One that is down is tried last rather than never, so its return is seen at once."""

@@ -110,6 +110,6 @@ class Job:
             tail = self._decode(output[-max(len(stop.encode()) for stop in stops) - 1 :])
             if found := [stop for stop in stops if stop in tail]:
                 return {"type": "stop", "matched": min(found, key=tail.index)}
-        return (
-            {"type": "length", "length": len(output)} if len(output) == self._params.max_new_tokens else None
-        )
+        if len(output) == self._params.max_new_tokens:
+            return {"type": "length", "length": len(output)}
+        return None

@@ -99,8 +99,9 @@ async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
 async def finalize(gateway: Gateway, session_id: str) -> SessionRows:
     first_time = await close(gateway, session_id, "finalized")
     result = await rows(gateway, session_id)
-    for reason, count in result.dropped.items() if first_time else ():
-        gateway.metrics.dropped_tokens.labels(reason).inc(count)
+    if first_time:
+        for reason, count in result.dropped.items():
+            gateway.metrics.dropped_tokens.labels(reason).inc(count)
     return result
 
 

@@ -40,9 +40,11 @@ def _difference(tree: Tree, other: Turn, turn: Turn) -> Fork:
             return _setting("tools", other, other.frame.tools, turn.frame.tools)
         if turn.frame.template_kwargs != other.frame.template_kwargs:
             return _setting("template_kwargs", other, other.frame.template_kwargs, turn.frame.template_kwargs)
-    cause: ForkCause = (
-        "system_prompt" if other_agent else "reply" if index == len(other.messages) else "message"
-    )
+    cause: ForkCause = "message"
+    if other_agent:
+        cause = "system_prompt"
+    elif index == len(other.messages):
+        cause = "reply"
     offset = sum(len(ancestor.messages) + 1 for ancestor in tree.path(turn)[:-1])
     return Fork(cause, other.id, offset + index, *_excerpts(_spelled(before), _spelled(after)))
 

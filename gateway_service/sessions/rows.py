@@ -25,8 +25,10 @@ def _leaves(tree: Tree) -> list[tuple[Turn, Kind]]:
     superseded: list[Turn] = []
     for turn in tree.turns.values():
         if turn.id not in tree.children:
-            passed_over = turn.request in continued and turn.id not in tree.first_echo
-            (superseded if passed_over else used).append(turn)
+            if turn.request in continued and turn.id not in tree.first_echo:
+                superseded.append(turn)
+            else:
+                used.append(turn)
     if not used:
         return []
     main = max(reversed(used), key=_goes_on_from_a_reply)

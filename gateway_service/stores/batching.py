@@ -38,10 +38,12 @@ class Batcher:
             except Exception as error:
                 outcomes = [error] * len(calls)
             for call, outcome in zip(calls, outcomes, strict=True):
-                if not call.result.cancelled():
-                    (call.result.set_exception if isinstance(outcome, Exception) else call.result.set_result)(
-                        outcome
-                    )
+                if call.result.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    call.result.set_exception(outcome)
+                else:
+                    call.result.set_result(outcome)
 
     async def _send(self, calls: list[_Call]) -> list[Any]:
         pipeline = self._client.pipeline(transaction=False)

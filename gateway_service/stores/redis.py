@@ -101,7 +101,9 @@ class RedisStore:
             return tail[0], tail[1:]
         if outcome == b"unknown":
             raise UnknownSession
-        raise HistoryLost if outcome == b"lost" else SessionClosed(outcome.decode())
+        if outcome == b"lost":
+            raise HistoryLost
+        raise SessionClosed(outcome.decode())
 
     async def close(self, session_id: str, status: Status) -> Status:
         if not (before := await self._run(self._close, session_id, [status])):

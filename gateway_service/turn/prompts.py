@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
-from gateway_service.core.conversation import Conversation, Message, Tools, TurnRequest
+from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
 from gateway_service.core.tokens import unpack_ids
 from gateway_service.errors import ContextOverflow
 from gateway_service.protocols.reader import Reader
@@ -21,7 +21,6 @@ from gateway_service.sessions.turns import Turn
 
 T = TypeVar("T")
 
-NO_TOOLS = Tools()
 LARGE_TEXT_BYTES = 32_000
 MANY_MESSAGES = 64
 SLICE_CHARS = 100_000
@@ -91,9 +90,7 @@ async def build_prompt(
             messages=conversation.messages[first:],
             tools=NO_TOOLS if first else conversation.tools,
         )
-        if _is_small(shown) and (
-            not first or not codec.renders_history(conversation, first) or _is_small(conversation)
-        ):
+        if _is_small(shown) and not _needs_large_history(codec, conversation, first):
             return work()
         await gateway.compute(lambda: _refuse_hopeless(codec, shown, limit), large=True)
         return await gateway.compute(work, large=True)
@@ -119,6 +116,10 @@ def _is_small(shown: Conversation) -> bool:
         and len(shown.prefill) + sum(len(message.text) for message in shown.messages) <= LARGE_TEXT_BYTES
         and len(msgspec.json.encode(shown)) <= LARGE_TEXT_BYTES
     )
+
+
+def _needs_large_history(codec: Codec, conversation: Conversation, first_new: int) -> bool:
+    return first_new > 0 and codec.renders_history(conversation, first_new) and not _is_small(conversation)
 
 
 def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:

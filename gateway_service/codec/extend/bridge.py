@@ -33,7 +33,8 @@ class BridgeBuilder:
         if not after_sentinel.startswith(ending.closers):
             return None
         rest = after_sentinel[len(ending.closers) :]
-        boundary, last = endings.leading_token(rest), sampled[-1] if sampled else None
+        boundary = endings.leading_token(rest)
+        last = sampled[-1] if sampled else None
         if ending.stop is not None and (boundary is None or boundary not in (ending.stop, ending.boundary)):
             return None
         # Where each message has its own end, that of a malformed call has closed it too.
@@ -44,9 +45,11 @@ class BridgeBuilder:
             return Bridge(rest, drops_last_id=True)
         if self._style.ends_in_header(reply_prefix, sampled, ending.closers):
             return None
-        # A call is whole or it would not count as one, so only whitespace can be missing after it.
-        closers = ending.closers[len(ending.closers.rstrip()) :] if called else ending.closers
-        if not called and self._ends_in_reasoning(reply_prefix, sampled):
+        closers = ending.closers
+        if called:
+            # A call is whole or it would not count as one, so only whitespace can be missing after it.
+            closers = closers.removeprefix(closers.rstrip())
+        elif self._ends_in_reasoning(reply_prefix, sampled):
             return Bridge(self._missing(self._style.reasoning_end, sampled) + closers + rest)
         return Bridge(self._missing(closers, sampled) + rest)
 

@@ -67,10 +67,10 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
 
 
 def _around_sentinel(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:
-    after_result = (
-        [probes.calling(probes.WRITE), probes.WRITTEN] if conversation.messages[-1].role == "tool" else []
-    )
-    asked = replace(conversation, messages=[probes.QUESTION, *after_result], tools=probes.TOOLS)
+    messages = [probes.QUESTION]
+    if conversation.messages[-1].role == "tool":
+        messages += [probes.calling(probes.WRITE), probes.WRITTEN]
+    asked = replace(conversation, messages=messages, tools=probes.TOOLS)
     lead, shown, rest = style.written(asked, reply).partition(SENTINEL)
     if not shown:
         raise InvalidRequest(

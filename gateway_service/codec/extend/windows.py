@@ -12,10 +12,9 @@ from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import stub
 from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.codec.template.rendering import Render, Renderer
-from gateway_service.core.conversation import Conversation, Message, Tools
+from gateway_service.core.conversation import NO_TOOLS, Conversation, Message
 from gateway_service.errors import InvalidRequest
 
-NO_TOOLS = Tools()
 LONGEST_PROBED_KWARGS = 4096
 # An agent may write replies of its own among the new messages.
 WITH_OWN_REPLIES = [
@@ -81,7 +80,9 @@ class Windows:
                     and self._try(conversation, len(history) + 1, reach) != whole
                 ):
                     reach = Reach(reach + 1)
-        return Reach.HISTORY if reach is Reach.HISTORY or self._has_lasting_switch(base, reach) else reach
+        if reach is not Reach.HISTORY and self._has_lasting_switch(base, reach):
+            return Reach.HISTORY
+        return reach
 
     def _has_lasting_switch(self, base: Conversation, reach: Reach) -> bool:
         """Whether one of the template's own words, in a message before the window, changes what follows."""

@@ -119,7 +119,9 @@ def _unquote(quoted: str) -> str:
 
 
 def _unescape(escape: re.Match[str]) -> str:
-    return chr(int(escape[1][1:], 16)) if len(escape[1]) > 1 else ESCAPES.get(escape[1], escape[0])
+    if code_point := escape[1][1:]:
+        return chr(int(code_point, 16))
+    return ESCAPES.get(escape[1], escape[0])
 
 
 def typed(text: str, key: str, parameters: Any) -> Any:
@@ -140,7 +142,9 @@ def typed(text: str, key: str, parameters: Any) -> Any:
     if takes_any_text and (text.strip() == "none" or (type(value) in (int, float) and spelling != text)):
         return text
     fits = not allowed or allowed & JSON_TYPES[type(value)]
-    return value if fits and not isinstance(value, str) and not text[cursor.at :].strip() else text
+    if not fits or isinstance(value, str) or text[cursor.at :].strip():
+        return text
+    return value
 
 
 def _choices(schema: Any, root: Any) -> Iterator[dict[str, Any]]:

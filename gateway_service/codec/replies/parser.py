@@ -114,7 +114,9 @@ class Stops:
             _, start, form = min(hits)
             self.found = self._strings[form]
             return text[:start]
-        end = len(text) if final else min((_begins(text, form) for form in self._strings), default=len(text))
+        if final:
+            return text
+        end = min((_begins(text, form) for form in self._strings), default=len(text))
         self._undecided = text[end:]
         return text[:end]
 

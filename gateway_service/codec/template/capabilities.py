@@ -121,7 +121,9 @@ def _spelling(template: Template) -> Trial:
         raise StartupError("The chat template does not show a user's message. Pass a Jinja file that does.")
     strings = Trial(template, replace(trial.capabilities, string_arguments=True))
     episode = QUESTION, probes.calling(WRITE), WRITTEN
-    return strings if not trial.shows(*episode) and strings.shows(*episode) else trial
+    if not trial.shows(*episode) and strings.shows(*episode):
+        return strings
+    return trial
 
 
 def _call_example(trial: Trial) -> str:

@@ -57,10 +57,8 @@ class Endings:
         return text[: stop.start()] if stop else text
 
     def _probe(self, reply: Message, following: Message) -> Ending:
-        last, middle = (
-            self._after_sentinel([reply], prompt=False),
-            self._after_sentinel([reply, following], prompt=True),
-        )
+        last = self._after_sentinel([reply], prompt=False)
+        middle = self._after_sentinel([reply, following], prompt=True)
         ids = self._tokenizer.control_ids
         tokens = list(self._tokenizer.control.finditer(last))
         # A model's files may name no token that ends a turn: then a text's ending tells which it is.
@@ -69,10 +67,12 @@ class Endings:
         else:
             kept = [token for token in tokens if middle.startswith(last[: token.end()])]
             stops = [token for token in kept if ids[token[0]] in self._eos_ids] or tokens
-        closers, stop = (last[: stops[0].start()], ids[stops[0][0]]) if stops else (last, None)
-        return Ending(
-            closers, stop, self.leading_token(middle, len(closers)) if middle.startswith(closers) else None
-        )
+        closers, stop, boundary = last, None, None
+        if stops:
+            closers, stop = last[: stops[0].start()], ids[stops[0][0]]
+        if middle.startswith(closers):
+            boundary = self.leading_token(middle, len(closers))
+        return Ending(closers, stop, boundary)
 
     def _after_sentinel(self, messages: list[Message], *, prompt: bool) -> str:
         with suppress(InvalidRequest):

@@ -30,10 +30,11 @@ class Template:
         sandbox = Sandbox()
         self.source = files.template + (files.tool_template or "")
         self._plain, words = sandbox.load(files.template)
-        self._with_tools, tool_words = (
-            sandbox.load(files.tool_template) if files.tool_template else (self._plain, words)
-        )
-        self.words = sorted(words | tool_words)
+        self._with_tools = self._plain
+        if files.tool_template:
+            self._with_tools, tool_words = sandbox.load(files.tool_template)
+            words |= tool_words
+        self.words = sorted(words)
         """The literals that the template may look for in a message, such as `/no_think`."""
         self._given = {**sandbox.globals, **files.named_tokens, "documents": None}
         self.reserved = RESERVED.union(self._given)

@@ -72,10 +72,13 @@ class Renderer:
         if not messages or messages[0]["role"] != role:
             messages.insert(0, self.capabilities.spell(Message(role, text)))
             return
-        holder, key = (
-            (messages[0]["content"][0], "text") if self.capabilities.text_parts else (messages[0], "content")
-        )
-        holder[key] = "\n\n".join((holder[key], text) if role == "system" else (text, holder[key]))
+        holder, key = messages[0], "content"
+        if self.capabilities.text_parts:
+            holder, key = holder["content"][0], "text"
+        if role == "system":
+            holder[key] = f"{holder[key]}\n\n{text}"
+        else:
+            holder[key] = f"{text}\n\n{holder[key]}"
 
     def checked_kwargs(self, conversation: Conversation) -> dict[str, Any]:
         kwargs = conversation.template_kwargs

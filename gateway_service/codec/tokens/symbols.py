@@ -33,11 +33,9 @@ class Symbols:
         return self._control.sub(lambda token: self._by_token[token[0]], text)
 
     def spell(self, text: str) -> str:
-        return (
-            text
-            if text.isascii()
-            else SYMBOL.sub(lambda symbol: self._tokens.get(symbol[0], symbol[0]), text)
-        )
+        if text.isascii():
+            return text
+        return SYMBOL.sub(lambda symbol: self._tokens.get(symbol[0], symbol[0]), text)
 
 
 class Decoder:
@@ -51,10 +49,13 @@ class Decoder:
     def feed(self, ids: Sequence[int]) -> str:
         if self._symbols.keys().isdisjoint(ids):
             return self._decode(ids)
-        return "".join(
-            self.flush() + "".join(map(self._symbols.__getitem__, run)) if is_symbol else self._decode(run)
-            for is_symbol, run in groupby(ids, self._symbols.__contains__)
-        )
+        parts = []
+        for is_symbol, run in groupby(ids, self._symbols.__contains__):
+            if is_symbol:
+                parts += [self.flush(), *map(self._symbols.__getitem__, run)]
+            else:
+                parts.append(self._decode(run))
+        return "".join(parts)
 
     def flush(self) -> str:
         partial, self._partial = self._partial, b""

@@ -114,4 +114,6 @@ def _mode(choice: Choice) -> tuple[Mode, str | None]:
 def _json_schema(asked: MessagesBody) -> Schema | None:
     if asked.output_config and asked.output_config.format:
         return free_form(asked.output_config.format.schema, "output_config.format.schema")
-    return free_form(asked.output_format.schema, "output_format.schema") if asked.output_format else None
+    if asked.output_format:
+        return free_form(asked.output_format.schema, "output_format.schema")
+    return None

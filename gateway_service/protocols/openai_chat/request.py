@@ -116,7 +116,9 @@ def _conversation(chat: ChatBody, reader: Reader) -> Conversation:
 
 
 def _choice(choice: Mode | Choice | None) -> tuple[Mode, str | None]:
-    return ("required", choice.function.name) if isinstance(choice, Choice) else (choice or "auto", None)
+    if isinstance(choice, Choice):
+        return "required", choice.function.name
+    return choice or "auto", None
 
 
 def _json_schema(wanted: ResponseFormat | None) -> Schema | None:
