@@ -105,7 +105,8 @@ def _counts(episode: Episode) -> dict[str, int]:
 
 
 def _reward_figures(groups: list[list[float]]) -> dict[str, float]:
-    if not (rewards := [reward for group in groups for reward in group]):
+    rewards = [reward for group in groups for reward in group]
+    if not rewards:
         return {}
     return {
         "reward/mean": mean(rewards),

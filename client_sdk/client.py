@@ -74,9 +74,9 @@ class GatewayClient:
     ) -> Episode:
         """For trainers that schedule episodes themselves. What goes wrong is in the episode's `status`."""
         fields = require_sample(sample, "The sample")
-        job = Job(
-            uuid4().hex if group_id is None else str(group_id), int(sample_index), int(repeat_index), fields
-        )
+        if group_id is None:
+            group_id = uuid4().hex
+        job = Job(str(group_id), int(sample_index), int(repeat_index), fields)
         (episode,) = [episode async for episode in self._episodes([job], runner, Plan.of(options), 1)]
         return episode
 

@@ -95,9 +95,10 @@ class Group(Struct):
     def assign_advantages(self, advantage: Advantage | None = None) -> None:
         """`advantage` maps `rewards` to as many advantages. By default: each reward minus their mean."""
         rewards = self.rewards
-        values = (
-            [finite(value, "An advantage") for value in (advantage or _centered)(rewards)] if rewards else []
-        )
+        values = []
+        if rewards:
+            advantage = advantage or _centered
+            values = [finite(value, "An advantage") for value in advantage(rewards)]
         if len(values) != len(rewards):
             raise ValueError(f"advantage gave {len(values)} values for {len(rewards)} rewards")
         remaining = iter(values)

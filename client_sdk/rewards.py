@@ -102,7 +102,8 @@ def metadata_of(result: TaskResult, score: float | None, episode_name: str) -> d
 
 def _json_copy(extra: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(extra, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=from_numpy)
-    if (size := len(text.encode())) > MAX_METADATA_BYTES:
+    size = len(text.encode())
+    if size > MAX_METADATA_BYTES:
         raise ValueError(f"it is {size} bytes of JSON, and the limit is {MAX_METADATA_BYTES}")
     return dict(json.loads(text))
 

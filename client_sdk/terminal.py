@@ -28,9 +28,9 @@ class Terminal:
     def __init__(self, *, stderr: bool = False, full: bool = False) -> None:
         self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
         self.full = full
-        if isinstance(stream := self.console.file, TextIOWrapper):
+        if isinstance(self.console.file, TextIOWrapper):
             # Tokens can be any character, and not every terminal takes UTF-8.
-            stream.reconfigure(errors="backslashreplace")
+            self.console.file.reconfigure(errors="backslashreplace")
 
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
@@ -73,15 +73,20 @@ class Terminal:
 
     def trajectory(self, row: Trajectory, vocabulary: Vocabulary, *, scored: bool = True) -> None:
         """Each line starts with its kind, so the mask shows without colour too, and no text can fake it."""
-        ids, mask = row.prompt_ids + row.response_ids, [0] * len(row.prompt_ids) + row.response_mask
+        ids = row.prompt_ids + row.response_ids
+        mask = [0] * len(row.prompt_ids) + row.response_mask
         size = f"{counted(row.num_turns, 'turn')}, {counted(len(ids), 'token')}"
         use = "trained" if scored else "trainable, but the episode is unscored"
         self.say(f"{row.kind} row: {size}, {sum(mask)} {use}", "bold")
         for trained, run in groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
             pieces = [_piece(token, vocabulary) for _, token in run]
-            text = _trained_text(pieces) if trained else self._context_text(pieces)
+            if trained:
+                gutter = Text("trained ┃ ", "bold green")
+                text = _trained_text(pieces)
+            else:
+                gutter = Text("context │ ", "dim")
+                text = self._context_text(pieces)
             text.rstrip()
-            gutter = Text("trained ┃ ", "bold green") if trained else Text("context │ ", "dim")
             for line in text.wrap(self.console, max(self.console.width - len(gutter), 10)):
                 self.console.print(Text.assemble(gutter, line), soft_wrap=True)
 
@@ -111,9 +116,15 @@ def _number(value: float | None, sign: str = "") -> str:
 
 def _cells(episode: Episode) -> list[str]:
     turns = {turn.id for row in episode.trajectories for turn in row.turns}
-    error = printable((episode.error or "").partition("\n")[0][:100])
-    figures = [_number(episode.reward_score), _number(episode.advantage, "+"), len(turns)]
-    return [*map(str, [episode.sample_index, episode.status, *figures, len(episode.trajectories)]), error]
+    return [
+        str(episode.sample_index),
+        episode.status,
+        _number(episode.reward_score),
+        _number(episode.advantage, "+"),
+        str(len(turns)),
+        str(len(episode.trajectories)),
+        printable((episode.error or "").partition("\n")[0][:100]),
+    ]
 
 
 def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
@@ -152,8 +163,11 @@ def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], Non
         reward_sum += episode.reward_score or 0.0
         scored += episode.scored
         troubled += episode.status != "ok"
-        notes = [f"mean reward {reward_sum / scored:.3f}"] if scored else []
-        notes += [f"{troubled} failed or timed out"] if troubled else []
+        notes = []
+        if scored:
+            notes.append(f"mean reward {reward_sum / scored:.3f}")
+        if troubled:
+            notes.append(f"{troubled} failed or timed out")
         bar.update(task, advance=1, description=", ".join(notes))
 
     with bar:

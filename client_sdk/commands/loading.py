@@ -39,7 +39,9 @@ class Loader:
             return CommandRunner(installed(words), grader=self._grader(grader), prompt_key=prompt_key or None)
         if grader:
             raise ValueError("--grader is for an agent that is a command. Use --scorer.")
-        runner: AgentRunner = HttpRunner(words[0]) if is_service else self.instance(words[0])
+        if is_service:
+            return HttpRunner(words[0])
+        runner: AgentRunner = self.instance(words[0])
         return runner
 
     def instance(self, reference: str) -> Any:
@@ -49,7 +51,9 @@ class Loader:
     def _grader(self, text: str | None) -> Any:
         if text is None:
             return None
-        return self._load(text) if REFERENCE.fullmatch(text) else installed(shlex.split(text))
+        if REFERENCE.fullmatch(text):
+            return self._load(text)
+        return installed(shlex.split(text))
 
     def _load(self, reference: str) -> Any:
         if not REFERENCE.fullmatch(reference):
@@ -108,10 +112,11 @@ def installed(command: Sequence[str]) -> Sequence[str]:
 
 def required_keys(runner: object) -> list[str]:
     """The keys without which a sample is bound to fail."""
-    parameters = inspect.signature(runner).parameters.values() if callable(runner) else []
+    if not callable(runner):
+        return []
     return [
         parameter.name
-        for parameter in parameters
+        for parameter in inspect.signature(runner).parameters.values()
         if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         and parameter.default is parameter.empty
         and parameter.name not in OWN_ARGUMENTS

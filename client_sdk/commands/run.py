@@ -69,16 +69,19 @@ class TaskRun:
 
 async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
     task = asyncio.create_task(work)
+    signals = [signal.SIGINT, signal.SIGTERM]
     # Under nohup a hang-up is ignored, and must stay so.
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    for number in signals:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     await task
 
 
 def _report(out: Path) -> None:
     """Prints the summary, and raises if every episode failed."""
-    terminal, figures = Terminal(), summarize(_saved_episodes(out))
+    terminal = Terminal()
+    figures = summarize(_saved_episodes(out))
     terminal.summary(figures)
     if figures["failed"]:
         first = next(episode for episode in _saved_episodes(out) if episode.status == "failed")

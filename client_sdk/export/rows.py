@@ -199,7 +199,8 @@ def _choose(episode: Episode, limits: Limits, main_only: bool) -> list[Trajector
     offered = [row for row in episode.trajectories if row.response_ids]
     if main_only:
         offered = [row for row in offered if row.kind == "main"][-1:]
-    rows = [fitted for row in offered if (fitted := limits.fit(row, episode))]
+    fitted = (limits.fit(row, episode) for row in offered)
+    rows = [row for row in fitted if row is not None]
     # verl and SkyRL take an episode's advantage from its last row, and get 0 if that row is all masked.
     rows.sort(key=lambda row: (1 in row.response_mask, row.kind == "main"))
     return rows or [_placeholder()]

@@ -60,11 +60,15 @@ class _Generate(AsyncHook):
         metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
         fields = {"raw_prompt": sample.prompt, "ground_truth": sample.label, "extra_info": metadata}
         context = args.eval_max_context_len if evaluation else args.rollout_max_context_len
+        if sample.group_index is None:
+            sample_index, repeat_index = sample.index, 0
+        else:
+            sample_index, repeat_index = sample.group_index, sample.index % args.n_samples_per_prompt
         episode = await self._gateway.run_episode(
             fields | {"data_source": metadata.get("data_source")},
             self._runner,
-            sample_index=sample.index if sample.group_index is None else sample.group_index,
-            repeat_index=0 if sample.group_index is None else sample.index % args.n_samples_per_prompt,
+            sample_index=sample_index,
+            repeat_index=repeat_index,
             **self._options.joined(sampling, max_context_tokens=context),
         )
         if episode.status == "failed":
@@ -91,8 +95,10 @@ class MilesGenerate(_Generate):
     async def __call__(self, input: Any) -> Any:
         from miles.rollout.base_types import GenerateFnOutput
 
-        call = (input.args, input.state, input.sample, input.sampling_params, input.evaluation)
-        return GenerateFnOutput(samples=await self._generate(*call))
+        samples = await self._generate(
+            input.args, input.state, input.sample, input.sampling_params, input.evaluation
+        )
+        return GenerateFnOutput(samples=samples)
 
 
 def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:

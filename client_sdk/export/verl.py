@@ -143,8 +143,9 @@ def _with_uids(
     source: Episodes, uids: Sequence[str] | None, limits: Limits, *, main_only: bool
 ) -> tuple[list[TrainingRow], list[str]]:
     episodes = episodes_of(source)
-    given = [episode.sample.get("uid", episode.group_id) for episode in episodes] if uids is None else uids
-    names = [str(uid) for uid in given]
+    if uids is None:
+        uids = [episode.sample.get("uid", episode.group_id) for episode in episodes]
+    names = [str(uid) for uid in uids]
     whole = source if isinstance(source, Batch | Group) else episodes
     return training_rows(whole, limits, main_only=main_only, groups=names), names
 

@@ -61,7 +61,8 @@ def _row_fields(row: Trajectory) -> dict[str, Any]:
 def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
     line = line.removeprefix(BOM)
     try:
-        if (version := msgspec.json.decode(line, type=Stamp).format_version) <= FORMAT_VERSION:
+        version = msgspec.json.decode(line, type=Stamp).format_version
+        if version <= FORMAT_VERSION:
             episode = msgspec.json.decode(line, type=Episode)
             for row in episode.trajectories:
                 _check_lengths(row)
@@ -109,7 +110,8 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
     if path.exists() and not path.is_file():
         # A rename would put a file in the place of a pipe or of /dev/null.
         with path.open("wb") as stream:
-            return stream.writelines(lines)
+            stream.writelines(lines)
+        return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
@@ -123,4 +125,3 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    return None

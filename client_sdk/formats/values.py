@@ -79,7 +79,9 @@ def _exact(value: Any, keys: tuple[str | int, ...]) -> Any:
         return {_scalar(key, keys): _exact(item, (*keys, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_exact(item, (*keys, index)) for index, item in enumerate(value)]
-    return _scalar(str(value) if isinstance(value, PurePath) else value, keys)
+    if isinstance(value, PurePath):
+        value = str(value)
+    return _scalar(value, keys)
 
 
 def _scalar(value: object, keys: tuple[str | int, ...]) -> object:

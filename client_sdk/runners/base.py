@@ -39,8 +39,13 @@ def require_several(samples: object) -> None:
         raise TypeError("samples must be a list of mappings, not one mapping. Write [sample].")
 
 
+def each_domain(option: object) -> list[object]:
+    """The values of an option that is given once, or for each `data_source`."""
+    return list(option.values()) if isinstance(option, Mapping) else [option]
+
+
 def require_runners(runners: Runners) -> None:
-    for runner in runners.values() if isinstance(runners, Mapping) else [runners]:
+    for runner in each_domain(runners):
         if not callable(runner):
             raise TypeError(f"A runner must be a function or a callable object, not {runner!r:.80}")
 
@@ -48,7 +53,8 @@ def require_runners(runners: Runners) -> None:
 def runner_for(sample: Sample, runners: Runners) -> AgentRunner:
     if not isinstance(runners, Mapping):
         return runners
-    if (domain := sample.get("data_source", "")) not in runners:
+    domain = sample.get("data_source", "")
+    if domain not in runners:
         raise ValueError(f"The sample's data_source is {domain!r:.80}; there are runners for {list(runners)}")
     return runners[domain]
 

@@ -77,7 +77,9 @@ class CommandRunner:
                 return await self._report(self.command, session, sample_json, prompt, env) or TaskResult()
             outcome = await self._run(self.command, session, prompt, env)
             grading = self._grade(self.grader, outcome, arguments, sample_json, env)
-            return await (_noting_crash(grading, outcome, arguments) if outcome.returncode else grading)
+            if outcome.returncode != 0:
+                return await _noting_crash(grading, outcome, arguments)
+            return await grading
 
     async def _grade(
         self,
@@ -91,7 +93,8 @@ class CommandRunner:
             work = {"outcome": outcome, "workdir": Path(env["ROLLOUT_WORKDIR"])}
             return require_result(await call(grader, **arguments | work), "The grader")
         env = env | {"ROLLOUT_EXIT_STATUS": str(outcome.returncode)}
-        if (result := await self._report(grader, None, sample_json, outcome.stdout, env)) is None:
+        result = await self._report(grader, None, sample_json, outcome.stdout, env)
+        if result is None:
             raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
         return result
 
@@ -130,9 +133,9 @@ class CommandRunner:
 
 def crash_of(result: TaskResult | None) -> str | None:
     """How a graded command ended, if not with status 0."""
-    info = result.extra_info if result else {}
-    if "agent_exit_status" not in info:
+    if result is None or "agent_exit_status" not in result.extra_info:
         return None
+    info = result.extra_info
     return exit_message("agent", info["agent_exit_status"], info.get("agent_output", ""))
 
 
@@ -140,7 +143,8 @@ async def _noting_crash(
     grading: Awaitable[TaskResult], outcome: CommandOutcome, arguments: dict[str, Any]
 ) -> TaskResult:
     """A reward of 0 alone would not tell a broken agent from a weak policy."""
-    status, output = outcome.returncode, last_words(outcome)
+    status = outcome.returncode
+    output = last_words(outcome)
     logger.warning(
         "The agent of sample %d, repeat %d exited with status %d, and is graded all the same. %s",
         arguments["sample_index"],

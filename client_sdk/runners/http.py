@@ -47,6 +47,8 @@ class HttpRunner:
             http.post(self.url, data=data, headers=self.headers, allow_redirects=False) as response,
         ):
             body = bytearray()
-            while len(body) <= MAX_RESULT_BYTES and (chunk := await response.content.readany()):
+            async for chunk in response.content.iter_any():
                 body += chunk
+                if len(body) > MAX_RESULT_BYTES:
+                    break
             return response.status, bytes(body)

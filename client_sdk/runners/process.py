@@ -66,7 +66,9 @@ async def run_command(
     """
     environment = command_environment(session, env or {}, inherit=inherit_env)
     outcome = await _run(require_command(command), stdin, cwd, environment)
-    if session is not None and outcome.returncode != 0 and (outage := await _outage_of(session)):
+    if session is None or outcome.returncode == 0:
+        return outcome
+    if outage := await _outage_of(session):
         raise InfrastructureError(f"The command exited with status {outcome.returncode}, and {outage}")
     return outcome
 
@@ -113,7 +115,8 @@ async def _end(process: asyncio.subprocess.Process) -> None:
 
 def _groups_below(pid: int) -> set[int]:
     """Agents start shell tools in process groups of their own. Only Linux lists a process's children."""
-    groups, pending = set(), [pid]
+    groups = set()
+    pending = [pid]
     while pending:
         parent = pending.pop()
         with suppress(OSError):

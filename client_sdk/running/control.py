@@ -53,7 +53,8 @@ class Control:
 
     async def send(self, method: str, path: str, *, patience: float | None = None, **request: Any) -> Answer:
         """Each request has its own patience, from its first failure on, whatever became of the others."""
-        failing_since, pause = None, 0.1
+        failing_since = None
+        pause = 0.1
         while True:
             try:
                 return await self._send_once(method, path, **request)

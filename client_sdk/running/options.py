@@ -11,6 +11,7 @@ from client_sdk.adapters import RewardAdapter
 from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
+from client_sdk.runners.base import each_domain
 
 Select = Literal["main", "used", "all"]
 
@@ -67,8 +68,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             structs.force_setattr(self, "timeout_reward", finite(self.timeout_reward, "timeout_reward"))
         if self.scorer is not None and not callable(self.scorer):
             raise TypeError(f"scorer must be a function, not {self.scorer!r:.80}")
-        adapters = self.reward_adapter
-        for adapter in adapters.values() if isinstance(adapters, Mapping) else [adapters]:
+        for adapter in each_domain(self.reward_adapter):
             if isinstance(adapter, type):
                 raise TypeError(f"reward_adapter must be an object, not a class. Write {adapter.__name__}().")
             if adapter is not None and not hasattr(adapter, "reward"):
@@ -88,7 +88,8 @@ def session_options(options: Mapping[str, Any]) -> SessionOptions:
     try:
         given = {name: value for name, value in options.items() if value is not None}
         fields = msgspec.to_builtins(given, str_keys=True, enc_hook=_builtin)
-        if isinstance(sampling := fields.get("sampling", {}), dict):
+        sampling = fields.get("sampling", {})
+        if isinstance(sampling, dict):
             fields["sampling"] = msgspec.to_builtins(NEUTRAL_SAMPLING) | sampling
         return msgspec.convert(fields, SessionRequest, str_keys=True).options()
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
@@ -113,6 +114,12 @@ def _builtin(value: object) -> object:
 def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
         name = min(unknown)
-        close = [f"sampling={{{name!r}: ...}}"] if name in Sampling.__struct_fields__ else []
-        close += get_close_matches(name, known)
-        raise TypeError(f"Unknown option {name!r}." + (f" Did you mean {close[0]}?" if close else ""))
+        raise TypeError(f"Unknown option {name!r}.{_hint(name, known)}")
+
+
+def _hint(name: str, known: frozenset[str]) -> str:
+    if name in Sampling.__struct_fields__:
+        return f" Did you mean sampling={{{name!r}: ...}}?"
+    if close := get_close_matches(name, known):
+        return f" Did you mean {close[0]}?"
+    return ""

@@ -78,9 +78,11 @@ class Rollout:
     async def _attempt(self, episode: Episode) -> bool:
         """Whether the episode was lost to the infrastructure."""
         options = self.plan.session_for(episode.attempts)
+        patience = 0 if self._backoff.hopeless else None
         try:
-            async with self.sessions.opened(options, 0 if self._backoff.hopeless else None) as session:
-                self._has_created, episode.session_id = True, session.session_id
+            async with self.sessions.opened(options, patience) as session:
+                self._has_created = True
+                episode.session_id = session.session_id
                 lost = await self._run_agent(episode, session)
                 await self._take_rows(episode)
                 return lost
@@ -92,7 +94,9 @@ class Rollout:
 
     def _is_callers_mistake(self, refusal: GatewayRefusal) -> bool:
         """Not once these options have been taken; nor, if it is a proxy's, once this URL and key have."""
-        return not (self._has_created if refusal.code else self.sessions.has_created)
+        if refusal.code:
+            return not self._has_created
+        return not self.sessions.has_created
 
     async def _run_agent(self, episode: Episode, session: Session) -> bool:
         """Whether the episode was lost to the infrastructure."""
@@ -103,7 +107,9 @@ class Rollout:
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
             episode.finished = episode.result.finished
         except OutOfTime as error:
-            episode.status, episode.error, episode.finished = "timeout", str(error), False
+            episode.status = "timeout"
+            episode.error = str(error)
+            episode.finished = False
         except Exception as error:
             _fail(episode, describe(error))
             return is_infrastructure(error)
@@ -117,8 +123,10 @@ class Rollout:
         except GatewayRefusal as error:
             if error.status == 404:
                 raise InfrastructureError(f"The session was lost. {error}") from None
-            return _fail(episode, str(error))
-        episode.model, episode.dropped = answer.model, answer.dropped
+            _fail(episode, str(error))
+            return
+        episode.model = answer.model
+        episode.dropped = answer.dropped
         for row in answer.trajectories:
             if row.kind in kinds_of(self.plan.select):
                 episode.trajectories.append(row.unpack())
@@ -127,7 +135,6 @@ class Rollout:
         if not episode.trajectories and episode.status == "ok":
             cause = crash_of(episode.result) or "Does it use the session's URL and key?"
             _fail(episode, f"The agent got no reply from the model. {cause}")
-        return None
 
     async def _score(self, episode: Episode) -> None:
         if episode.result is None:
@@ -136,29 +143,34 @@ class Rollout:
         step = "reward adapter"
         try:
             reward = rewards.runner_reward(episode.result, self._adapter_for(episode.sample))
-            if scorer := self.plan.scorer:
+            if self.plan.scorer:
                 step = "scorer"
-                row, sample = episode.trajectories[0], own_copy(episode.sample)
-                scoring = rewards.scorer_reward(scorer, sample, row, episode.result, reward)
+                sample = own_copy(episode.sample)
+                main = episode.trajectories[0]
+                scoring = rewards.scorer_reward(self.plan.scorer, sample, main, episode.result, reward)
                 reward = await supervised(scoring, self.plan.timeout)
         except Exception as error:
             _fail(episode, f"The {step} failed. {describe(error)}")
         else:
-            episode.reward_score, episode.reward_metrics = reward.score, reward.metrics
+            episode.reward_score = reward.score
+            episode.reward_metrics = reward.metrics
             episode.reward_components = reward.components
 
     def _adapter_for(self, sample: dict[str, Any]) -> RewardAdapter | None:
         chosen = self.plan.reward_adapter
         if isinstance(chosen, Mapping):
             chosen = chosen.get(sample.get("data_source", ""))
-        return getattr(runner_for(sample, self.runners), "reward_adapter", None) if chosen is None else chosen
+        if chosen is not None:
+            return chosen
+        return getattr(runner_for(sample, self.runners), "reward_adapter", None)
 
     def _label_rows(self, episode: Episode) -> None:
         result = episode.result or TaskResult(finished=episode.finished)
         name = f"sample {episode.sample_index}, repeat {episode.repeat_index},"
         episode.metadata = rewards.metadata_of(result, episode.reward_score, name)
         for row in episode.trajectories:
-            row.finished, row.reward_score = episode.finished, episode.reward_score
+            row.finished = episode.finished
+            row.reward_score = episode.reward_score
             row.reward_metrics = dict(episode.reward_metrics)
         if self.plan.mask_unfinished_episode and episode.finished is False:
             _count_dropped(episode, "unfinished", sum(sum(row.response_mask) for row in episode.trajectories))
@@ -207,9 +219,12 @@ class Backoff:
         """Twice as long for each retry, and at least as long as the outage has lasted."""
         if self.hopeless:
             return
-        pause = 0.0 if attempt == 1 else FIRST_PAUSE * self._patience * 2 ** min(attempt - 2, 10)
+        first_pause = FIRST_PAUSE * self._patience
+        pause = 0.0
+        if attempt > 1:
+            pause = first_pause * 2 ** min(attempt - 2, 10)
         if self._in_outage():
-            pause = max(pause, FIRST_PAUSE * self._patience, self._last_loss - self._first_loss)
+            pause = max(pause, first_pause, self._last_loss - self._first_loss)
         await asyncio.sleep(min(pause, self._patience) * random.uniform(0.5, 1))
 
     def _in_outage(self) -> bool:

@@ -42,8 +42,8 @@ class Scheduler:
         untaken: set[asyncio.Task[Any]] = set()
 
         def watch(task: asyncio.Task[Any]) -> asyncio.Task[Any]:
-            for tasks in (untaken, self._tasks):
-                tasks.add(task)
+            untaken.add(task)
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(ended.put_nowait)
             return task
@@ -57,7 +57,8 @@ class Scheduler:
         feeder = watch(asyncio.create_task(feed()))
         try:
             while untaken:
-                untaken.remove(task := await ended.get())
+                task = await ended.get()
+                untaken.remove(task)
                 episode = task.result()
                 if task is not feeder:
                     yield episode
@@ -100,7 +101,8 @@ def _allow_open_files(wanted: int) -> None:
 async def jobs_of(samples: Source[Sample], n: int) -> AsyncIterator[Job]:
     indices = count()
     async for sample in each(samples):
-        index, group_id = next(indices), uuid4().hex
+        index = next(indices)
+        group_id = uuid4().hex
         fields = require_sample(sample, f"Sample {index}")
         for repeat in range(n):
             yield Job(group_id, index, repeat, fields)
@@ -123,7 +125,7 @@ async def groups_of(
 def completed_group(episodes: list[Episode]) -> Group:
     group = Group(sorted(episodes, key=lambda episode: episode.repeat_index))
     group.assign_advantages()
-    if len(group.rewards) == 1 < len(episodes):
+    if len(group.rewards) == 1 and len(episodes) > 1:
         logger.warning(
             "Sample %d has one scored episode of %d, so it has no baseline.",
             group.sample_index,

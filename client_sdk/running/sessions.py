@@ -88,11 +88,10 @@ async def _discard(
     created = not creating.cancel() and not creating.cancelled() and creating.exception() is None
     if not created and not id_is_ours:
         return  # An id that the caller chose may be that of somebody else's session.
+    patience = CLEANUP_RETRY_SECONDS if created else 0
     try:
         async with asyncio.timeout(CLEANUP_SECONDS):
-            await control.send(
-                "DELETE", path_of(session_id), patience=CLEANUP_RETRY_SECONDS if created else 0
-            )
+            await control.send("DELETE", path_of(session_id), patience=patience)
     except (RolloutError, TimeoutError) as error:
         if created:
             logger.warning("Session %s was not deleted, and is left to expire: %r", session_id, error)

@@ -21,7 +21,9 @@ class Page:
             f"default-src 'none'; script-src {_digest(self.script)}; style-src {_digest(self.style)}; "
             "img-src data:; base-uri 'none'; form-action 'none'; "
             "require-trusted-types-for 'script'; trusted-types 'none'"
-        ) + ("; connect-src 'self'" if live else "")
+        )
+        if live:
+            self.policy += "; connect-src 'self'"
 
     def html(self, data: Iterable[bytes] = ()) -> Iterator[bytes]:
         yield (
