@@ -1,6 +1,7 @@
 """Finds the parts of an export's output that are shared, by changing each and seeing what else changes."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from enum import Enum
 
 import numpy as np
@@ -55,9 +56,13 @@ def _parts(value, path):
         yield from _parts(child, f"{path}[{key!r}]")
 
 
+def _has_attributes(value):
+    return hasattr(value, "__dict__") and not isinstance(value, Enum | Mapping)
+
+
 def _is_mutable_object(value):
-    frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
-    return hasattr(value, "__dict__") and not frozen and not isinstance(value, Enum | Mapping)
+    frozen = is_dataclass(value) and value.__dataclass_params__.frozen
+    return _has_attributes(value) and not frozen
 
 
 def _children(value):
@@ -67,7 +72,7 @@ def _children(value):
         return enumerate(value)
     if isinstance(value, Struct):
         return structs.asdict(value).items()
-    return vars(value).items() if _is_mutable_object(value) else ()
+    return vars(value).items() if _has_attributes(value) else ()
 
 
 def _change(part):
