@@ -8,7 +8,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
-FULL := test test-sglang test-install test-viewer check-deploy test-cluster \
+FULL := test test-sglang test-install test-lowest test-viewer check-deploy test-cluster \
 	test-redis test-ray test-scale test-harnesses test-trainers
 
 .DEFAULT_GOAL := help
@@ -40,8 +40,11 @@ test-full: $(FULL) ## Those, and all that follow
 test-sglang: setup ## Real SGLang, on the CPU
 	$(BIN)/pytest tests/full/sglang $(ARGS)
 
-test-install: setup ## The wheel and its extras, in clean environments
-	$(BIN)/pytest tests/full/install
+test-install: setup ## Each extra with no constraints, in clean environments
+	$(BIN)/pytest tests/full/install/test_install.py $(ARGS)
+
+test-lowest: setup ## Each extra with the oldest libraries that it allows
+	$(BIN)/pytest tests/full/install/test_lowest.py $(ARGS)
 
 test-viewer: setup ## The viewer, in headless Chromium
 	@command -v chromium >/dev/null || scripts/install-system-package '--no-install-recommends chromium' chromium

@@ -1,90 +1,96 @@
-"""Each way to install, in a clean environment outside the checkout."""
+"""Each extra, from a wheel and from a git URL, with the newest libraries that it allows."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
+from functools import cache
+from importlib.metadata import version
+from urllib.request import urlopen
 
 import pytest
 
 from client_sdk import Batch
-from tests.gateway.agents import talk
-from tools.support.gateway import connect, user
-from tools.support.models import model_folder
-from tools.support.processes import ServeProcess
-from tools.support.scripted_engine import ScriptedEngine
+from tests.full.install.environment import ROOT, Environment
+from tools.support.models import SMOLLM2
 
-ROOT = Path(__file__).parents[3]
-UV = Path(sys.executable).with_name("uv")
-SERVER_LIBRARIES = ["starlette", "hypercorn", "redis", "tokenizers"]
-MODEL_LIBRARIES = ["torch", "transformers"]
+SERVER_LIBRARIES = {"starlette", "hypercorn", "redis", "tokenizers"}
+MODEL_LIBRARIES = {"torch", "transformers"}
 
-
-class Environment:
-    def __init__(self, folder, requirement):
-        self.folder, self.bin = folder, folder / "venv" / "bin"
-        self.run(UV, "venv", "--python", sys.executable, "venv")
-        self.run(
-            UV, "pip", "install", "--python", "venv", "--constraint", ROOT / "constraints.txt", requirement
-        )
-
-    def run(self, *command, status=0):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == status, done.stderr
-        return done.stdout + done.stderr
-
-    def command(self, *arguments, status=0):
-        return self.run(self.bin / "rollout-gateway", *arguments, status=status)
-
-    def has_any(self, libraries):
-        check = f"import importlib.util as u; print(any(map(u.find_spec, {libraries})))"
-        return self.run(self.bin / "python", "-c", check).strip() == "True"
+from_each_source = pytest.mark.parametrize("source", ["wheel", "git"])
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
-    return next(folder.glob("*.whl"))
+def installed(wheel, tmp_path_factory):
+    urls = {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+
+    @cache
+    def install(source, extra=""):
+        environment = Environment(tmp_path_factory.mktemp(source))
+        if extra == "local":
+            environment.install_cpu_torch()
+        environment.install(f"rollout-gateway[{extra}] @ {urls[source]}")
+        return environment
+
+    return install
 
 
-@pytest.mark.parametrize("source", ["wheel", "git", "clone"])
-def test_the_plain_install_is_the_sdk_alone(source, wheel, tmp_path):
-    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
-    plain = Environment(tmp_path, {"wheel": wheel, "git": f"git+{ROOT.as_uri()}", "clone": "./clone"}[source])
-    assert not plain.has_any(SERVER_LIBRARIES + MODEL_LIBRARIES)
+@from_each_source
+def test_the_plain_install_is_the_sdk_alone(installed, source):
+    plain = installed(source)
+    assert not plain.versions().keys() & (SERVER_LIBRARIES | MODEL_LIBRARIES)
     assert "version" in plain.command("--version")
     for name in ("demo", "serve", "engine", "check", "run", "session", "show"):
         assert "Options" in plain.command(name, "--help")
     assert "rollout-gateway[server]" in plain.command("serve", status=1)
     assert "rollout-gateway[local]" in plain.command("demo", status=1)
-    plain.run(plain.bin / "python", "-c", "import client_sdk, client_sdk.export")
-    assert len(list(tmp_path.glob("venv/lib/*/site-packages/*/py.typed"))) >= 2
+    plain.python("-c", "import client_sdk, client_sdk.export")
+    assert len(list(plain.folder.glob("venv/lib/*/site-packages/*/py.typed"))) >= 2
     plain.command("show", next((ROOT / "tests" / "sdk").rglob("*.jsonl")), "--html", "page.html")
-    assert "<script" in (tmp_path / "page.html").read_text()
+    assert "<script" in (plain.folder / "page.html").read_text()
 
 
-async def test_the_server_extra_serves_without_torch(wheel, tmp_path):
-    server = Environment(tmp_path, f"{wheel}[server]")
-    assert not server.has_any(MODEL_LIBRARIES)
+@from_each_source
+def test_the_plain_install_records_an_episode(installed, source, engine_url):
+    with installed(source, "server").serving("--engine", engine_url) as url:
+        installed(source).assert_records_an_episode(url)
+
+
+@from_each_source
+def test_the_server_extra_records_an_episode_without_torch(installed, source, engine_url, redis_url):
+    server = installed(source, "server")
+    assert not server.versions().keys() & MODEL_LIBRARIES
     assert "rollout-gateway[local]" in server.command("serve", "--port", "0", status=1)
-    async with ScriptedEngine(model=str(model_folder("smollm2"))) as engine:
-        process = ServeProcess("--engine", engine.url)
-        process.command[:3] = [server.bin / "rollout-gateway"]
-        async with process, connect(process.url, engine, "smollm2") as gateway:
-            session = await gateway.session()
-            await talk(session, [user("Hi.")], "One.", "Two.")
-            assert [row.num_turns for row in await session.rows()] == [2]
-            assert (await gateway.request("GET", "/ui")).status == 200
+    with server.serving("--engine", engine_url, "--redis", redis_url) as url:
+        server.assert_records_an_episode(url)
+        with urlopen(f"{url}/ui") as page:
+            assert b"<script" in page.read()
 
 
-def test_the_local_extra_runs_the_demo(wheel, tmp_path):
-    local = Environment(tmp_path, f"{wheel}[local]")
+def test_pip_installs_the_server_extra_from_a_clone(engine_url, tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+    server = Environment(tmp_path)
+    server.run(sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", "./clone[server]")
+    assert "Safe to train." in server.command("check", "--model", SMOLLM2, "--engine", engine_url)
+
+
+def test_both_lines_of_tokenizers_give_the_same_ids_and_fingerprint(installed, assert_same_codec):
+    server = installed("wheel", "server")
+    assert version("tokenizers").startswith("0.") and server.versions()["tokenizers"].startswith("1.")
+    assert_same_codec(server)
+
+
+@from_each_source
+def test_the_local_extra_runs_the_readme(installed, source):
+    local = installed(source, "local")
+    with local.serving() as url:
+        local.assert_runs_the_readme(url)
+
+
+def test_the_local_extra_runs_the_demo(installed):
+    local = installed("wheel", "local")
     shown = local.command("demo")
     assert "trained ┃ " in shown
     assert float(re.search(r"Logprobs +within (\S+)", shown)[1]) < 1e-3
-    batch = Batch.load(tmp_path / "out" / "demo.jsonl")
+    batch = Batch.load(local.folder / "out" / "demo.jsonl")
     assert [[row.num_turns for row in episode.trajectories] for episode in batch.episodes] == [[2]] * 16
     assert batch.summary()["groups/mixed"] > 0

@@ -6,6 +6,7 @@ from gateway_service.errors import InvalidRequest
 from tests.engines.contract import HELLO, EngineContract, EngineUnderTest
 from tests.engines.real_model import RealModelChecks
 from tests.engines.support import sample
+from tests.full.install.environment import Environment, build_wheel
 from tests.full.sglang.servers import router, sglang
 
 
@@ -13,6 +14,13 @@ from tests.full.sglang.servers import router, sglang
 def worker():
     with sglang("--admin-api-key", "admin") as url:
         yield url
+
+
+def test_the_server_extra_with_no_constraints_records_an_episode(worker, tmp_path):
+    server = Environment(tmp_path)
+    server.install(f"{build_wheel(tmp_path)}[server]")
+    with server.serving("--engine", worker) as url:
+        server.assert_records_an_episode(url)
 
 
 class TestWorker(EngineContract, RealModelChecks):
