@@ -44,6 +44,16 @@ def test_a_broken_folder_is_named_in_one_line(folder, files, cause):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.parametrize(
+    ("definition", "cause"), [("[]", "Expected `object`"), ('{"version": "2.0"}', "needs tokenizers 1")]
+)
+def test_an_unreadable_tokenizer_is_named(tmp_path, definition, cause):
+    (tmp_path / "tokenizer.json").write_text(definition)
+    (tmp_path / "chat_template.jinja").write_text(source("smollm2"))
+    with pytest.raises(StartupError, match=f"tokenizer.json cannot be read.*{cause}"):
+        Codec.load(str(tmp_path))
+
+
 def test_wrong_names(tmp_path):
     with pytest.raises(StartupError, match="is not a folder"):
         Codec.load("/no/such/model")

@@ -26,7 +26,10 @@ class Reference:
 
     def __init__(self, definition: str) -> None:
         try:
-            self._editable = tokenizers.Tokenizer.from_str(_joined(_sections(definition)))
+            sections = _sections(definition)
+            if not _COMPILES and sections.get("version") == Raw(b'"2.0"'):
+                raise ValueError("it is in format 2.0, which needs tokenizers 1")
+            self._editable = tokenizers.Tokenizer.from_str(_joined(sections))
             self._encoder = self._editable.compile() if _COMPILES else self._editable
         except Exception as error:  # 0.23 raises no narrower type.
             raise StartupError(
