@@ -5,6 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from gateway_service.codec import Codec
@@ -203,3 +204,21 @@ class TestSentencePiece:
         assert ids.count(plain.token_to_id("<turn>")) == 2 and max(ids) < codec.vocab_size
         with pytest.raises(InvalidRequest, match="<late>"):
             Codec.load(str(tmp_path), escape_special_tokens=False).start(chat(user("<late>")))
+
+
+def test_a_control_token_is_found_where_the_normalizer_would_hide_it():
+    vocab = {"<unk>": 0, "\u2581": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    llama = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="<unk>", byte_fallback=True))
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    llama.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
+    )
+    llama.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    llama.add_special_tokens([tokenizers.AddedToken("</s>", normalized=True)])
+    ours = tokenizer.Tokenizer(llama.to_str())
+    for text in ("a</s>", ours.escape("</s>") + "</s>"):
+        ids = ours.encode(text)
+        assert ids.count(258) == 1
+        assert ours.pieces.join(ids).decode() == f" {ours.unescape(text)}"

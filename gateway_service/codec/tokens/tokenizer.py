@@ -66,8 +66,14 @@ class Tokenizer:
             *(f"a {token.content} b\n{token.content}\n" for token in list(added.values())[:32]),
         ]
         expected = [self._reference.encode(probe) for probe in probes]
-        self._real_ids = self._add_aliases(control.values())
-        if not self._fast_agrees(probes, expected):
+        # Where a normalizer prepends a space, such a token and its alias would be found only after one.
+        elusive = {
+            token_id: AddedToken(token.content, special=token.special, normalized=False)
+            for token_id, token in control.items()
+            if token.normalized and token_id not in self._reference.encode(f".{token.content}")
+        }
+        self._real_ids = self._add_aliases((control | elusive).values())
+        if elusive or not self._fast_agrees(probes, expected):
             self._fast = None
 
     @property
