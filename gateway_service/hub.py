@@ -63,7 +63,10 @@ class _Snapshot(ModelFolder):
         if self._is_known_absent(name):
             return None
         if self._outage:
-            raise self._refusal(name, f"it is not in the cache, and {self._outage}")
+            advice = (
+                f"Start once with the Hub in reach; or, if the cache is complete, give --model {self.path}"
+            )
+            raise self._refusal(name, f"it is not in the cache, and {self._outage}. {advice}")
         try:
             file = self._download(name)
         except Exception as error:  # The Hub's client raises those of its HTTP library too.
