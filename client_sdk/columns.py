@@ -64,7 +64,10 @@ class Column(Struct, frozen=True):
         return np.dtype(self.dtype).itemsize
 
     def _pack_values(self, values: Sequence[float]) -> bytes:
-        return np.array(values, self.dtype).tobytes()
+        array = np.array(values, self.dtype)
+        if array.ndim != 1:
+            raise ValueError(f"The column {self.name} takes a number a token, or if ragged a flat list.")
+        return array.tobytes()
 
     def _unpack_values(self, packed: bytes) -> list[Any]:
         values: list[Any] = np.frombuffer(packed, self.dtype).tolist()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct, structs
 
-from client_sdk.columns import ID_DTYPE, as_fields, columns_of
+from client_sdk.columns import COLUMNS, ID_DTYPE, as_fields, columns_of
 
 SCHEMA_VERSION = 1
 MAX_STOP_STRINGS = 32
@@ -169,7 +169,13 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
     def arrays(self) -> dict[str, Any]:
         names = ("prompt_ids", "response_ids")
         ids = {name: np.frombuffer(getattr(self, name), ID_DTYPE).tolist() for name in names}
-        return ids | as_fields({column: column.unpack(packed) for column, packed in columns_of(self).items()})
+        # A later gateway may send a column that this SDK cannot have asked for.
+        known = structs.replace(
+            self, columns={name: self.columns[name] for name in self.columns if name in COLUMNS}
+        )
+        return ids | as_fields(
+            {column: column.unpack(packed) for column, packed in columns_of(known).items()}
+        )
 
     def unpack(self) -> Trajectory:
         return Trajectory(**structs.asdict(self) | self.arrays())

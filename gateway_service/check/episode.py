@@ -24,7 +24,7 @@ from gateway_service.turn.prompts import Received
 
 QUESTIONS = ["Name three animals.", "Which of them is the largest?", "Say that in French."]
 SAMPLING = Sampling(max_tokens=24)
-# For an engine and a model that name no context length.
+# Ample for the episode, and needed where the engine names no context length.
 CONTEXT_LENGTH = 8192
 WAIT_SECONDS = 60
 

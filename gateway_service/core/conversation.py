@@ -43,6 +43,8 @@ class Text(Struct, frozen=True, tag="text"):
 
 
 class Image(Struct, frozen=True, tag="image"):
+    """Refused or replaced as it is read. It holds nothing by which to match, so no message may keep one."""
+
     path: str
     """Where it stands in its request."""
 

@@ -20,7 +20,13 @@ class Progress:
     def note(self, output: Output) -> None:
         """Takes what is new in the output of the current request."""
         self._output = output
-        self.tokens.extend(output.tokens[len(self.tokens) - self._offset :])
+        news = output.tokens[len(self.tokens) - self._offset :]
+        if self._offset:
+            # The prompt of a resumed request ends with the tokens that were sampled before it.
+            news.context_columns = {
+                name: items[: -self._offset] for name, items in news.context_columns.items()
+            }
+        self.tokens.extend(news)
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from client_sdk.columns import LOGPROBS, MASK, Column, as_fields, column_named
+from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields
 from client_sdk.records import Kind, PackedRow, TurnSpan, VersionSpan
 from gateway_service.core.conversation import Message
 from gateway_service.core.tokens import ID_BYTES
@@ -94,8 +94,8 @@ class _RowBuilder:
 
 def _columns_along(path: list[Turn]) -> list[Column]:
     """A column that some turn lacks is left out, since a filler would pass for the engine's values."""
-    names = [name for name in path[0].columns if all(name in turn.columns for turn in path)]
-    return [MASK, LOGPROBS, *map(column_named, names)]
+    others = [column for name, column in COLUMNS.items() if all(name in turn.columns for turn in path)]
+    return [MASK, LOGPROBS, *others]
 
 
 def _items(column: Column, turn: Turn, start: int, end: int) -> bytes:

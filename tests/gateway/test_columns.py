@@ -1,9 +1,11 @@
 """A new column needs its entry and its reader in the engine, and then reaches the rows by itself."""
 
+import msgspec
 import pytest
 
 from client_sdk import GatewayClient
 from client_sdk.columns import COLUMNS, Column
+from client_sdk.records import SessionRows
 from gateway_service.core.tokens import SampledTokens
 from gateway_service.engines.sglang import SGLang, SGLangOutput
 from tests.gateway.agents import talk
@@ -19,7 +21,7 @@ def item(column, token):
 
 
 @pytest.fixture
-def columns(monkeypatch):
+def columns(monkeypatch, gateway):
     """Those that the engine gives. Each item follows from its token's id."""
     given, prompt = [PLAIN, RAGGED, COVERING], []
     request, extend = SGLang.request, SGLangOutput.extend
@@ -30,7 +32,9 @@ def columns(monkeypatch):
 
     def read(self, tokens, scored_ids):
         more = {column.name: [item(column, token) for token in tokens.ids] for column in given}
-        context = {COVERING.name: [item(COVERING, token) for token in prompt]}
+        # As from an engine that tells of the prompt only when it comes to the reply's end.
+        ends = gateway.encode("<|im_end|>") == tokens.ids[-1:]
+        context = {COVERING.name: [item(COVERING, token) for token in prompt]} if ends else {}
         extend(self, SampledTokens(tokens.ids, tokens.columns | more, context), scored_ids)
 
     for column in given:
@@ -75,3 +79,18 @@ async def test_a_column_that_some_turn_lacks_is_left_out_of_its_row(columns, ses
 async def test_a_row_without_other_columns_has_no_such_field(session):
     await talk(session, [user("Hi.")], "One.")
     assert "columns" not in (await session.finalize())["trajectories"][0]
+
+
+async def test_a_column_of_a_later_release_is_passed_over(columns, gateway, session, monkeypatch):
+    await talk(session, [user("Hi.")], "One.")
+    packed = await gateway.request("GET", f"{session.path}/rows", headers={"Accept": "application/msgpack"})
+    monkeypatch.delitem(COLUMNS, PLAIN.name)
+    [row] = await session.rows()
+    assert row.columns.keys() == {"digits", "halved"}
+    assert msgspec.msgpack.decode(packed.body, type=SessionRows).trajectories[0].unpack() == row
+
+
+@pytest.mark.parametrize(("column", "items"), [(PLAIN, [[1, 2], [3, 4]]), (RAGGED, [[[1, 2], [3, 4]]])])
+def test_items_of_another_shape_are_refused(column, items):
+    with pytest.raises(ValueError, match=column.name):
+        column.pack(items)
