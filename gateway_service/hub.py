@@ -63,10 +63,7 @@ class _Snapshot(ModelFolder):
         if self._is_known_absent(name):
             return None
         if self._outage:
-            advice = (
-                f"Start once with the Hub in reach; or, if the cache is complete, give --model {self.path}"
-            )
-            raise self._refusal(name, f"it is not in the cache, and {self._outage}. {advice}")
+            raise self._not_cached(name)
         try:
             file = self._download(name)
         except Exception as error:  # The Hub's client raises those of its HTTP library too.
@@ -81,6 +78,8 @@ class _Snapshot(ModelFolder):
         except Exception as error:
             self._outage = _describe(error)
             commit = self._cached_commit()
+            if commit is None and constants.HF_HUB_OFFLINE:
+                raise self._not_cached(self._required) from None
             if commit is None or _says_absent(error):
                 raise self._refusal(self._required, self._outage) from None
             if not constants.HF_HUB_OFFLINE:
@@ -124,6 +123,10 @@ class _Snapshot(ModelFolder):
         if self._listing:
             return name not in self._listing
         return self._absence(name).is_file()
+
+    def _not_cached(self, name: str) -> StartupError:
+        advice = "Run this command once with the Hub in reach, or give a folder with the whole model"
+        return self._refusal(name, f"it is not in the cache, and {self._outage}. {advice}")
 
     def _refusal(self, name: str, cause: str) -> StartupError:
         return StartupError(f"{self._model!r} is not a folder, and its {name} cannot be fetched: {cause}.")
