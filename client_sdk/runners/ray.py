@@ -1,6 +1,7 @@
 """Agents spread over a Ray cluster."""
 
 import asyncio
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -46,6 +47,9 @@ class RayRunner:
 
 def _run_episode(runner: AgentRunner, arguments: dict[str, Any]) -> Any:
     """Ray cancels by interrupting the main thread at any point, so the episode runs in another."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        # A shell hands that down to its background jobs, and Ray's cancellation would then do nothing.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     interrupted = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 
 import psutil
 import pytest
@@ -22,7 +23,10 @@ def cluster(pytestconfig):
         patch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
         import ray
 
+        # As under `command &` in a script. Ray's workers inherit this, and Ray cancels through SIGINT.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 * 2**20)
+        signal.signal(signal.SIGINT, handler)
         yield
         ray.shutdown()
 
