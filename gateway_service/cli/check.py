@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def command(
     click.echo("\n".join(map(str, findings)))
     if engine is not None:
         # A line for each of the episode's turns would bury the findings.
-        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
         on_engine = asyncio.run(check_engine(codec, engine, engine_api_key, tolerance, kwargs))
         click.echo("\n".join(map(str, on_engine)))
         findings += on_engine
