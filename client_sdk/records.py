@@ -1,5 +1,6 @@
 """The records that travel between the gateway and the SDK."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,15 +10,26 @@ from client_sdk.columns import COLUMNS, ID_DTYPE, as_fields, columns_of
 
 SCHEMA_VERSION = 1
 MAX_STOP_STRINGS = 32
+ANY_AGENT = "*"
+METADATA_KEY = "rollout_gateway"
+"""Where a session's metadata says which run, sample and repeat it belongs to."""
+INFRASTRUCTURE_CAUSES = frozenset({"engine", "store", "capacity", "mismatch"})
+"""Of incidents. The others are the agent's own doing, or can be."""
+FAULT_HEADER = "x-rollout-fault"
+"""Is `agent` on a 429 or a 503 that the session's own flood of requests has brought about."""
 
 Status = Literal["active", "finalized", "aborted"]
-Kind = Literal["main", "branch", "superseded"]
+Kind = Literal["main", "branch", "superseded", "frozen"]
 FinishReason = Literal["stop", "tool_calls", "length"]
-ForkCause = Literal["repeat", "tools", "template_kwargs", "system_prompt", "reply", "message", "template"]
+ForkCause = Literal[
+    "repeat", "agent", "tools", "template_kwargs", "system_prompt", "reply", "message", "template"
+]
+Limit = Literal["context_overflow", "max_turns"]
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+AgentName = Annotated[str, Meta(min_length=1, max_length=256)]
 SessionId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$(?!\n)")]
 
 
@@ -50,6 +62,14 @@ NEUTRAL_SAMPLING = Sampling(
 """The model's own distribution, which is the one that trainers score tokens under."""
 
 
+class AgentOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """For the requests whose `model` is this agent's name."""
+
+    train: bool = True
+    sampling: Sampling = Sampling()
+    """Laid over the session's."""
+
+
 class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """As they are stored. Keys that a later release has added are passed over."""
 
@@ -62,20 +82,37 @@ class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
     ttl_seconds: Count = 6 * 3600
     metadata: dict[str, Any] = {}
+    agents: Mapping[str, AgentOptions] | None = None
+    max_turns: Count | None = None
 
 
 class SamplingRequest(Sampling, frozen=True, forbid_unknown_fields=True):
     """`Sampling`, as a caller gives it."""
+
+    def values(self) -> Sampling:
+        return Sampling(**structs.asdict(self))
+
+
+class AgentRequest(AgentOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An entry of `agents`, as a caller gives it."""
+
+    sampling: SamplingRequest = SamplingRequest()
+
+    def options(self) -> AgentOptions:
+        return AgentOptions(train=self.train, sampling=self.sampling.values())
 
 
 class SessionRequest(SessionOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The body of `POST /sessions`. An unknown key is the caller's mistake, and is refused."""
 
     sampling: SamplingRequest = SamplingRequest()
+    agents: Annotated[dict[AgentName, AgentRequest], Meta(min_length=1, max_length=64)] | None = None
 
     def options(self) -> SessionOptions:
         fields = structs.asdict(self)
-        fields["sampling"] = Sampling(**structs.asdict(self.sampling))
+        fields["sampling"] = self.sampling.values()
+        if self.agents:
+            fields["agents"] = {name: agent.options() for name, agent in self.agents.items()}
         return SessionOptions(**fields)
 
 
@@ -122,7 +159,7 @@ class Fork(Struct, frozen=True):
     after: str = ""
 
 
-class TurnSpan(Struct):
+class RecordedTurn(Struct):
     """One model reply. Offsets are within its row's `response_ids`."""
 
     id: str
@@ -134,10 +171,24 @@ class TurnSpan(Struct):
     sampling: Sampling
     notes: tuple[str, ...] = ()
     fork: Fork | None = None
+    # Turns and batches that an earlier release recorded lack the rest.
+    message_index: int | None = None
+    """Of the reply, in its row's `messages`."""
+    began_at: float | None = None
+    """Unix time."""
+    seconds: float | None = None
+    cached_tokens: int | None = None
+
+
+class TurnSpan(RecordedTurn):
+    """A turn as the SDK holds it, with what it earned."""
+
+    reward: float | None = None
+    advantage: float | None = None
 
 
 class Trajectory(Struct, kw_only=True):
-    """One row to train on. The last three fields are the SDK's: the gateway never sends them."""
+    """One row to train on. The last four fields are the SDK's: the gateway never sends them."""
 
     prompt_ids: list[int]
     response_ids: list[int]
@@ -148,9 +199,11 @@ class Trajectory(Struct, kw_only=True):
     messages: list[dict[str, Any]]
     turns: list[TurnSpan]
     columns: dict[str, list[Any]] = {}
+    agent: str | None = None
     finished: bool | None = None
     reward_score: float | None = None
     reward_metrics: dict[str, float] = {}
+    advantage: float | None = None
 
 
 class PackedRow(Struct, kw_only=True, omit_defaults=True):
@@ -163,8 +216,9 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
     num_turns: int
     kind: Kind
     messages: list[dict[str, Any]]
-    turns: list[TurnSpan]
+    turns: list[RecordedTurn]
     columns: dict[str, bytes] = {}
+    agent: str | None = None
 
     def arrays(self) -> dict[str, Any]:
         names = ("prompt_ids", "response_ids")
@@ -178,7 +232,9 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
         )
 
     def unpack(self) -> Trajectory:
-        return Trajectory(**structs.asdict(self) | self.arrays())
+        fields = structs.asdict(self) | self.arrays()
+        fields["turns"] = [TurnSpan(*structs.astuple(turn)) for turn in self.turns]
+        return Trajectory(**fields)
 
 
 class SessionRows(Struct):
@@ -189,6 +245,11 @@ class SessionRows(Struct):
     model: str
     trajectories: list[PackedRow]
     dropped: dict[str, int]
+    incidents: dict[str, int] = {}
+    """By cause, the requests that failed and have not been made good since."""
+    limit: Limit | None = None
+    """The one for which the last request was refused."""
+    main_guessed: bool = False
 
 
 class Vocabulary(Struct):

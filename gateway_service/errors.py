@@ -7,10 +7,13 @@ class GatewayError(Exception):
     code = "internal_error"
     param: str | None = None
     retry_seconds: int | None = None
+    incident: str | None = "internal_error"
+    """The cause under which a session records the request. None where there is no open session to do so."""
 
 
 class InvalidRequest(GatewayError):
     code = "invalid_request"
+    incident = "refused"
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -19,6 +22,7 @@ class InvalidRequest(GatewayError):
 
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
+    incident = "context_overflow"
 
     def __init__(self, tokens: int, limit: int) -> None:
         # Agents know to compact their history by this exact wording.
@@ -33,12 +37,22 @@ class SessionFull(InvalidRequest):
     code = "session_limit_exceeded"
 
 
+class TooManyTurns(InvalidRequest):
+    code = "max_turns_exceeded"
+    incident = "max_turns"
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The session has used its {limit} turns (max_turns).")
+
+
 class Unauthorized(GatewayError):
     code = "invalid_api_key"
+    incident = None
 
 
 class NotFound(GatewayError):
     code = "not_found"
+    incident = None
 
 
 class WrongMethod(GatewayError):
@@ -54,6 +68,7 @@ class UnknownSession(NotFound):
 
 class SessionClosed(GatewayError):
     code = "session_closed"
+    incident = None
 
     def __init__(self, status: str) -> None:
         super().__init__(f"The session was {status}. Create a new one.")
@@ -61,10 +76,12 @@ class SessionClosed(GatewayError):
 
 class Conflict(GatewayError):
     code = "conflict"
+    incident = "mismatch"
 
 
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
+    incident = "refused"
 
     def __init__(self, limit: int) -> None:
         super().__init__(f"The request body is over the limit of {limit} bytes.")
@@ -72,25 +89,43 @@ class BodyTooLarge(GatewayError):
 
 class BodyTooSlow(GatewayError):
     code = "body_too_slow"
+    incident = "refused"
     retry_seconds = 1
 
 
 class Busy(GatewayError):
     code = "too_many_requests"
+    incident = "capacity"
     retry_seconds = 1
+
+
+class Flood(Busy):
+    """The session's own requests have taken the room."""
+
+    incident = "flood"
 
 
 class Unavailable(GatewayError):
     """The engine or the store cannot serve now; the same request may work later."""
 
     code = "unavailable"
+    incident = "engine"
     retry_seconds = 1
+
+
+class EngineBusy(Unavailable):
+    """The engine says that it has no room."""
+
+
+class StoreUnavailable(Unavailable):
+    incident = "store"
 
 
 class EngineFault(GatewayError):
     """The engine answered with something that must not be trained on."""
 
     code = "engine_fault"
+    incident = "engine"
 
 
 class StartupError(Exception):

@@ -10,7 +10,7 @@ from client_sdk.records import SessionRows, Trajectory
 from gateway_service.http.admin import OPERATIONS
 from gateway_service.http.agent import agent_routes
 
-SDK_FIELDS = ("finished", "reward_score", "reward_metrics")
+SDK_FIELDS = ("finished", "reward_score", "reward_metrics", "advantage")
 OPEN_ROUTES = {
     "/healthz": "Alive.",
     "/readyz": "The store and an engine are usable.",
@@ -64,6 +64,8 @@ def describe():
         "#/components/schemas/Trajectory"
     )
     del schemas["PackedRow"], schemas["Trajectory"]["description"]
+    # A turn's reward and advantage are the SDK's too.
+    schemas["TurnSpan"] = schemas.pop("RecordedTurn") | {"title": "TurnSpan"}
     for name in SDK_FIELDS:
         del schemas["Trajectory"]["properties"][name]
 

@@ -15,7 +15,7 @@ from client_sdk.runners.base import each_domain
 
 Select = Literal["main", "used", "all"]
 
-KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded")}
+KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded", "frozen")}
 
 
 class SessionKeywords(TypedDict, total=False):
@@ -28,6 +28,8 @@ class SessionKeywords(TypedDict, total=False):
     cache_salt: str | None
     ttl_seconds: int | None
     metadata: Mapping[str, Any] | None
+    agents: Mapping[str, Mapping[str, Any]] | None
+    max_turns: int | None
 
 
 class EpisodeOptions(SessionKeywords, total=False):

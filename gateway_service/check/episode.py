@@ -16,6 +16,7 @@ from gateway_service.errors import GatewayError, StartupError
 from gateway_service.protocols import openai_chat
 from gateway_service.protocols.base import Writer
 from gateway_service.runtime import control
+from gateway_service.runtime.attempts import Attempt, Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.settings import Settings
 from gateway_service.stores.memory import MemoryStore
@@ -91,10 +92,12 @@ async def _record(codec: Codec, engine: EnginePool, template_kwargs: dict[str, A
         )
         options = SessionOptions(sampling=SAMPLING, template_kwargs=template_kwargs)
         session_id, _ = await control.create(gateway, options)
-        session = await control.open_for_agent(gateway, session_id, [])
+        session = await control.open_for_agent(gateway, Claim(session_id))
         agent = _Agent()
         for question in QUESTIONS:
-            await take_turn(gateway, session, openai_chat.TURN, agent.ask(question), agent)
+            await take_turn(
+                gateway, session, openai_chat.TURN, agent.ask(question), agent, Attempt(Claim(session_id))
+            )
         return [row.unpack() for row in (await control.finalize(gateway, session_id)).trajectories]
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from client_sdk.records import Vocabulary
-from gateway_service.codec.extend.bridge import BridgeBuilder, follow
+from gateway_service.codec.extend.bridge import BridgeBuilder, beyond_stop_string, follow
 from gateway_service.codec.extend.reply_prefix import ReplyPrefix, dictated
 from gateway_service.codec.extend.windows import Reach, Windows
 from gateway_service.codec.files import ModelFiles, read_model
@@ -130,16 +130,22 @@ class Codec:
         reply_prefix: str,
         sampled: Sequence[int],
         reply: Message,
+        added: str = "",
+        stop_string: str | None = None,
     ) -> Context | None:
         """What follows a recorded reply, of which the message before `first_new` is the agent's echo.
 
-        None where the template cannot go on from the sampled ids.
+        `added` is what the echo appends to the reply's text. None where the template cannot go on from the
+        sampled ids.
         """
         calls = _as_echoed(reply.tool_calls, conversation.messages[first_new - 1].tool_calls)
         render = self._windows.after(conversation, first_new, stub(calls))
         if render is None:
             return None
-        bridge = self._bridges.join(render.text, reply_prefix, sampled, called=bool(calls))
+        if added and stop_string:
+            added = beyond_stop_string(added, stop_string, self.decode(sampled))
+        added = self.renderer.escape(added)
+        bridge = self._bridges.join(render.text, reply_prefix, sampled, called=bool(calls), added=added)
         if bridge is None:
             return None
         text, next_reply_prefix = self._open(conversation, bridge.text)

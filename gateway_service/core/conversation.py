@@ -14,9 +14,11 @@ from gateway_service.errors import InvalidRequest
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+DIGEST_BYTES = 16
+
 
 def digest(value: object) -> bytes:
-    return blake2b(msgspec.json.encode(value, order="sorted"), digest_size=16).digest()
+    return blake2b(msgspec.json.encode(value, order="sorted"), digest_size=DIGEST_BYTES).digest()
 
 
 def join_text(parts: Iterable[str], role: Role) -> str:
@@ -112,6 +114,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 class TurnRequest(Struct, frozen=True, kw_only=True):
     id: str
     """The id that the agent gets for the reply. It is unique, and names the turn."""
+    model: str = ""
     conversation: Conversation
     sampling: Sampling = Sampling()
     stream: bool = False
@@ -145,6 +148,8 @@ class Reply(Struct, frozen=True, kw_only=True):
 
     message: Message
     finish_reason: FinishReason
+    malformed: bool = False
+    """A call came back as raw text."""
     stop_string: str | None = None
     prompt_tokens: int
     cached_tokens: int

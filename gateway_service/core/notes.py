@@ -1,4 +1,4 @@
-"""The ways in which a turn can differ from what its agent sent. The docs explain each."""
+"""The ways in which a turn can differ from what its agent sent or asked for. The docs explain each."""
 
 from enum import StrEnum, auto
 
@@ -33,3 +33,4 @@ class Note(StrEnum):
     SEED_IGNORED = auto()
     TOOLS_RULED_OUT_BY_SCHEMA = auto()
     SAMPLED_UNDER_GRAMMAR = auto()
+    MALFORMED_CALL = auto()

@@ -28,6 +28,7 @@ class Generation(Struct, frozen=True, kw_only=True):
     top_logprobs: int = 0
     stream: bool = False
     session_id: str = ""
+    turn_id: str = ""
     cache_salt: str | None = None
     resume: bool = True
     """Whether to go on after an abort that we did not ask for, or to fail."""

@@ -20,6 +20,10 @@ class Interrupted(WorkerFailure):
     """The same worker may well answer if it is asked again."""
 
 
+class Overloaded(Interrupted):
+    """It has no room for the request, or a balancer in front of it says so."""
+
+
 class Silent(WorkerFailure):
     """The time that a request may wait has run out."""
 
@@ -37,7 +41,8 @@ def refusal(status: int, message: str) -> Exception:
             "and see that the URL is an engine's and not a gateway's"
         )
     if status in (408, 429, 502, 503, 504):
-        return Interrupted(f"is too busy or is restarting (status {status})")
+        kind = Overloaded if status in (429, 503) else Interrupted
+        return kind(f"is too busy or is restarting (status {status})")
     return WorkerFailure(f"failed with status {status}")
 
 

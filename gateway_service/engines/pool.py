@@ -2,20 +2,29 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, contextmanager, suppress
 from time import monotonic
 from typing import Any, Self
 
 import structlog
 
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
-from gateway_service.engines.failures import Interrupted, Silent, Unfit, WorkerFailure
+from gateway_service.engines.failures import Interrupted, Overloaded, Silent, Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
 from gateway_service.engines.profile import TokenizerProbe
 from gateway_service.engines.progress import Progress
 from gateway_service.engines.worker import Worker
-from gateway_service.errors import ContextOverflow, InvalidRequest, StartupError, Unavailable
+from gateway_service.errors import ContextOverflow, EngineBusy, InvalidRequest, StartupError, Unavailable
 
 log = structlog.get_logger()
 
@@ -49,6 +58,7 @@ class EnginePool:
         self._interval = min(POLL_SECONDS, wait_seconds / 4)
         self._probe: TokenizerProbe | None = None
         self._workers: dict[str, Worker] = {}
+        self._under_way: dict[str, Failover] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -133,26 +143,31 @@ class EnginePool:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
         progress = Progress(generation)
         failover = await self._failover(generation.worker)
-        while not progress.reason:
-            rest, sampled = progress.rest(), len(progress.tokens)
-            worker = await failover.next()
-            try:
-                async with aclosing(worker.generate(rest)) as outputs:
-                    async for output in outputs:
-                        progress.note(output)
-                        if generation.stream and not output.reason and progress.has_news:
-                            yield progress.chunk()
-            except ContextOverflow:
-                if not sampled:
-                    raise
-                # An engine takes a slightly shorter prompt than it can sample up to.
-                progress.reason = "length"
-            except WorkerFailure as failure:
-                failover.failed(failure)
-            else:
-                failover.answered(progressed=len(progress.tokens) > sampled)
-            progress.settle()
+        with self._tracking(generation.turn_id, failover):
+            while not progress.reason:
+                rest, sampled = progress.rest(), len(progress.tokens)
+                worker = await failover.next()
+                try:
+                    async with aclosing(worker.generate(rest)) as outputs:
+                        async for output in outputs:
+                            progress.note(output)
+                            if generation.stream and not output.reason and progress.has_news:
+                                yield progress.chunk()
+                except ContextOverflow:
+                    if not sampled:
+                        raise
+                    # An engine takes a slightly shorter prompt than it can sample up to.
+                    progress.reason = "length"
+                except WorkerFailure as failure:
+                    failover.failed(failure)
+                else:
+                    failover.answered(progressed=len(progress.tokens) > sampled)
+                progress.settle()
         yield progress.chunk(progress.finish(progress.reason, worker.url))
+
+    def holds_up(self, turn_id: str) -> bool:
+        """Whether a turn is being sampled, and its worker is not well or one has already failed it."""
+        return turn_id in self._under_way and self._under_way[turn_id].is_held_up
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
         """The engine's logprob of each of `ids[start:]`, at temperature 1. `start` is at least 1."""
@@ -162,6 +177,15 @@ class EnginePool:
                 return await (await failover.next()).score(ids, start)
             except WorkerFailure as failure:
                 failover.failed(failure)
+
+    @contextmanager
+    def _tracking(self, turn_id: str, failover: "Failover") -> Iterator[None]:
+        if turn_id:
+            self._under_way[turn_id] = failover
+        try:
+            yield
+        finally:
+            self._under_way.pop(turn_id, None)
 
     async def _failover(self, preferred: str | None) -> "Failover":
         if not self._workers:
@@ -214,9 +238,16 @@ class Failover:
         self._current = preferred or ""
         self._strikes: Counter[str] = Counter()
         self._interruptions = 0
-        self._problem = "pool is empty: add a worker"
+        self._failure = WorkerFailure("pool is empty: add a worker")
         self._pause = 0.0
         self._progressed_at = monotonic()
+
+    @property
+    def is_held_up(self) -> bool:
+        worker = self._workers.get(self._current)
+        # A busy engine may be the session's own doing, which is judged only if the request fails.
+        has_failed = bool(self._strikes) and not isinstance(self._failure, Overloaded)
+        return has_failed or (worker is not None and worker.state != "ready")
 
     async def next(self) -> Worker:
         if self._pause:
@@ -236,7 +267,7 @@ class Failover:
             self._pause = min(1.0, self._pause * 2 + 0.02)
 
     def failed(self, failure: WorkerFailure) -> None:
-        self._problem = str(failure)
+        self._failure = failure
         if isinstance(failure, Silent):
             raise self._unavailable()
         if isinstance(failure, Interrupted):
@@ -255,4 +286,5 @@ class Failover:
         return min(left, key=lambda w: (self._strikes[w.url], RANKS[w.state], w.in_flight, w.chosen_at))
 
     def _unavailable(self) -> Unavailable:
-        return Unavailable(f"The engine {self._problem}.")
+        kind = EngineBusy if isinstance(self._failure, Overloaded) else Unavailable
+        return kind(f"The engine {self._failure}.")

@@ -27,6 +27,7 @@ from gateway_service.errors import Conflict, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL
 from gateway_service.runtime import control
+from gateway_service.runtime.attempts import holds_key
 from gateway_service.runtime.gateway import Gateway
 
 log = structlog.get_logger()
@@ -40,6 +41,10 @@ Handler = Callable[[Request, bytes], Awaitable[Response]]
 class PageQuery(Struct, forbid_unknown_fields=True):
     cursor: str = ""
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+
+
+class RowsQuery(Struct):
+    final_turn: str | None = None
 
 
 class EngineAddress(Struct, forbid_unknown_fields=True):
@@ -82,7 +87,7 @@ def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
 
 def _check_admin(request: Request) -> None:
     if (admin_key := gateway_of(request).settings.admin_key) is not None:
-        if not control.holds_key(DEFAULT_PROTOCOL.read_keys(request), admin_key):
+        if not holds_key(DEFAULT_PROTOCOL.read_keys(request), admin_key):
             raise Unauthorized("Send the gateway's admin key as a Bearer token.")
     elif request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise Unauthorized("With no admin key, the gateway refuses requests from other sites' pages.")
@@ -114,20 +119,24 @@ async def _delete(request: Request, _: bytes) -> Response:
 
 
 async def _abort(request: Request, _: bytes) -> Response:
-    await control.close(gateway_of(request), request.path_params["session_id"], "aborted")
+    await control.abort(gateway_of(request), request.path_params["session_id"])
     return Response(status_code=204)
 
 
 async def _finalize(request: Request, _: bytes) -> Response:
-    return await _send_rows(
-        request, await control.finalize(gateway_of(request), request.path_params["session_id"])
+    rows = await control.finalize(
+        gateway_of(request), request.path_params["session_id"], _final_turn(request)
     )
+    return await _send_rows(request, rows)
 
 
 async def _rows(request: Request, _: bytes) -> Response:
-    return await _send_rows(
-        request, await control.rows(gateway_of(request), request.path_params["session_id"])
-    )
+    rows = await control.rows(gateway_of(request), request.path_params["session_id"], _final_turn(request))
+    return await _send_rows(request, rows)
+
+
+def _final_turn(request: Request) -> str | None:
+    return convert(dict(request.query_params), RowsQuery).final_turn
 
 
 async def _send_rows(request: Request, rows: SessionRows) -> Response:
@@ -189,9 +198,16 @@ OPERATIONS = (
     Operation("GET", "/sessions", _list, "List sessions.", SessionPage, query=PageQuery),
     Operation("GET", ONE, _summary, "A session's status and counts.", SessionSummary),
     Operation("DELETE", ONE, _delete, "Free a session.", status=204),
-    Operation("POST", f"{ONE}/finalize", _finalize, "Close a session and give its rows.", SessionRows),
+    Operation(
+        "POST",
+        f"{ONE}/finalize",
+        _finalize,
+        "Close a session and give its rows.",
+        SessionRows,
+        query=RowsQuery,
+    ),
     Operation("POST", f"{ONE}/abort", _abort, "Close a session without rows.", status=204),
-    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows),
+    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows, query=RowsQuery),
     Operation("GET", "/vocabulary", _vocabulary, "The text of each token id.", Vocabulary),
     Operation("GET", "/engines", _engines, "List workers.", Engines),
     Operation("POST", "/engines", _add_engine, "Add a worker.", Engines, body=EngineAddress),

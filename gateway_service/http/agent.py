@@ -1,39 +1,36 @@
-"""The routes that agents call, and how many of their requests may be in flight."""
+"""The routes that agents call."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gateway_service.errors import Busy, SessionClosed, Unavailable
+from client_sdk.records import ANY_AGENT, INFRASTRUCTURE_CAUSES
+from gateway_service.errors import EngineBusy, GatewayError, SessionClosed, Unavailable
 from gateway_service.http.answer import Answer
-from gateway_service.http.exchange import (
-    JSON,
-    Refusal,
-    gateway_of,
-    most_body_bytes,
-    read_body,
-    report,
-)
+from gateway_service.http.exchange import JSON, Refusal, gateway_of, most_body_bytes, read_body, report
+from gateway_service.http.load import Load
 from gateway_service.protocols.base import AgentRoute, CountRoute, ModelsRoute, TurnRoute, WireProtocol
 from gateway_service.protocols.registry import PROTOCOLS
 from gateway_service.runtime import control
-from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.incidents import UNHEARD
 from gateway_service.turn import count_tokens, take_turn
-from gateway_service.turn.prompts import Received
+from gateway_service.turn.prompts import Received, outline
 
-SESSION_SHARE = 256
+# A request that is refused unread is read after all, to tell later whether it was sent again.
+REFUSED_BODIES_AT_ONCE = 64
+REFUSED_BODY_SECONDS = 5
 
 
 def agent_routes() -> list[Route]:
+    refused_bodies = asyncio.Semaphore(REFUSED_BODIES_AT_ONCE)
     return [
-        Route(root + route.path, Endpoint(protocol, route), methods=[_method_of(route)])
+        Route(root + route.path, Endpoint(protocol, route, refused_bodies), methods=[_method_of(route)])
         for root in ("/sessions/{session_id}", "")
         for protocol in PROTOCOLS
         for route in protocol.routes
@@ -45,19 +42,22 @@ def _method_of(route: AgentRoute) -> str:
 
 
 class Endpoint:
-    """Admits an agent to its session, and answers any failure in the agent's protocol."""
+    """Answers any failure in the agent's protocol."""
 
-    def __init__(self, protocol: WireProtocol, route: AgentRoute) -> None:
+    def __init__(self, protocol: WireProtocol, route: AgentRoute, refused_bodies: asyncio.Semaphore) -> None:
         self._protocol = protocol
         self._route = route
+        self._refused_bodies = refused_bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope, receive), Answer(send)
-        response = None
+        gateway, response = gateway_of(request), None
         try:
-            response = await self._admit(request, answer)
+            keys = self._protocol.read_keys(request)
+            claim = control.claim_of(gateway, request.path_params.get("session_id"), keys)
+            response = await Call(request, answer, self._route, Attempt(claim), self._refused_bodies).serve()
         except ClientDisconnect:
-            gateway_of(request).metrics.hang_ups.inc()
+            gateway.metrics.hang_ups.inc()
         except Exception as error:
             if answer.begun:
                 await answer.fail(*report(request, error))
@@ -66,92 +66,126 @@ class Endpoint:
         if response:
             await response(scope, receive, send)
 
-    async def _admit(self, request: Request, answer: Answer) -> Response | None:
-        gateway, load = gateway_of(request), request.scope["state"]["load"]
-        limit = gateway.settings.max_body_bytes
-        with load.request():
-            session = await control.open_for_agent(
-                gateway, request.path_params.get("session_id"), self._protocol.read_keys(request)
-            )
-            request.scope["session_id"] = session.id
-            with load.share(session.id, most_body_bytes(request, limit)):
-                received = Received(await read_body(request, limit), request.path_params)
-                return await self._answer(request, session, received, answer)
 
-    async def _answer(
-        self, request: Request, session: SessionCopy, received: Received, answer: Answer
-    ) -> Response | None:
+class Call:
+    """One request: admits the agent to its session, serves it, and records it there if it fails."""
+
+    def __init__(
+        self,
+        request: Request,
+        answer: Answer,
+        route: AgentRoute,
+        attempt: Attempt,
+        refused_bodies: asyncio.Semaphore,
+    ) -> None:
+        self._request, self._answer, self._route = request, answer, route
+        self._attempt = attempt
+        self._refused_bodies = refused_bodies
+        self._gateway = gateway_of(request)
+        self._load: Load = request.scope["state"]["load"]
+        self._session_id = attempt.claim.session_id
+
+    async def serve(self) -> Response | None:
         """None where the answer has been sent."""
-        gateway, route = gateway_of(request), self._route
-        if isinstance(route, TurnRoute):
-            await _turn(request, session, route, received, answer)
-            return None
-        if isinstance(route, CountRoute):
-            body = route.body(await count_tokens(gateway, session, route, received))
-        else:
-            own_limit = session.header.options.max_context_tokens or gateway.context_length
-            body = route.body(gateway.model, min(gateway.context_length, own_limit))
-        return Response(body, media_type=JSON)
-
-
-async def _turn(
-    request: Request, session: SessionCopy, route: TurnRoute, received: Received, answer: Answer
-) -> None:
-    """Runs the turn for as long as its agent waits and its session is open."""
-    gateway = gateway_of(request)
-    interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
-    turn = asyncio.create_task(take_turn(gateway, session, route, received, answer))
-    hang_up = asyncio.ensure_future(request.receive())
-    try:
-        while True:
-            await asyncio.wait((turn, hang_up), timeout=interval, return_when=asyncio.FIRST_COMPLETED)
-            if turn.done() or answer.replied:
-                return await turn
-            if hang_up.done():
-                raise ClientDisconnect
-            await answer.keep_alive()
-            await _check_still_open(gateway, session, answer)
-    finally:
-        turn.cancel()
-        hang_up.cancel()
-
-
-async def _check_still_open(gateway: Gateway, session: SessionCopy, answer: Answer) -> None:
-    """This renews the session's time to live too. A store that is away now may be back for the commit."""
-    with suppress(Unavailable):
-        status = (await gateway.store.read(session.id, session.log_head)).status
-        if status != "active" and not answer.replied:
-            raise SessionClosed(status)
-
-
-class Load:
-    """Refuses requests past what one process, or one session in it, may have in flight."""
-
-    def __init__(self, max_requests: int) -> None:
-        self._max_requests = max_requests
-        self._requests = 0
-        self._sessions: Counter[str] = Counter()
-
-    @contextmanager
-    def request(self) -> Iterator[None]:
-        if self._requests >= self._max_requests:
-            raise Busy(f"This replica has its limit of {self._max_requests} requests in flight. Try again.")
-        self._requests += 1
         try:
-            yield
-        finally:
-            self._requests -= 1
+            with self._load.request(self._session_id):
+                if isinstance(self._route, TurnRoute):
+                    with self._gateway.incidents.watching(self._attempt):
+                        return await self._admit()
+                return await self._admit()
+        except Exception as error:
+            await self._record(error)
+            raise
 
-    @contextmanager
-    def share(self, session_id: str, body_bytes: int) -> Iterator[None]:
-        """A request counts once more for each MiB of its body."""
-        if self._sessions[session_id] >= SESSION_SHARE:
-            raise Busy("This session has too many requests in flight, or too large ones. Try again.")
-        weight = 1 + body_bytes // 2**20
-        self._sessions[session_id] += weight
+    async def _admit(self) -> Response | None:
+        gateway, request, route = self._gateway, self._request, self._route
+        with self._attempt.waiting_for_store():
+            session = await control.open_for_agent(gateway, self._attempt.claim)
+        self._attempt.known_turns = len(session.tree.turns)
+        request.scope["session_id"] = session.id
+        limit = gateway.settings.max_body_bytes
+        with self._load.share(session.id, most_body_bytes(request, limit)):
+            received = Received(await read_body(request, limit), request.path_params)
+            if isinstance(route, TurnRoute):
+                await self._turn(session, route, received)
+                return None
+            if isinstance(route, CountRoute):
+                body = route.body(await count_tokens(gateway, session, route, received))
+            else:
+                body = self._models(session, route)
+            return Response(body, media_type=JSON)
+
+    def _models(self, session: SessionCopy, route: ModelsRoute) -> bytes:
+        gateway, options = self._gateway, session.header.options
+        names = [gateway.model if name == ANY_AGENT else name for name in options.agents or [ANY_AGENT]]
+        return route.body(
+            names, min(gateway.context_length, options.max_context_tokens or gateway.context_length)
+        )
+
+    async def _turn(self, session: SessionCopy, route: TurnRoute, received: Received) -> None:
+        """Runs the turn for as long as its agent waits and its session is open."""
+        gateway, answer = self._gateway, self._answer
+        interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
+        turn = asyncio.create_task(take_turn(gateway, session, route, received, answer, self._attempt))
+        hang_up = asyncio.ensure_future(self._request.receive())
+        check: asyncio.Task[None] | None = None
         try:
-            yield
+            while True:
+                waits = {turn, hang_up, check} if check else {turn, hang_up}
+                await asyncio.wait(waits, timeout=interval, return_when=asyncio.FIRST_COMPLETED)
+                if turn.done() or answer.replied:
+                    return await turn
+                if hang_up.done():
+                    gateway.incidents.record_hold_up(self._attempt)
+                    raise ClientDisconnect
+                if check and check.done():
+                    check.result()
+                    check = None
+                    continue
+                await answer.keep_alive()
+                # In a task, since a store that stalls must not hide a hang-up.
+                check = check or asyncio.create_task(self._check_still_open(session))
+        except EngineBusy as error:
+            if self._load.is_flooding(session.id):
+                error.incident = "flood"
+            raise
         finally:
-            self._sessions[session_id] -= weight
-            if not self._sessions[session_id]:
-                del self._sessions[session_id]
+            for task in filter(None, (turn, hang_up, check)):
+                task.cancel()
+
+    async def _check_still_open(self, session: SessionCopy) -> None:
+        """This renews the session's time to live too. A store that is away now may be back for the commit."""
+        with suppress(Unavailable):
+            status = (await self._gateway.store.read(session.id, session.log_head)).status
+            if status != "active":
+                raise SessionClosed(status)
+
+    async def _record(self, error: Exception) -> None:
+        incidents, attempt = self._gateway.incidents, self._attempt
+        if attempt.may_be_stored:
+            incidents.record(attempt, UNHEARD)
+        cause = _cause_of(error)
+        if isinstance(self._route, TurnRoute):
+            if cause in INFRASTRUCTURE_CAUSES and not self._request.scope.get("body_read"):
+                await self._read_refused(self._route)
+        elif cause not in INFRASTRUCTURE_CAUSES:
+            return
+        if cause:
+            incidents.record(attempt, cause)
+        if attempt.recorded and cause != "store":
+            await incidents.write_soon(self._session_id)
+
+    async def _read_refused(self, route: TurnRoute) -> None:
+        if self._refused_bodies.locked():
+            return
+        request, limit = self._request, self._gateway.settings.max_body_bytes
+        with suppress(GatewayError, ClientDisconnect, TimeoutError):
+            async with self._refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
+                received = Received(await read_body(request, limit), request.path_params)
+                self._attempt.request = await outline(self._gateway, route, received)
+
+
+def _cause_of(error: Exception) -> str | None:
+    if isinstance(error, ClientDisconnect):
+        return None
+    return error.incident if isinstance(error, GatewayError) else GatewayError.incident

@@ -12,8 +12,9 @@ from starlette.routing import Route
 from client_sdk.viewer.page import Page
 from gateway_service.errors import NotFound, Unavailable, WrongMethod
 from gateway_service.http.admin import admin_routes
-from gateway_service.http.agent import Load, agent_routes
+from gateway_service.http.agent import agent_routes
 from gateway_service.http.exchange import Refusal, gateway_of
+from gateway_service.http.load import Load
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL, protocol_of
 from gateway_service.runtime.gateway import Gateway
 

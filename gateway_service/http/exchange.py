@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from client_sdk.records import FAULT_HEADER
 from gateway_service import errors
 from gateway_service.errors import GatewayError
 from gateway_service.protocols.base import WireProtocol
@@ -91,6 +92,8 @@ class Refusal(Response):
         headers = {"retry-after": str(error.retry_seconds)} if error.retry_seconds else {}
         if status < 500 and not error.retry_seconds:
             headers["x-should-retry"] = "false"
+        if error.incident == "flood":
+            headers[FAULT_HEADER] = "agent"
         super().__init__(protocol.error_body(error, status), status, headers, JSON)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

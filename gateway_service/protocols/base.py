@@ -41,10 +41,10 @@ class CountRoute(Struct, frozen=True):
 
 
 class ModelsRoute(Struct, frozen=True):
-    """Tells the model's name and its context length."""
+    """Tells the names that a request's `model` may have, and the context length."""
 
     path: str
-    body: Callable[[str, int], bytes]
+    body: Callable[[list[str], int], bytes]
 
 
 AgentRoute = TurnRoute | CountRoute | ModelsRoute

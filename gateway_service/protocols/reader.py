@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from secrets import token_hex
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -29,7 +30,9 @@ class Reader:
         replace_images: bool,
         prompt_limit: int = 2**31,
         path_params: Mapping[str, str] | None = None,
+        turn_id_tag: str = "",
     ) -> None:
+        self._turn_id_tag = turn_id_tag
         self.path_params = path_params or {}
         self._seen = seen
         self.replace_images, self._prompt_limit = replace_images, prompt_limit
@@ -90,6 +93,9 @@ class Reader:
             self.new_bytes += _ENTRY_BYTES * len(parts)
         value: T = known[0]
         return value
+
+    def turn_id(self, prefix: str) -> str:
+        return f"{prefix}{self._turn_id_tag}{token_hex(8)}"
 
     def note(self, change: Note) -> None:
         """Record a way in which the model's view differs from what the agent sent."""

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from hmac import compare_digest
 
 from client_sdk.records import (
     SCHEMA_VERSION,
@@ -18,10 +17,13 @@ from client_sdk.records import (
 from gateway_service.core.conversation import Conversation, Message, check_logit_bias
 from gateway_service.core.decoding import limit_depth
 from gateway_service.errors import Conflict, SessionClosed, Unauthorized, UnknownSession
+from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.incidents import Incidents, decode_incident
+from gateway_service.sessions.leaves import sort_leaves
 from gateway_service.sessions.rows import build_rows
-from gateway_service.sessions.turns import Header, decode_header, encode_header
+from gateway_service.sessions.turns import Header, decode_header, encode_header, format_for
 
 KEY_PREFIX = "rg-"
 WRONG_KEY = "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."
@@ -34,6 +36,7 @@ async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
     _check_options(gateway, options)
     session_id = options.session_id or secrets.token_hex(16)
     header = Header(
+        format=format_for(options),
         api_key=f"{KEY_PREFIX}{session_id}.{secrets.token_hex(16)}",
         created_at=time.time(),
         model=gateway.model,
@@ -55,25 +58,27 @@ def _check_options(gateway: Gateway, options: SessionOptions) -> None:
     limit_depth(options.metadata, "metadata")
     limit_depth(options.template_kwargs, "template_kwargs")
     check_logit_bias(options.sampling, gateway.codec.vocab_size)
+    for agent in (options.agents or {}).values():
+        check_logit_bias(agent.sampling, gateway.codec.vocab_size)
     if options.template_kwargs:
         gateway.codec.start(
             Conversation(messages=[Message("user", "Hi")], template_kwargs=options.template_kwargs)
         )
 
 
-def holds_key(keys: Sequence[str], expected: str) -> bool:
-    return any(compare_digest(key.encode(), expected.encode()) for key in keys)
-
-
-async def open_for_agent(gateway: Gateway, session_id: str | None, keys: Sequence[str]) -> SessionCopy:
+def claim_of(gateway: Gateway, session_id: str | None, keys: Sequence[str]) -> Claim:
     """With no `session_id`, the key names the session."""
     must_prove = session_id is None or gateway.settings.admin_key is not None
     named = (key.removeprefix(KEY_PREFIX).rpartition(".")[0] for key in keys if key.startswith(KEY_PREFIX))
-    if not (session_id := session_id or next(named, "")) or (must_prove and not keys):
+    session_id = session_id or next(named, "")
+    if not session_id or (must_prove and not keys):
         raise Unauthorized(WRONG_KEY)
+    return Claim(session_id, tuple(keys) if must_prove else None)
 
+
+async def open_for_agent(gateway: Gateway, claim: Claim) -> SessionCopy:
     def admit(header: Header, status: Status) -> None:
-        if must_prove and not holds_key(keys, header.api_key):
+        if not claim.holds_for(header):
             raise Unauthorized(WRONG_KEY)
         if status != "active":
             raise SessionClosed(status)
@@ -82,13 +87,28 @@ async def open_for_agent(gateway: Gateway, session_id: str | None, keys: Sequenc
                 "The session was made with another tokenizer or chat template than this replica has."
             )
 
-    return await gateway.sessions.open(session_id, admit)
+    return await gateway.sessions.open(claim.session_id, admit)
 
 
-async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
+async def abort(gateway: Gateway, session_id: str) -> None:
+    await _close(gateway, session_id, "aborted")
+    gateway.sessions.forget(session_id)
+
+
+async def finalize(gateway: Gateway, session_id: str, final_turn: str | None = None) -> SessionRows:
+    first_time = await _close(gateway, session_id, "finalized")
+    await gateway.incidents.settle(session_id)
+    gateway.sessions.forget(session_id)
+    result = await rows(gateway, session_id, final_turn)
+    if first_time:
+        for reason, count in result.dropped.items():
+            gateway.metrics.dropped_tokens.labels(reason).inc(count)
+    return result
+
+
+async def _close(gateway: Gateway, session_id: str, status: Status) -> bool:
     """Whether this call was the one to close it."""
     before = await gateway.store.close(session_id, status)
-    gateway.sessions.forget(session_id)
     if before == "active":
         gateway.metrics.sessions.labels(status).inc()
     elif before != status:
@@ -96,24 +116,35 @@ async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
     return before == "active"
 
 
-async def finalize(gateway: Gateway, session_id: str) -> SessionRows:
-    first_time = await close(gateway, session_id, "finalized")
-    result = await rows(gateway, session_id)
-    if first_time:
-        for reason, count in result.dropped.items():
-            gateway.metrics.dropped_tokens.labels(reason).inc(count)
-    return result
-
-
-async def rows(gateway: Gateway, session_id: str) -> SessionRows:
+async def rows(gateway: Gateway, session_id: str, final_turn: str | None = None) -> SessionRows:
     """From the store, never from a copy: what is trained on does not depend on which replica is asked."""
+    stored = await gateway.store.incidents(session_id)
     tail = await gateway.store.read(session_id, b"")
-
     large = sum(map(len, tail.entries)) > LARGE_SESSION_BYTES
     session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
-    tree = session.tree
-    built = await gateway.compute(lambda: build_rows(tree), large=tree.row_tokens > LARGE_ROWS_TOKENS)
-    return SessionRows(SCHEMA_VERSION, session_id, session.header.model, *built)
+    large = large or session.tree.row_tokens > LARGE_ROWS_TOKENS
+    return await gateway.compute(lambda: _rows_of(session, stored, final_turn), large=large)
+
+
+def _rows_of(session: SessionCopy, stored_incidents: Sequence[bytes], final_turn: str | None) -> SessionRows:
+    tree, header = session.tree, session.header
+    incidents = Incidents(tree, list(map(decode_incident, stored_incidents)))
+    standing = incidents.standing()
+    if final_turn and final_turn not in tree.turns and header.turn_id_tag in final_turn:
+        # The session gave that id out, so the store has lost its turn.
+        standing.setdefault("store", 1)
+    leaves = sort_leaves(tree, header.options, incidents.replaced_turns(), final_turn)
+    built, dropped = build_rows(tree, leaves.kinds)
+    return SessionRows(
+        SCHEMA_VERSION,
+        session.id,
+        header.model,
+        built,
+        dropped,
+        standing,
+        incidents.limit(),
+        leaves.main_guessed,
+    )
 
 
 async def delete(gateway: Gateway, session_id: str) -> None:

@@ -14,6 +14,7 @@ import msgspec
 from gateway_service.codec import Codec
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import StartupError
+from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.settings import Settings
@@ -40,6 +41,7 @@ class Gateway:
 
     def __post_init__(self) -> None:
         self.sessions = SessionCache(self.store, self.settings.cache_bytes)
+        self.incidents = IncidentLog(self.store, self.sessions, self.engines)
         self.metrics = Metrics()
 
     @property
@@ -96,7 +98,9 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
                 "Neither the engine nor the model gives a context length. Set --context-length."
             )
         side_thread = stack.enter_context(ThreadPoolExecutor(1, "large-input"))
-        yield Gateway(settings, model, codec, engines, store, side_thread)
+        gateway = Gateway(settings, model, codec, engines, store, side_thread)
+        await stack.enter_async_context(gateway.incidents.running())
+        yield gateway
 
 
 def _load_codec(model: str, settings: Settings) -> Codec:

@@ -5,10 +5,14 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import cached_property
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from client_sdk.records import Status
+import msgspec
+
+from client_sdk.records import METADATA_KEY, Status
+from gateway_service.errors import UnknownSession
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Header, Turn, decode_header, decode_turn, encode_turn
 from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
@@ -17,6 +21,7 @@ from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
 SESSION_OVERHEAD = 4096
 TURN_OVERHEAD = 3072
 JSON_BYTES_PER_ID = 8
+MAX_EPISODE_BYTES = 256
 MAX_SEEN_BYTES = 16 * 2**20
 
 
@@ -37,6 +42,16 @@ class SessionCopy:
         session = cls(session_id, decode_header(tail.header), tail.log_head)
         session.add_stored(tail.entries)
         return session
+
+    @cached_property
+    def turn_id_tag(self) -> str:
+        return self.header.turn_id_tag
+
+    @cached_property
+    def episode(self) -> object:
+        """Its run, sample and repeat, for the log. A caller can put anything there, of any size."""
+        place = self.header.options.metadata.get(METADATA_KEY)
+        return place if len(msgspec.json.encode(place)) <= MAX_EPISODE_BYTES else None
 
     @property
     def size(self) -> int:
@@ -76,14 +91,22 @@ class SessionCache:
         self._copies: OrderedDict[str, _Kept] = OrderedDict()
         self._next_sweep: asyncio.TimerHandle | None = None
         self.bytes = 0
+        self.on_lost: Callable[[str, Turn], None] = lambda session_id, turn: None
+        """Told of each turn that a copy has and the store no longer does."""
 
     async def open(self, session_id: str, admit: Callable[[Header, Status], None]) -> SessionCopy:
         """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
         kept = self._copies.get(session_id)
+        # A turn that joins the copy from here on may be later than what is read.
+        known_turns = len(kept.session.tree.turns) if kept else 0
         tail = await self._store.read(session_id, kept.session.log_head if kept else b"")
         if tail.header is not None:
             admit(decode_header(tail.header), tail.status)
             session = SessionCopy.from_whole(session_id, tail)
+            if kept and kept.session.header.api_key == session.header.api_key:
+                for turn in islice(kept.session.tree.turns.values(), known_turns):
+                    if turn.id not in session.tree.turns:
+                        self.on_lost(session_id, turn)
         else:
             assert kept
             session = kept.session
@@ -93,20 +116,33 @@ class SessionCache:
         self._keep(session)
         return session
 
-    async def commit(self, session: SessionCopy, turn: Turn) -> None:
+    def ids(self) -> list[str]:
+        return list(self._copies)
+
+    async def audit(self, session_id: str) -> None:
+        """Sees whether the store still has all that the copy has."""
+        if session_id in self._copies:
+            try:
+                await self.open(session_id, lambda header, status: None)
+            except UnknownSession:
+                self.forget(session_id)
+
+    async def commit(self, session: SessionCopy, turn: Turn, limit: int | None = None) -> None:
         entry = Entry(
             id=turn.id,
             parent_id=turn.parent_id,
             data=encode_turn(turn),
             context_tokens=turn.context_tokens,
             sampled_tokens=turn.sampled_tokens,
+            limit=limit,
         )
         try:
             log_head, between = await self._store.append(
                 session.id, session.header.api_key, session.log_head, entry
             )
         except HistoryLost:
-            self.forget(session.id)
+            # The next read then gives the whole log, which shows what is missing.
+            session.log_head = b""
             raise
         session.add_stored(between)
         session.add(turn, len(entry.data))

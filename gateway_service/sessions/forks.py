@@ -24,13 +24,26 @@ def explain_fork(tree: Tree, turn: Turn) -> Fork | None:
         return None
     position = next(index for index in reversed(range(len(siblings))) if siblings[index].id == turn.id)
     earlier = reversed(siblings[max(0, position - COMPARED_SIBLINGS) : position])
-    other = max(earlier, key=lambda other: (other.request == turn.request, _shared(other, turn)))
+    other = max(
+        earlier,
+        key=lambda other: (
+            other.request == turn.request,
+            other.agent == turn.agent,
+            other.added == turn.added,
+            _shared(other, turn),
+        ),
+    )
     return _difference(tree, other, turn)
 
 
 def _difference(tree: Tree, other: Turn, turn: Turn) -> Fork:
     if other.request == turn.request:
         return Fork("repeat", other.id)
+    if other.agent != turn.agent:
+        return Fork("agent", other.id, None, other.agent or "", turn.agent or "")
+    offset = sum(len(ancestor.messages) + 1 for ancestor in tree.path(turn)[:-1])
+    if turn.parent_id and other.added != turn.added:
+        return Fork("reply", other.id, offset - 1, *_excerpts(other.added, turn.added))
     index = _shared(other, turn)
     before, after = [*other.messages, other.reply][index : index + 1], turn.messages[index : index + 1]
     # Another system prompt is another agent, which says more than that its tools differ too.
@@ -45,7 +58,6 @@ def _difference(tree: Tree, other: Turn, turn: Turn) -> Fork:
         cause = "system_prompt"
     elif index == len(other.messages):
         cause = "reply"
-    offset = sum(len(ancestor.messages) + 1 for ancestor in tree.path(turn)[:-1])
     return Fork(cause, other.id, offset + index, *_excerpts(_spelled(before), _spelled(after)))
 
 

@@ -1,11 +1,13 @@
 """Finds the recorded turn that a request goes on from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from gateway_service.core.conversation import Conversation, Message, digest
+from gateway_service.sessions.echoes import added_text, is_same, is_tidied, shares_call_ids, unfolded
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 
@@ -13,54 +15,56 @@ from gateway_service.sessions.turns import Turn
 class Match(Struct, frozen=True):
     chain: list[bytes]
     """Item `i` is the digest of all that comes before message `i`, and the last is that of the whole."""
+    agent: str | None = None
     turn: Turn | None = None
     first_new: int = 0
     """The index of the first message after the echo of that turn's reply."""
+    added: str = ""
+    """What the echo has after the text of that reply."""
 
 
-def find_match(tree: Tree, conversation: Conversation) -> Match:
-    """The deepest turn whose request the conversation repeats, and whose reply it then echoes."""
+def find_match(tree: Tree, conversation: Conversation, agent: str | None) -> Match:
+    """The agent's deepest turn whose request the conversation repeats, and whose reply it then echoes."""
     messages = conversation.messages
-    chain = _chain(conversation)
+    digests = [message.digest for message in messages]
+    chain = request_chain(conversation.tools.digest, conversation.template_kwargs, agent, digests)
     for index in reversed(range(len(messages))):
-        if messages[index].role != "assistant":
+        echo = messages[index]
+        if echo.role != "assistant" or not (candidates := tree.by_request.get(chain[index])):
             continue
-        if turn := _echoed(tree, tree.by_request.get(chain[index], ()), messages[index]):
-            return Match(chain, turn, index + 1)
-    return Match(chain)
+        if turn := _echoed(tree, candidates, echo):
+            return Match(chain, agent, turn, index + 1)
+        if turn := _added_to(candidates, echo):
+            return Match(chain, agent, turn, index + 1, added_text(turn, echo))
+    return Match(chain, agent)
 
 
-def _chain(conversation: Conversation) -> list[bytes]:
-    links = [conversation.tools.digest + digest(conversation.template_kwargs)]
-    for message in conversation.messages:
-        links.append(xxh3_128_digest(links[-1] + message.digest))
+def request_chain(
+    tools: bytes, template_kwargs: dict[str, Any], agent: str | None, messages: Iterable[bytes]
+) -> list[bytes]:
+    """`tools` and `messages` are digests."""
+    links = [tools + digest(template_kwargs) + (agent or "").encode()]
+    for message in messages:
+        links.append(xxh3_128_digest(links[-1] + message))
     return links
 
 
 def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | None:
-    if echo.tool_calls:
-        ids = _call_ids(echo)
-        for turn in candidates:
-            if _call_ids(turn.reply) == ids:
-                return turn if _forgiven(tree, turn, echo) or _same(turn.reply, echo) else None
-    alike = [turn for turn in reversed(candidates) if _same(turn.reply, echo)]
-    return max(alike, key=lambda turn: turn.reply.reasoning.strip() == echo.reasoning.strip(), default=None)
+    for turn in candidates:
+        if shares_call_ids(turn.reply, echo):
+            # Agents tidy a call as they first echo it. A later change is an edit.
+            is_first_form = tree.first_echo.get(turn.id, echo.digest) == echo.digest
+            if is_same(turn.reply, echo) or (is_first_form and is_tidied(turn.reply, echo)):
+                return turn
+            return None
+
+    def has_its_reasoning(turn: Turn) -> bool:
+        return turn.reply.reasoning.strip() == unfolded(echo, turn.reply).reasoning.strip()
+
+    alike = [turn for turn in reversed(candidates) if is_same(turn.reply, echo)]
+    return max(alike, key=has_its_reasoning, default=None)
 
 
-def _forgiven(tree: Tree, turn: Turn, echo: Message) -> bool:
-    """Agents tidy a call as they first echo it. Other text, or a later change, is an edit."""
-    same_text = echo.text.split() in ([], turn.reply.text.split())
-    return same_text and tree.first_echo.get(turn.id, echo.digest) == echo.digest
-
-
-def _same(reply: Message, echo: Message) -> bool:
-    return reply.text.strip() == echo.text.strip() and _calls(reply) == _calls(echo)
-
-
-def _call_ids(message: Message) -> list[str]:
-    return sorted(call.id for call in message.tool_calls)
-
-
-def _calls(message: Message) -> list[bytes]:
-    # Digests, since Python takes `true` and `1` for equal.
-    return [digest((call.name, call.parsed_arguments())) for call in message.tool_calls]
+def _added_to(candidates: Sequence[Turn], echo: Message) -> Turn | None:
+    extended = [turn for turn in reversed(candidates) if added_text(turn, echo)]
+    return max(extended, key=lambda turn: len(turn.reply.text.strip()), default=None)

@@ -1,9 +1,11 @@
 """Turns a session's tree into rows, each sampled token trained in exactly one."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields
-from client_sdk.records import Kind, PackedRow, TurnSpan, VersionSpan
+from client_sdk.records import Kind, PackedRow, RecordedTurn, VersionSpan
 from gateway_service.core.conversation import Message
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.sessions.forks import explain_fork
@@ -11,35 +13,16 @@ from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 
 
-def build_rows(tree: Tree) -> tuple[list[PackedRow], dict[str, int]]:
-    """The rows, and the number of sampled tokens that are in none, by reason."""
+def build_rows(tree: Tree, leaves: Sequence[tuple[Turn, Kind]]) -> tuple[list[PackedRow], dict[str, int]]:
+    """The rows, and the number of sampled tokens that none trains, by reason."""
     builder = _RowBuilder(tree)
-    rows = [builder.row(leaf, kind) for leaf, kind in _leaves(tree)]
-    dropped = sum(turn.sampled_tokens - builder.trained[turn.id] for turn in tree.turns.values())
-    return rows, {"wrong_stop_token": dropped} if dropped else {}
-
-
-def _leaves(tree: Tree) -> list[tuple[Turn, Kind]]:
-    continued = {tree.turns[turn_id].request for turn_id in tree.first_echo}
-    used: list[Turn] = []
-    superseded: list[Turn] = []
+    rows = [builder.row(leaf, kind) for leaf, kind in leaves]
+    frozen = {leaf.agent for leaf, kind in leaves if kind == "frozen"}
+    dropped: Counter[str] = Counter()
     for turn in tree.turns.values():
-        if turn.id not in tree.children:
-            if turn.request in continued and turn.id not in tree.first_echo:
-                superseded.append(turn)
-            else:
-                used.append(turn)
-    if not used:
-        return []
-    main = max(reversed(used), key=_goes_on_from_a_reply)
-    leaves: list[tuple[Turn, Kind]] = [(main, "main")]
-    leaves += [(turn, "branch") for turn in used if turn is not main]
-    leaves += [(turn, "superseded") for turn in superseded]
-    return leaves
-
-
-def _goes_on_from_a_reply(turn: Turn) -> bool:
-    return turn.parent_id is not None or any(message.role == "assistant" for message in turn.messages)
+        reason = "frozen" if turn.agent in frozen else "wrong_stop_token"
+        dropped[reason] += turn.sampled_tokens - builder.trained[turn.id]
+    return rows, dict(+dropped)
 
 
 class _RowBuilder:
@@ -51,35 +34,43 @@ class _RowBuilder:
     def row(self, leaf: Turn, kind: Kind) -> PackedRow:
         path = self.tree.path(leaf)
         ids, spans = bytearray(), []
+        messages: list[dict[str, Any]] = []
         columns = {column: bytearray() for column in _columns_along(path)}
         for turn, child in zip(path, [*path[1:], None], strict=True):
             held = turn.sampled_tokens - bool(child and child.drops_last_id)
-            trained_before = min(held, self.trained[turn.id])
-            self.trained[turn.id] = max(held, self.trained[turn.id])
+            first_trained = held if kind == "frozen" else self._claim(turn, held)
             if turn.parent_id:
                 ids += turn.context
             ids += turn.sampled[: held * ID_BYTES]
             for column, packed in columns.items():
-                packed += _items(column, turn, trained_before, held)
+                packed += _items(column, turn, first_trained, held)
             end = len(ids) // ID_BYTES
-            spans.append(self._span(turn, end - held, end))
+            messages += map(_as_chat, (*turn.messages, turn.reply))
+            spans.append(self._span(turn, end - held, end, len(messages) - 1))
         return PackedRow(
             prompt_ids=path[0].context,
             response_ids=bytes(ids),
             **as_fields({column: bytes(packed) for column, packed in columns.items()}),
             num_turns=len(path),
             kind=kind,
-            messages=[_as_chat(message) for turn in path for message in (*turn.messages, turn.reply)],
+            messages=messages,
+            agent=leaf.agent,
             turns=spans,
         )
 
-    def _span(self, turn: Turn, start: int, end: int) -> TurnSpan:
+    def _claim(self, turn: Turn, held: int) -> int:
+        """Takes those of its first `held` tokens that no earlier row trains, and gives where they start."""
+        trained_before = self.trained[turn.id]
+        self.trained[turn.id] = max(held, trained_before)
+        return min(held, trained_before)
+
+    def _span(self, turn: Turn, start: int, end: int, message_index: int) -> RecordedTurn:
         versions = [
             VersionSpan(span.version, start + span.start, min(start + span.end, end))
             for span in turn.weight_versions
             if start + span.start < end
         ]
-        return TurnSpan(
+        return RecordedTurn(
             id=turn.id,
             parent_id=turn.parent_id,
             start=start,
@@ -89,6 +80,10 @@ class _RowBuilder:
             sampling=turn.sampling,
             notes=turn.notes,
             fork=self.forks[turn.id],
+            message_index=message_index,
+            began_at=turn.began_at,
+            seconds=turn.seconds,
+            cached_tokens=turn.cached_tokens,
         )
 
 

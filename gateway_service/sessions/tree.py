@@ -1,5 +1,6 @@
 """A session's turns, and the indexes that matching and rows need."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from gateway_service.core.tokens import ids_json, unpack_ids
@@ -12,6 +13,8 @@ class Tree:
         self.children: dict[str | None, list[Turn]] = {}
         self.by_request: dict[bytes, list[Turn]] = {}
         self.first_echo: dict[str, bytes] = {}
+        self.turns_of: Counter[str | None] = Counter()
+        """By agent."""
         self.tokens = 0
         self.row_tokens = 0
         self._lengths: dict[str | None, int] = {None: 0}
@@ -23,6 +26,7 @@ class Tree:
         self.row_tokens += added + self.repeated_tokens(turn.parent_id)
         self._lengths[turn.id] = self._lengths[turn.parent_id] + added - turn.drops_last_id
         self.turns[turn.id] = turn
+        self.turns_of[turn.agent] += 1
         self.children.setdefault(turn.parent_id, []).append(turn)
         self.by_request.setdefault(turn.request, []).append(turn)
         if turn.echoed_id is not None:

@@ -7,21 +7,31 @@ from msgspec import Struct, field
 
 from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
-from gateway_service.core.conversation import Message
+from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Header(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int
     api_key: str
     created_at: float
     model: str
     fingerprint: str
     """Of the tokenizer and template that the session's ids belong to."""
     options: SessionOptions
+
+    @property
+    def turn_id_tag(self) -> str:
+        """A part of each of the session's turn ids, by which one that the store has lost is still known."""
+        return digest(self.api_key).hex()[:8]
+
+
+def format_for(options: SessionOptions) -> int:
+    """The lowest whose readers honour all of these options."""
+    return 1 if options.agents is None and options.max_turns is None else 2
 
 
 class Frame(Struct, frozen=True):
@@ -35,12 +45,17 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     request: bytes
     """The digest of the whole conversation that was sent."""
+    links: bytes = b""
+    """The digests of the conversation up to each of `messages`: the requests that this one goes on from."""
+    agent: str | None = None
     parent_id: str | None = None
     """The turn whose ids this one continues."""
     echoed_id: str | None = None
     """The turn whose reply the agent went on from: the parent, unless the template forced a fork."""
     echo: bytes = b""
     """The digest of the form in which the agent sent that reply back."""
+    added: str = ""
+    """What the agent appended to that reply."""
     frame: Frame | None = None
     messages: Sequence[Message]
     """Those that follow the parent's reply."""
@@ -58,6 +73,13 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling: Sampling
     notes: tuple[str, ...] = ()
     worker: str = ""
+    stop_string: str | None = None
+    began_at: float | None = None
+    seconds: float | None = None
+    cached_tokens: int | None = None
+
+    def requests(self) -> list[bytes]:
+        return [*split_digests(self.links), self.request]
 
     @property
     def context_tokens(self) -> int:
@@ -71,6 +93,10 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if column is MASK:
             return b"\1" * self.sampled_tokens
         return self.logprobs if column is LOGPROBS else self.columns[column.name]
+
+
+def split_digests(joined: bytes) -> list[bytes]:
+    return [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
 
 
 class _Versioned(Struct):

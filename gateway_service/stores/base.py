@@ -1,12 +1,14 @@
 """What the gateway asks of a store. To a store, headers and turns are bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
 from client_sdk.records import Status
-from gateway_service.errors import Unavailable
+from gateway_service.errors import StoreUnavailable
+
+MAX_INCIDENTS = 4096
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -15,6 +17,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     data: bytes
     context_tokens: int
     sampled_tokens: int
+    limit: int | None = None
+    """It is refused if the log has so many entries that came with a limit."""
 
 
 class Tail(Struct, frozen=True):
@@ -39,7 +43,7 @@ class Counts(Struct, frozen=True):
     forks: int
 
 
-class HistoryLost(Unavailable):
+class HistoryLost(StoreUnavailable):
     def __init__(self) -> None:
         super().__init__("The store has lost earlier turns of this session. Send the request again.")
 
@@ -68,6 +72,17 @@ class Store(Protocol):
         """Takes an unknown session for deleted."""
 
     async def counts(self, session_id: str) -> Counts: ...
+
+    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
+        """Each replaces any other with its key. It works on a closed session, and on a store that is full.
+
+        New keys past `MAX_INCIDENTS` are left out.
+        """
+
+    async def incidents(self, session_id: str) -> Sequence[bytes]: ...
+
+    async def identity(self) -> str:
+        """Changes when another server takes the store's place."""
 
     async def session_ids(self) -> set[str]: ...
 

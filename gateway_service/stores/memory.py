@@ -1,12 +1,12 @@
 """Sessions in one process, for a gateway with no Redis."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from client_sdk.records import Status
-from gateway_service.errors import SessionClosed, UnknownSession
-from gateway_service.stores.base import Counts, Entry, Tail
+from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession
+from gateway_service.stores.base import MAX_INCIDENTS, Counts, Entry, Tail
 
 
 @dataclass
@@ -17,6 +17,8 @@ class _Record:
     status: Status = "active"
     log: list[Entry] = field(default_factory=list)
     positions: dict[str, int] = field(default_factory=dict)
+    limited: int = 0
+    incidents: dict[str, bytes] = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
 
     def log_head(self, position: int) -> bytes:
@@ -56,6 +58,10 @@ class MemoryStore:
         if entry.id not in record.positions:
             if record.status != "active":
                 raise SessionClosed(record.status)
+            if entry.limit:
+                if record.limited >= entry.limit:
+                    raise TooManyTurns(entry.limit)
+                record.limited += 1
             record.log.append(entry)
             record.positions[entry.id] = len(record.log)
         end = record.positions[entry.id]
@@ -82,6 +88,18 @@ class MemoryStore:
             sampled_tokens=sum(entry.sampled_tokens for entry in log),
             forks=len(log) - len({entry.parent_id for entry in log}),
         )
+
+    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
+        record = self._find(session_id)
+        for key, incident in incidents.items():
+            if record.secret == secret and (key in record.incidents or len(record.incidents) < MAX_INCIDENTS):
+                record.incidents[key] = incident
+
+    async def incidents(self, session_id: str) -> Sequence[bytes]:
+        return list(self._find(session_id).incidents.values())
+
+    async def identity(self) -> str:
+        return "memory"
 
     async def session_ids(self) -> set[str]:
         return set(self._sessions)

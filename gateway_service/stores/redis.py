@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from itertools import chain
 from typing import Any, cast
 
 import structlog
@@ -13,9 +14,16 @@ from redis.backoff import NoBackoff
 from redis.exceptions import OutOfMemoryError, RedisClusterException, RedisError
 
 from client_sdk.records import Status
-from gateway_service.errors import SessionClosed, StartupError, Unavailable, UnknownSession
+from gateway_service.errors import (
+    SessionClosed,
+    StartupError,
+    StoreUnavailable,
+    TooManyTurns,
+    Unavailable,
+    UnknownSession,
+)
 from gateway_service.stores import scripts
-from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
+from gateway_service.stores.base import MAX_INCIDENTS, Counts, Entry, HistoryLost, Tail
 from gateway_service.stores.batching import Batcher
 
 log = structlog.get_logger()
@@ -29,7 +37,7 @@ FAULTS = (RedisError, RedisClusterException, OSError)
 FULL = "Redis is full. Finalize and delete sessions, or raise its maxmemory."
 
 
-class RedisAway(Unavailable):
+class RedisAway(StoreUnavailable):
     # The official clients retry twice, and this makes their retries outlast a restart or a failover.
     retry_seconds = 10
 
@@ -79,11 +87,13 @@ class RedisStore:
         self._create, self._read, self._append, self._close = map(
             self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
         )
+        self._add_incidents = self._client.register_script(scripts.ADD_INCIDENTS)
+        self._incidents = self._client.register_script(scripts.INCIDENTS)
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         outcome = await self._run(self._create, session_id, [secret, header, ttl_seconds])
         if outcome == b"full":
-            raise Unavailable(FULL)
+            raise StoreUnavailable(FULL)
         return bool(outcome == b"created")
 
     async def read(self, session_id: str, log_head: bytes) -> Tail:
@@ -96,11 +106,15 @@ class RedisStore:
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
     ) -> tuple[bytes, Sequence[bytes]]:
         facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
-        outcome, *tail = await self._insist(self._append, session_id, [secret, log_head, *facts])
+        outcome, *tail = await self._insist(
+            self._append, session_id, [secret, log_head, *facts, entry.limit or 0]
+        )
         if outcome == b"stored":
             return tail[0], tail[1:]
         if outcome == b"unknown":
             raise UnknownSession
+        if outcome == b"limit":
+            raise TooManyTurns(entry.limit or 0)
         if outcome == b"lost":
             raise HistoryLost
         raise SessionClosed(outcome.decode())
@@ -119,6 +133,24 @@ class RedisStore:
         if status is None:
             raise UnknownSession
         return Counts(status.decode(), header, *map(int, counts))
+
+    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
+        await self._run(self._add_incidents, session_id, [secret, MAX_INCIDENTS, *chain(*incidents.items())])
+
+    async def incidents(self, session_id: str) -> Sequence[bytes]:
+        incidents: list[bytes] = await self._run(self._incidents, session_id, [])
+        return incidents
+
+    async def identity(self) -> str:
+        async def servers() -> list[dict[str, Any]]:
+            if not isinstance(self._client, RedisCluster):
+                return [await self._client.info("server")]
+            await self._client.initialize()
+            return [
+                await self._client.info("server", target_nodes=node) for node in self._client.get_primaries()
+            ]
+
+        return " ".join(sorted(str(server.get("run_id")) for server in await self._call(servers)))
 
     async def session_ids(self) -> set[str]:
         async def scan() -> set[str]:
@@ -168,7 +200,7 @@ class RedisStore:
         try:
             yield
         except OutOfMemoryError:
-            raise Unavailable(FULL) from None
+            raise StoreUnavailable(FULL) from None
         except FAULTS as error:
             if not self._failing:
                 log.warning("redis_failed", error=f"{type(error).__name__}: {error}")

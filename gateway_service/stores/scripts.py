@@ -9,8 +9,10 @@ A session is one hash, so that it expires, moves between shards and is freed as 
     @<log head>                          how many entries the log had at that head
     t:<turn id>                          the head of the log up to that turn
     p:<turn id>                          present once that turn has a child (`p:` alone: a root)
+    limited                              how many turns count towards `max_turns`
+    incidents, i:<key>                   how many incidents there are, and each of them
 
-`allow-oom` keeps reading and closing possible when Redis is full, so that it can be emptied.
+`allow-oom` keeps reading, closing and incidents possible when Redis is full, so that it can be emptied.
 """
 
 # New sessions stop short of the memory limit, which leaves the rest to those under way.
@@ -52,6 +54,10 @@ if stored then
 elseif status ~= 'active' then
   return {status}
 else
+  if ARGV[8] ~= '0' then
+    if tonumber(redis.call('HGET', key, 'limited') or 0) >= tonumber(ARGV[8]) then return {'limit'} end
+    redis.call('HINCRBY', key, 'limited', 1)
+  end
   mark, turns = redis.sha1hex(mark .. id), turns + 1
   redis.call('HSET', key, turns, ARGV[5], 'turns', turns, 'mark', mark, '@' .. mark, turns,
     id, mark, parent, 1,
@@ -69,4 +75,27 @@ if not status then return '' end
 redis.call('EXPIRE', KEYS[1], ttl)
 if status == 'active' then redis.call('HSET', KEYS[1], 'status', ARGV[1]) end
 return status
+"""
+
+ADD_INCIDENTS = """#!lua flags=allow-oom
+local key, most = KEYS[1], tonumber(ARGV[2])
+local secret, count = unpack(redis.call('HMGET', key, 'secret', 'incidents'))
+if secret ~= ARGV[1] then return end
+count = tonumber(count or 0)
+for at = 3, #ARGV, 2 do
+  local field = 'i:' .. ARGV[at]
+  if count < most or redis.call('HEXISTS', key, field) == 1 then
+    count = count + redis.call('HSET', key, field, ARGV[at + 1])
+  end
+end
+redis.call('HSET', key, 'incidents', count)
+"""
+
+INCIDENTS = """#!lua flags=no-writes
+local key, incidents = KEYS[1], {}
+if redis.call('HEXISTS', key, 'incidents') == 0 then return incidents end
+for _, field in ipairs(redis.call('HKEYS', key)) do
+  if string.sub(field, 1, 2) == 'i:' then incidents[#incidents + 1] = redis.call('HGET', key, field) end
+end
+return incidents
 """

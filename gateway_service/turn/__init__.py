@@ -10,9 +10,10 @@ from gateway_service.protocols.base import (
     TurnRoute,
     Writer,
 )
+from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
-from gateway_service.turn.budget import check_budget
+from gateway_service.turn.budget import check_budget, check_turn_limit
 from gateway_service.turn.prompts import Received, build_prompt, decode_request, find_parent
 from gateway_service.turn.recording import as_turn, report
 from gateway_service.turn.sampler import Sampler
@@ -28,11 +29,18 @@ class Listener(Protocol):
 
 
 async def take_turn(
-    gateway: Gateway, session: SessionCopy, route: TurnRoute, received: Received, listener: Listener
+    gateway: Gateway,
+    session: SessionCopy,
+    route: TurnRoute,
+    received: Received,
+    listener: Listener,
+    attempt: Attempt,
 ) -> None:
     began = time.perf_counter()
     request, writer = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
+    attempt.turn_id, attempt.request = request.id, match.chain[-1]
+    limit = check_turn_limit(session, match.agent)
     prompt = await build_prompt(gateway, session, conversation, match)
     sampling = check_budget(gateway, session, request, prompt)
     listener.start(writer, Started(prompt.length), stream=request.stream)
@@ -41,8 +49,11 @@ async def take_turn(
     completion = await sampler.sample(listener.emit)
     last_deltas, reply = sampler.parse(completion)
 
-    turn = as_turn(request, prompt, completion, reply)
-    await gateway.sessions.commit(session, turn)
+    turn = as_turn(request, prompt, completion, reply, attempt.began_at)
+    attempt.may_be_stored = True
+    with attempt.waiting_for_store():
+        await gateway.sessions.commit(session, turn, limit)
+    attempt.may_be_stored = False
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 

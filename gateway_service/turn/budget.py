@@ -6,13 +6,24 @@ from msgspec.structs import astuple
 
 from client_sdk.records import MAX_STOP_STRINGS, NEUTRAL_SAMPLING, Sampling, SessionOptions
 from gateway_service.core.conversation import TurnRequest, check_logit_bias, digest
-from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull
+from gateway_service.errors import ContextOverflow, InvalidRequest, SessionFull, TooManyTurns
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.agents import is_trained, sampling_of, turn_limit
 from gateway_service.turn.prompts import Prompt, prompt_limit
 
 # Some versions of SGLang cut a reply this far short of their context length.
 REPLY_MARGIN = 2
+
+
+def check_turn_limit(session: SessionCopy, agent: str | None) -> int | None:
+    """Gives the limit, since for requests that run side by side only the commit can hold it."""
+    options = session.header.options
+    if limit := turn_limit(options, agent):
+        used = sum(turns for name, turns in session.tree.turns_of.items() if is_trained(options, name))
+        if used >= limit:
+            raise TooManyTurns(limit)
+    return limit
 
 
 def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, prompt: Prompt) -> Sampling:
@@ -26,7 +37,9 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
             f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."
         )
     check_logit_bias(request.sampling, gateway.codec.vocab_size)
-    return _in_force(options.sampling, request.sampling, room=room, turn_id=request.id)
+    return _in_force(
+        sampling_of(options, prompt.match.agent), request.sampling, room=room, turn_id=request.id
+    )
 
 
 def _room_for_reply(prompt_tokens: int, context_length: int, options: SessionOptions) -> int:

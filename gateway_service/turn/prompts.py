@@ -13,9 +13,12 @@ from gateway_service.codec import Codec, Context
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
 from gateway_service.core.tokens import unpack_ids
 from gateway_service.errors import ContextOverflow
+from gateway_service.protocols.base import TurnRoute
 from gateway_service.protocols.reader import Reader
+from gateway_service.runtime.attempts import Outline
 from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.agents import agent_of
 from gateway_service.sessions.matching import Match, find_match
 from gateway_service.sessions.turns import Turn
 
@@ -49,11 +52,20 @@ async def decode_request(
         replace_images=gateway.settings.replace_images,
         prompt_limit=limit,
         path_params=received.path_params,
+        turn_id_tag=session.turn_id_tag,
     )
     try:
         return await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
     finally:
         session.note_seen(reader.new_bytes)
+
+
+async def outline(gateway: Gateway, route: TurnRoute, received: Received) -> Outline:
+    """For a request whose session could not be opened."""
+    reader = Reader({}, replace_images=gateway.settings.replace_images, path_params=received.path_params)
+    return await gateway.compute(
+        lambda: Outline.of(route.decode(received.body, reader)[0]), large=received.is_large
+    )
 
 
 async def find_parent(
@@ -63,7 +75,10 @@ async def find_parent(
     header, sent = session.header, request.conversation
     template_kwargs = sent.template_kwargs | header.options.template_kwargs
     conversation = replace(sent, template_kwargs=template_kwargs, date=header.created_at)
-    match = await gateway.compute(lambda: find_match(session.tree, conversation), large=received.is_large)
+    agent = agent_of(header.options, request.model)
+    match = await gateway.compute(
+        lambda: find_match(session.tree, conversation, agent), large=received.is_large
+    )
     return conversation, match
 
 
@@ -87,7 +102,7 @@ async def build_prompt(
     async def render(first: int, work: Callable[[], T]) -> T:
         shown = replace(
             conversation,
-            messages=conversation.messages[first:],
+            messages=conversation.messages[first - 1 if first and match.added else first :],
             tools=NO_TOOLS if first else conversation.tools,
         )
         if _is_small(shown) and not _needs_large_history(codec, conversation, first):
@@ -97,7 +112,7 @@ async def build_prompt(
 
     parent, first_new, context = match.turn, match.first_new, None
     if parent and options.history == "append":
-        context = await render(first_new, partial(_appended, codec, conversation, parent, first_new))
+        context = await render(first_new, partial(_appended, codec, conversation, parent, match))
     if context is None:
         path = tree.path(parent) if parent and options.history == "template" else []
         parent, first_new, context = await render(0, partial(_rendered_afresh, codec, conversation, path))
@@ -122,10 +137,15 @@ def _needs_large_history(codec: Codec, conversation: Conversation, first_new: in
     return first_new > 0 and codec.renders_history(conversation, first_new) and not _is_small(conversation)
 
 
-def _appended(codec: Codec, conversation: Conversation, parent: Turn, first_new: int) -> Context | None:
-    sampled = unpack_ids(parent.sampled)
+def _appended(codec: Codec, conversation: Conversation, parent: Turn, match: Match) -> Context | None:
     return codec.extend(
-        conversation, first_new, reply_prefix=parent.reply_prefix, sampled=sampled, reply=parent.reply
+        conversation,
+        match.first_new,
+        reply_prefix=parent.reply_prefix,
+        sampled=unpack_ids(parent.sampled),
+        reply=parent.reply,
+        added=match.added,
+        stop_string=parent.stop_string,
     )
 
 

@@ -1,5 +1,7 @@
 """What is kept of a turn: its record in the session, its metrics and its line in the log."""
 
+import time
+
 import msgspec
 import structlog
 from msgspec.structs import replace
@@ -18,18 +20,27 @@ from gateway_service.turn.sampler import Completion
 log = structlog.get_logger()
 
 
-def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply: Reply) -> Turn:
+def as_turn(
+    request: TurnRequest, prompt: Prompt, completion: Completion, reply: Reply, began_at: float
+) -> Turn:
     conversation, match, context = prompt.conversation, prompt.match, prompt.context
     frame = (conversation.tools.schemas, conversation.template_kwargs)
-    ignored = (Note.SEED_IGNORED,) if request.sampling.seed is not None else ()
+    notes = [*request.notes, *context.notes]
+    if request.sampling.seed is not None:
+        notes.append(Note.SEED_IGNORED)
+    if reply.malformed:
+        notes.append(Note.MALFORMED_CALL)
     sampled, columns = completion.tokens.pack(len(context.ids))
     logprobs = columns.pop(LOGPROBS.name)
     return Turn(
         id=request.id,
         request=match.chain[-1],
+        links=b"".join(match.chain[1:][-len(prompt.messages) - 1 : -1]),
+        agent=match.agent,
         parent_id=prompt.parent.id if prompt.parent else None,
         echoed_id=match.turn.id if match.turn else None,
         echo=conversation.messages[match.first_new - 1].digest if match.turn else b"",
+        added=match.added,
         frame=None if prompt.parent else Frame(*map(msgspec.json.encode, frame)),
         messages=prompt.messages,
         drops_last_id=context.drops_last_id,
@@ -42,8 +53,12 @@ def as_turn(request: TurnRequest, prompt: Prompt, completion: Completion, reply:
         finish_reason=reply.finish_reason,
         weight_versions=completion.finish.weight_versions,
         sampling=completion.sampling,
-        notes=tuple(dict.fromkeys((*request.notes, *context.notes, *ignored))),
+        notes=tuple(dict.fromkeys(notes)),
         worker=completion.finish.worker,
+        stop_string=reply.stop_string,
+        began_at=began_at,
+        seconds=round(max(0.0, time.time() - began_at), 6),
+        cached_tokens=reply.cached_tokens,
     )
 
 
@@ -60,6 +75,8 @@ def report(
         metrics.resumed_tokens.inc(completion.finish.resumed_tokens)
     if reply.finish_reason == "length":
         metrics.cut_replies.inc()
+    if reply.malformed:
+        metrics.parse_failures.inc()
     for note in turn.notes:
         metrics.notes.labels(note).inc()
     if fork := explain_fork(session.tree, turn):
@@ -68,6 +85,8 @@ def report(
         "turn",
         session_id=session.id,
         turn_id=turn.id,
+        episode=session.episode,
+        agent=turn.agent,
         prompt_tokens=reply.prompt_tokens,
         sampled_tokens=reply.completion_tokens,
         finish_reason=reply.finish_reason,

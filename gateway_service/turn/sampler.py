@@ -42,6 +42,7 @@ class Sampler:
             stream=request.stream,
             decode=codec.decode,
             session_id=session.id,
+            turn_id=request.id,
             cache_salt=options.cache_salt,
             resume=options.on_abort == "resume",
             worker=latest.worker if latest else None,
@@ -64,14 +65,13 @@ class Sampler:
         """The text that was held back until the end, and the whole reply."""
         parser, cut = self._parser, completion.finish.reason == "length"
         last_deltas, message = parser.finish(cut=cut)
-        if parser.malformed:
-            self._gateway.metrics.parse_failures.inc()
         finish_reason: FinishReason = "tool_calls" if message.tool_calls else "stop"
         if cut and parser.stop_string is None:
             finish_reason = "length"
         return last_deltas, Reply(
             message=message,
             finish_reason=finish_reason,
+            malformed=parser.malformed,
             stop_string=parser.stop_string,
             prompt_tokens=self._prompt.length,
             cached_tokens=completion.finish.cached_tokens,

@@ -35,7 +35,16 @@ async def test_a_sessions_life(gateway):
     live = (await gateway.request("GET", f"{session.path}/rows")).json
     result = await session.finalize()
     assert result == live == await session.finalize()
-    assert result.keys() == {"schema_version", "session_id", "model", "trajectories", "dropped"}
+    assert result.keys() == {
+        "schema_version",
+        "session_id",
+        "model",
+        "trajectories",
+        "dropped",
+        "incidents",
+        "limit",
+        "main_guessed",
+    }
     closed = await session.ask([user("Hi.")])
     assert (closed.status, closed.headers["x-should-retry"]) == (410, "false")
 

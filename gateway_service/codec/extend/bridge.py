@@ -25,7 +25,7 @@ class BridgeBuilder:
         self._style = style
 
     def join(
-        self, after_sentinel: str, reply_prefix: str, sampled: Sequence[int], *, called: bool
+        self, after_sentinel: str, reply_prefix: str, sampled: Sequence[int], *, called: bool, added: str = ""
     ) -> Bridge | None:
         """None where the template does not end the reply in the way that it was seen to, or cannot end it."""
         endings = self._endings
@@ -39,6 +39,8 @@ class BridgeBuilder:
             return None
         # Where each message has its own end, that of a malformed call has closed it too.
         call_stop = endings.call.stop if self._style.format.message_end else None
+        if added and last in endings.stop_ids:
+            return None
         if last is not None and last in (boundary, ending.stop, call_stop):
             return Bridge(rest, has_first_id=True)
         if last in endings.openers:
@@ -50,7 +52,9 @@ class BridgeBuilder:
             # A call is whole or it would not count as one, so only whitespace can be missing after it.
             closers = closers.removeprefix(closers.rstrip())
         elif self._ends_in_reasoning(reply_prefix, sampled):
-            return Bridge(self._missing(self._style.reasoning_end, sampled) + closers + rest)
+            return Bridge(self._missing(self._style.reasoning_end, sampled) + added + closers + rest)
+        if added:
+            return Bridge(added + closers + rest)
         return Bridge(self._missing(closers, sampled) + rest)
 
     def _ends_in_reasoning(self, reply_prefix: str, sampled: Sequence[int]) -> bool:
@@ -70,6 +74,17 @@ class BridgeBuilder:
 def _ends_on(written: str, closers: str, size: int) -> bool:
     # A marker is never continued from its middle: the rest would be text, and not its token.
     return written.endswith(closers[:size]) and (size == len(closers) or not closers[:size].strip())
+
+
+def beyond_stop_string(added: str, stop_string: str, sampled_text: str) -> str:
+    """An agent may put back the stop string that was kept from it. The sampled ids hold that already."""
+    word = stop_string.strip()
+    if not word or not added.lstrip().startswith(word):
+        return added
+    rest = added.lstrip().removeprefix(word)
+    # The last token can reach past the stop string.
+    overhang = sampled_text.rpartition(word)[2]
+    return "" if overhang.startswith(rest) else rest.removeprefix(overhang)
 
 
 def follow(tokenizer: Tokenizer, fresh: list[int], turns: Sequence[Sequence[int]]) -> tuple[int, list[int]]:

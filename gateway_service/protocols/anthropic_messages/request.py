@@ -14,7 +14,6 @@ from gateway_service.protocols.content import required, split_prefill
 from gateway_service.protocols.parameters import NULL, Body, Messages, Parameters, free_form
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Mode, Schema, check_choice
-from gateway_service.protocols.wire import new_id
 
 
 class Choice(Struct, frozen=True):
@@ -76,7 +75,8 @@ def decode_count(body: bytes, reader: Reader) -> TurnRequest:
 
 def _request(asked: MessagesBody, reader: Reader) -> TurnRequest:
     return TurnRequest(
-        id=new_id("msg_"),
+        id=reader.turn_id("msg_"),
+        model=asked.model,
         conversation=_conversation(asked, reader),
         sampling=asked.sampling(asked.max_tokens, asked.stop_sequences),
         stream=bool(asked.stream),

@@ -14,7 +14,6 @@ from gateway_service.protocols.openai_chat.writer import ChatWriter
 from gateway_service.protocols.parameters import Body, Messages, Parameters, TopLogprobs, free_form, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Mode, Schema, check_choice
-from gateway_service.protocols.wire import new_id
 
 
 class Named(Struct):
@@ -80,7 +79,8 @@ def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     chat = PARAMETERS.decode(body)
     stop = [chat.stop] if chat.stop and isinstance(chat.stop, str) else chat.stop
     request = TurnRequest(
-        id=new_id("chatcmpl-"),
+        id=reader.turn_id("chatcmpl-"),
+        model=chat.model,
         conversation=_conversation(chat, reader),
         sampling=chat.sampling(chat.max_completion_tokens or chat.max_tokens, stop),
         stream=bool(chat.stream),

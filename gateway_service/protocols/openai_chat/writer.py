@@ -79,15 +79,16 @@ def _usage(reply: Reply) -> dict[str, Any]:
     }
 
 
-def models_body(model: str, context_length: int) -> bytes:
+def models_body(names: list[str], context_length: int) -> bytes:
     """With the fields of both OpenAI's list and Anthropic's, which share a route."""
     openai = {"object": "model", "created": 0, "owned_by": "rollout-gateway", "max_model_len": context_length}
     anthropic = {
         "type": "model",
         "created_at": "1970-01-01T00:00:00Z",
-        "display_name": model,
         "lifecycle": "active",
         "max_input_tokens": context_length,
     }
-    entry = {"id": model, **openai, **anthropic}
-    return encode({"object": "list", "data": [entry], "has_more": False, "first_id": model, "last_id": model})
+    data = [{"id": name, "display_name": name, **openai, **anthropic} for name in names]
+    return encode(
+        {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    )

@@ -25,7 +25,6 @@ from gateway_service.protocols.parameters import (
 )
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Mode, Schema, check_choice
-from gateway_service.protocols.wire import new_id
 
 
 class Choice(Struct, omit_defaults=True):
@@ -80,7 +79,8 @@ def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     messages, toolbox = _context(asked, reader)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
     request = TurnRequest(
-        id=new_id("resp_"),
+        id=reader.turn_id("resp_"),
+        model=asked.model,
         conversation=_conversation(asked, messages, toolbox),
         sampling=asked.sampling(asked.max_output_tokens, asked.stop),
         stream=bool(asked.stream),

@@ -1,0 +1,65 @@
+"""Refuses requests past what may be in flight, and tells a session's own flood from a full replica."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gateway_service.errors import Busy, Flood
+
+SESSION_SHARE = 256
+FLOOD_REQUESTS = 64
+
+
+class Load:
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
+        self._total = 0
+        self._requests: Counter[str] = Counter()
+        self._weights: Counter[str] = Counter()
+        self._flooding: set[str] = set()
+
+    @contextmanager
+    def request(self, session_id: str) -> Iterator[None]:
+        if self._total >= self._max_requests:
+            full = f"This replica has its limit of {self._max_requests} requests in flight"
+            if self._has_its_share(session_id):
+                raise Flood(f"{full}, and this session has its share of them. Try again.")
+            raise Busy(f"{full}. Try again.")
+        self._total += 1
+        try:
+            with _counted(self._requests, session_id, 1):
+                if self._requests[session_id] >= FLOOD_REQUESTS:
+                    self._flooding.add(session_id)
+                yield
+        finally:
+            self._total -= 1
+            if session_id not in self._requests:
+                self._flooding.discard(session_id)
+
+    @contextmanager
+    def share(self, session_id: str, body_bytes: int) -> Iterator[None]:
+        """A request counts once more for each MiB of its body."""
+        if self._weights[session_id] >= SESSION_SHARE:
+            raise Flood("This session has too many requests in flight, or too large ones. Try again.")
+        with _counted(self._weights, session_id, 1 + body_bytes // 2**20):
+            yield
+
+    def is_flooding(self, session_id: str) -> bool:
+        """It stays so until the last of its requests has ended."""
+        return session_id in self._flooding
+
+    def _has_its_share(self, session_id: str) -> bool:
+        """One request among other sessions' is no flood."""
+        own = self._requests[session_id]
+        return own == self._total or (own > 1 and own * len(self._requests) >= self._total)
+
+
+@contextmanager
+def _counted(counts: Counter[str], key: str, amount: int) -> Iterator[None]:
+    counts[key] += amount
+    try:
+        yield
+    finally:
+        counts[key] -= amount
+        if not counts[key]:
+            del counts[key]

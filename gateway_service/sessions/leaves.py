@@ -1,0 +1,132 @@
+"""Gives each leaf of a session's tree its kind. Above all, it finds the one with the episode's answer."""
+
+from collections import Counter
+from collections.abc import Collection
+from itertools import takewhile
+from typing import NamedTuple
+
+import msgspec
+
+from client_sdk.records import Kind, SessionOptions
+from gateway_service.core.conversation import Conversation, Tools
+from gateway_service.sessions.agents import is_trained
+from gateway_service.sessions.matching import find_match
+from gateway_service.sessions.tree import Tree
+from gateway_service.sessions.turns import Frame, Turn
+
+# How many earlier sets of tools a conversation is tried with.
+COMPARED_FRAMES = 4
+
+
+class Leaves(NamedTuple):
+    kinds: list[tuple[Turn, Kind]]
+    """In the order of the rows."""
+    main_guessed: bool
+
+
+class Voice(NamedTuple):
+    """Who is being asked: a system prompt with its tools."""
+
+    agent: str | None
+    system: tuple[bytes, ...]
+    tools: bytes
+    first_message: bytes = b""
+    """Where there is neither, only this tells one conversation from another."""
+
+
+def sort_leaves(
+    tree: Tree, options: SessionOptions, replaced: Collection[str], final_turn: str | None
+) -> Leaves:
+    """`replaced` are the turns that the agent never got and asked for again."""
+    continued = {tree.turns[turn_id].request for turn_id in tree.first_echo}
+    leaves: dict[Kind, list[Turn]] = {"main": [], "branch": [], "superseded": [], "frozen": []}
+    for turn in tree.turns.values():
+        if turn.id in tree.children:
+            continue
+        if not is_trained(options, turn.agent):
+            leaves["frozen"].append(turn)
+        elif turn.id not in tree.first_echo and (turn.request in continued or turn.id in replaced):
+            leaves["superseded"].append(turn)
+        else:
+            leaves["branch"].append(turn)
+
+    main, guessed = None, False
+    if holders := _holding(tree, leaves["superseded"] + leaves["branch"], final_turn):
+        main = holders[-1]
+    elif leaves["branch"]:
+        main, guessed = _choose_main(tree, leaves["branch"], {turn.id for turn in leaves["superseded"]})
+    kinds = [(turn, kind) for kind, turns in leaves.items() for turn in turns if turn is not main]
+    return Leaves([(main, "main"), *kinds] if main else kinds, guessed)
+
+
+def _holding(tree: Tree, leaves: list[Turn], turn_id: str | None) -> list[Turn]:
+    below = {turn_id} if turn_id else set()
+    for turn in tree.turns.values():
+        if turn.parent_id in below:
+            below.add(turn.id)
+    return [leaf for leaf in leaves if leaf.id in below]
+
+
+def _choose_main(tree: Tree, leaves: list[Turn], superseded: set[str]) -> tuple[Turn, bool]:
+    """And whether that is a guess."""
+    if len(leaves) == 1:
+        return leaves[0], False
+    voices = _voices(tree)
+    candidates = {voices[leaf.id] for leaf in leaves}
+    # In the order in which they first spoke.
+    asked = Counter(
+        voice for turn_id, voice in voices.items() if turn_id not in superseded and voice in candidates
+    )
+    # A title, a judge or a summary is asked for once.
+    remaining = [voice for voice, count in asked.items() if count > 1] or list(asked)
+    main = _latest([leaf for leaf in leaves if voices[leaf.id] in remaining])
+    # With no system prompt, a title or a verdict looks just like an answer after a compaction.
+    last = voices[_latest(leaves).id]
+    is_unclear = last != voices[main.id] and bool(last.first_message and voices[main.id].first_message)
+    return main, is_unclear or voices[main.id] != remaining[0]
+
+
+def _latest(leaves: list[Turn]) -> Turn:
+    """A commit that stalls is stored after the retry that it caused, so for one request the clock decides."""
+    repeats = [leaf for leaf in reversed(leaves) if leaf.request == leaves[-1].request]
+    if any(leaf.began_at is None for leaf in repeats):
+        return leaves[-1]
+    return max(repeats, key=lambda leaf: leaf.began_at or 0.0)
+
+
+def _voices(tree: Tree) -> dict[str, Voice]:
+    voices: dict[str, Voice] = {}
+    frames: dict[Voice, Frame] = {}
+    for turn in tree.turns.values():
+        if earlier := turn.parent_id or turn.echoed_id:
+            voices[turn.id] = voices[earlier]
+            continue
+        assert turn.frame
+        voice = _voice_of(turn, turn.frame)
+        retooled = _retooled(tree, turn, voice, frames)
+        voices[turn.id] = voices.get(retooled.id, voice) if retooled else voice
+        frames[voice] = turn.frame
+    return voices
+
+
+def _voice_of(root: Turn, frame: Frame) -> Voice:
+    system = tuple(one.digest for one in takewhile(lambda message: message.role == "system", root.messages))
+    if system or frame.tools != b"[]":
+        return Voice(root.agent, system, frame.tools)
+    return Voice(root.agent, system, frame.tools, root.messages[0].digest)
+
+
+def _retooled(tree: Tree, root: Turn, voice: Voice, frames: dict[Voice, Frame]) -> Turn | None:
+    """The turn that a root goes on from but for its tools, as when an agent must answer without them."""
+    if not any(message.role == "assistant" for message in root.messages):
+        return None
+    for other, frame in list(frames.items())[-COMPARED_FRAMES:]:
+        if (other.agent, other.system) == (voice.agent, voice.system) and other.tools != voice.tools:
+            conversation = Conversation(
+                messages=root.messages,
+                tools=Tools(msgspec.json.decode(frame.tools)),
+                template_kwargs=msgspec.json.decode(frame.template_kwargs),
+            )
+            if turn := find_match(tree, conversation, root.agent).turn:
+                return turn
+    return None
