@@ -16,6 +16,7 @@ from client_sdk.episode import Group
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
 from client_sdk.runners.process import command_environment
+from client_sdk.runners.watching import watched_process
 from client_sdk.terminal import Terminal
 
 
@@ -42,10 +43,14 @@ async def _one_episode(gateway: GatewayClient, command: Sequence[str], **options
 
 async def _run_attached(session: Session, command: list[str]) -> TaskResult:
     """Signals end the command and not this process, which still has the rows to save."""
-    process = await asyncio.create_subprocess_exec(
-        *command, env=command_environment(session, {}, inherit=True)
-    )
+    async with watched_process(command, command_environment(session, {}, inherit=True)) as process:
+        _forward_signals(process)
+        status = await process.wait()
+    exit_status = status if status >= 0 else 128 - status
+    return TaskResult(finished=status == 0, extra_info={"exit_status": exit_status})
 
+
+def _forward_signals(process: asyncio.subprocess.Process) -> None:
     def forward(number: signal.Signals) -> None:
         # A terminal has sent Ctrl-C to the command as well, and agents take a second one as "quit".
         if number != signal.SIGINT or not sys.stderr.isatty():
@@ -54,6 +59,3 @@ async def _run_attached(session: Session, command: list[str]) -> TaskResult:
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, forward, number)
-    status = await process.wait()
-    exit_status = status if status >= 0 else 128 - status
-    return TaskResult(finished=status == 0, extra_info={"exit_status": exit_status})

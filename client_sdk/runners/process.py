@@ -16,11 +16,12 @@ from msgspec import Struct
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import InfrastructureError
 from client_sdk.records import Session
+from client_sdk.runners.watcher import TERMINATE_SECONDS
+from client_sdk.runners.watching import watched_process
 
 Command = Sequence[str | os.PathLike[str]]
 
 KEPT_OUTPUT_BYTES = 2**20
-TERMINATE_SECONDS = 2.0
 
 # Set for the length of an episode, so that the key is withheld under whatever name it was exported.
 admin_key: ContextVar[str | None] = ContextVar("admin_key", default=None)
@@ -59,7 +60,7 @@ async def run_command(
     env: Mapping[str, str] | None = None,
     inherit_env: bool = True,
 ) -> CommandOutcome:
-    """No shell is involved. With `inherit_env=False` the command gets only PATH, `env` and the session.
+    """No shell is involved. With `inherit_env=False` the command inherits only PATH.
 
     A grader takes `None` for the session: what it asked of the model there would be trained on.
     Raises `InfrastructureError` if a command with a session fails and the gateway then is not ready.
@@ -80,19 +81,19 @@ async def _run(
     with TemporaryFile() as source, TemporaryFile() as stdout, TemporaryFile() as stderr:
         source.write(stdin.encode())
         source.seek(0)
-        process = await asyncio.create_subprocess_exec(
-            *arguments,
+        async with watched_process(
+            arguments,
+            environment,
             stdin=source,
             stdout=stdout,
             stderr=stderr,
             cwd=cwd,
-            env=environment,
             start_new_session=True,
-        )
-        try:
-            returncode = await process.wait()
-        finally:
-            await uninterrupted(_end(process))
+        ) as process:
+            try:
+                returncode = await process.wait()
+            finally:
+                await uninterrupted(_end(process))
         return CommandOutcome(returncode, _tail(stdout), _tail(stderr))
 
 
