@@ -172,5 +172,6 @@ class GatewayClient:
         require_count(n, "n")
         if options.get("session_id") is not None:
             raise TypeError("session_id names one session, so only session() and run_episode take it")
-        episodes = self._episodes(jobs_of(samples, n), runner, Plan.of(options), concurrency)
-        return groups_of(episodes, n, on_episode)
+        plan = Plan.of(options)
+        episodes = self._episodes(jobs_of(samples, n), runner, plan, concurrency)
+        return groups_of(episodes, n, on_episode, plan.advantage)

@@ -1,17 +1,26 @@
 """An episode is one run of an agent on one sample. A group is the episodes of one sample."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from statistics import mean
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from client_sdk.records import Trajectory
-from client_sdk.result import TaskResult, finite
+from client_sdk import advantages
+from client_sdk.advantages import Estimator, OfGroup, OfRewards
+from client_sdk.records import Trajectory, TurnSpan
+from client_sdk.result import TaskResult
 
 EpisodeStatus = Literal["ok", "failed", "timeout"]
-Advantage = Callable[[list[float]], Sequence[float]]
+StopReason = Literal["done", "context_overflow", "max_turns", "timeout", "error", "infrastructure"]
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    """What is kept of a run of an episode that was then run again."""
+
+    stop_reason: StopReason | None
+    error: str | None
+    session_id: str
 
 
 class Episode(Struct, kw_only=True):
@@ -35,6 +44,14 @@ class Episode(Struct, kw_only=True):
     attempts: int = 1
     seconds: float = 0.0
     dropped: dict[str, int] = {}
+    # Batches that an earlier release saved lack these, up to the rows.
+    stop_reason: StopReason | None = None
+    main_guessed: bool = False
+    incidents: dict[str, int] = {}
+    earlier_attempts: list[Attempt] = []
+    model_seconds: float | None = None
+    other_seconds: float | None = None
+    run_id: str = ""
     trajectories: list[Trajectory] = []
 
     @property
@@ -46,6 +63,15 @@ class Episode(Struct, kw_only=True):
     def main(self) -> Trajectory | None:
         """The row that holds the final answer."""
         return next((row for row in self.trajectories if row.kind == "main"), None)
+
+    @property
+    def turns(self) -> list[TurnSpan]:
+        """Those of its rows that are not frozen. Rows share the turns before a fork, and each comes once."""
+        turns: dict[str, TurnSpan] = {}
+        for row in self.trajectories:
+            if row.kind != "frozen":
+                turns |= {turn.id: turn for turn in row.turns if turn.id not in turns}
+        return list(turns.values())
 
     @property
     def weight_versions(self) -> list[str]:
@@ -92,29 +118,29 @@ class Group(Struct):
     def newest_version(self) -> str | None:
         return next(reversed(self.weight_versions), None)
 
-    def assign_advantages(self, advantage: Advantage | None = None) -> None:
-        """`advantage` maps `rewards` to as many advantages. By default: each reward minus their mean."""
-        rewards = self.rewards
-        values = []
-        if rewards:
-            advantage = advantage or _centered
-            values = [finite(value, "An advantage") for value in advantage(rewards)]
-        if len(values) != len(rewards):
-            raise ValueError(f"advantage gave {len(values)} values for {len(rewards)} rewards")
-        remaining = iter(values)
-        for episode in self.episodes:
-            episode.advantage = next(remaining) if episode.scored else None
+    def assign_advantages(
+        self, advantage: Estimator | OfRewards | None = None, *, of_group: OfGroup | None = None
+    ) -> None:
+        """`advantage` is an estimator's name, or maps `rewards` to as many advantages. The default is "mean".
+
+        `of_group` takes a function of the group in its place, as the option `advantage` does.
+        """
+        if advantage is not None and of_group is not None:
+            raise TypeError("Give advantage or of_group, not both")
+        advantages.assign(self, of_group or advantages.from_rewards(advantage or "mean"))
+
+
+Advantage = Estimator | Callable[[Group], Any]
+
+
+def failed_unscored(episode: Episode) -> bool:
+    """A failure that an option scores is an outcome like any other: it is trained on, and not run again."""
+    return episode.status == "failed" and not episode.scored
 
 
 def mixed_rewards(group: Group) -> bool:
     """The filter of dynamic sampling: a group whose rewards are all equal teaches nothing."""
     return len(set(group.rewards)) > 1
-
-
-def _centered(rewards: list[float]) -> list[float]:
-    # This mean is exact, so equal rewards give 0 and not a rounding error that a division would blow up.
-    baseline = mean(rewards)
-    return [reward - baseline for reward in rewards]
 
 
 def _oldest_first(versions: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 RESULT_JSON = '{"reward": 1.0, "accuracy": 1.0, "finished": true, "extra_info": {}}'
 MAX_RESULT_BYTES = 16 * 2**20
+MAX_NAME_LENGTH = 256
 
 
 class TaskResult(Struct, frozen=True):
@@ -19,6 +20,12 @@ class TaskResult(Struct, frozen=True):
     accuracy: float | None = None
     finished: bool | None = None
     extra_info: dict[str, Any] = {}
+    metrics: dict[str, float] = {}
+    agent_rewards: dict[str, float] = {}
+    turn_rewards: dict[str, float] = {}
+    """By the `id` of the reply."""
+    final_turn: str | None = None
+    """The `id` of the reply that is the episode's answer."""
 
     def __post_init__(self) -> None:
         for name in ("reward", "accuracy"):
@@ -31,6 +38,31 @@ class TaskResult(Struct, frozen=True):
         if not isinstance(self.extra_info, Mapping | None):
             raise TypeError(f"TaskResult.extra_info must be a dict, not {self.extra_info!r:.80}")
         structs.force_setattr(self, "extra_info", dict(self.extra_info or {}))
+        for name in ("metrics", "agent_rewards", "turn_rewards"):
+            structs.force_setattr(self, name, _named_numbers(getattr(self, name), f"TaskResult.{name}"))
+        if self.accuracy is not None and self.metrics.get("acc", self.accuracy) != self.accuracy:
+            raise ValueError('TaskResult.metrics["acc"] and TaskResult.accuracy differ. Give one of them.')
+        if self.final_turn is not None:
+            structs.force_setattr(self, "final_turn", _name(self.final_turn, "TaskResult.final_turn"))
+
+
+def _named_numbers(numbers: object, field: str) -> dict[str, float]:
+    if not isinstance(numbers, Mapping | None):
+        raise TypeError(f"{field} must be a dict of numbers, not {numbers!r:.80}")
+    return {
+        _name(key, f"A key of {field}"): finite(value, f"{field}[{key!r}]")
+        for key, value in (numbers or {}).items()
+    }
+
+
+def _name(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {value!r:.80}")
+    # Half of a surrogate pair could be neither sent nor saved.
+    text = str.encode(value, errors="replace").decode()
+    if text != value or not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise ValueError(f"{what} must be 1 to {MAX_NAME_LENGTH} characters of text, not {value!r:.80}")
+    return text
 
 
 def is_scalar(value: Any) -> bool:

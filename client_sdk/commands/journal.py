@@ -64,6 +64,8 @@ class Journal:
         self._file.seek(entry.offset)
         episode, vocabulary = jsonl.decode_line(self._file.readline(), str(self.path))
         episode.advantage = entry.outline.advantage
+        for row in episode.trajectories:
+            row.advantage = episode.advantage
         return jsonl.encode_line(episode, vocabulary)
 
     def _read(self) -> None:

@@ -16,10 +16,24 @@ from client_sdk.episode import Episode
 from client_sdk.errors import FormatError
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.result import is_scalar
 from client_sdk.rewards import RESERVED_KEYS
 
 FORMAT_VERSION = 1
 BOM = b"\xef\xbb\xbf"
+
+# Left out where they have no value, so that a line that lacked them is saved again as it was.
+OPTIONAL_FIELDS = frozenset(
+    [
+        *("stop_reason", "main_guessed", "incidents", "earlier_attempts", "run_id"),
+        *("model_seconds", "other_seconds"),
+        *("metrics", "agent_rewards", "turn_rewards", "final_turn"),
+    ]
+)
+OPTIONAL_ROW_FIELDS = frozenset(["columns", "agent", "advantage"])
+OPTIONAL_TURN_FIELDS = frozenset(
+    ["message_index", "began_at", "seconds", "cached_tokens", "reward", "advantage"]
+)
 
 
 class Stamp(Struct):
@@ -40,22 +54,31 @@ def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Voca
 
 
 def encode_line(episode: Episode, vocabulary: Vocabulary) -> bytes:
-    fields = structs.asdict(episode)
+    fields = _fields(episode, OPTIONAL_FIELDS)
     fields |= {name: to_jsonable(fields[name]) for name in ("sample", "metadata", "error")}
+    if episode.earlier_attempts:
+        fields["earlier_attempts"] = [to_jsonable(structs.asdict(one)) for one in episode.earlier_attempts]
     fields["trajectories"] = [_row_fields(row) for row in episode.trajectories]
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
-        fields["result"] = structs.asdict(episode.result) | {"extra_info": extra_info}
+        fields["result"] = _fields(episode.result, OPTIONAL_FIELDS) | {"extra_info": extra_info}
     line = {"format_version": FORMAT_VERSION, **fields, "vocabulary": used_vocabulary([episode], vocabulary)}
     return msgspec.json.encode(line, enc_hook=to_jsonable) + b"\n"
 
 
 def _row_fields(row: Trajectory) -> dict[str, Any]:
-    fields = structs.asdict(row)
-    if not row.columns:
-        del fields["columns"]
-    return fields
+    turns = [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]
+    return _fields(row, OPTIONAL_ROW_FIELDS) | {"turns": turns}
+
+
+def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:
+    fields = structs.asdict(record)
+    return {name: value for name, value in fields.items() if name not in optional or _has_value(value)}
+
+
+def _has_value(value: object) -> bool:
+    return (is_scalar(value) and value is not False) or bool(value)
 
 
 def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:

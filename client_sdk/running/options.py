@@ -8,6 +8,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from client_sdk.adapters import RewardAdapter
+from client_sdk.advantages import require_advantage
+from client_sdk.episode import Advantage
 from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
@@ -35,6 +37,9 @@ class SessionKeywords(TypedDict, total=False):
 class EpisodeOptions(SessionKeywords, total=False):
     timeout: float | None
     timeout_reward: float | None
+    limit_reward: float | None
+    error_reward: float | None
+    advantage: Advantage
     retries: int
     reward_adapter: RewardAdapter | Mapping[str, RewardAdapter] | None
     scorer: Scorer | None
@@ -48,6 +53,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     session: SessionOptions
     timeout: float | None = None
     timeout_reward: float | None = None
+    limit_reward: float | None = None
+    error_reward: float | None = None
+    advantage: Advantage = "mean"
     retries: int = 0
     reward_adapter: RewardAdapter | Mapping[str, RewardAdapter] | None = None
     scorer: Scorer | None = None
@@ -66,8 +74,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.timeout is not None and finite(self.timeout, "timeout") <= 0:
             raise ValueError(f"timeout must be above 0 seconds, or None, not {self.timeout}")
-        if self.timeout_reward is not None:
-            structs.force_setattr(self, "timeout_reward", finite(self.timeout_reward, "timeout_reward"))
+        for name in ("timeout_reward", "limit_reward", "error_reward"):
+            if (reward := getattr(self, name)) is not None:
+                structs.force_setattr(self, name, finite(reward, name))
+        require_advantage(self.advantage)
         if self.scorer is not None and not callable(self.scorer):
             raise TypeError(f"scorer must be a function, not {self.scorer!r:.80}")
         for adapter in each_domain(self.reward_adapter):

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from client_sdk.batch import Batch
 from client_sdk.calling import uninterrupted
-from client_sdk.episode import Episode, Group
+from client_sdk.episode import Advantage, Episode, Group, failed_unscored
 from client_sdk.errors import BatchFailed
 from client_sdk.formats.values import counted, printable
 from client_sdk.runners.base import Sample, require_sample
@@ -112,6 +112,7 @@ async def groups_of(
     episodes: AsyncGenerator[Episode],
     n: int,
     on_episode: Callable[[Episode], object],
+    advantage: Advantage,
 ) -> AsyncGenerator[Group]:
     waiting: dict[str, list[Episode]] = defaultdict(list)
     async with aclosing(episodes):
@@ -119,12 +120,15 @@ async def groups_of(
             on_episode(episode)
             waiting[episode.group_id].append(episode)
             if len(waiting[episode.group_id]) == n:
-                yield completed_group(waiting.pop(episode.group_id))
+                yield completed_group(waiting.pop(episode.group_id), advantage)
 
 
-def completed_group(episodes: list[Episode]) -> Group:
+def completed_group(episodes: list[Episode], advantage: Advantage = "mean") -> Group:
     group = Group(sorted(episodes, key=lambda episode: episode.repeat_index))
-    group.assign_advantages()
+    if callable(advantage):
+        group.assign_advantages(of_group=advantage)
+    else:
+        group.assign_advantages(advantage)
     if len(group.rewards) == 1 and len(episodes) > 1:
         logger.warning(
             "Sample %d has one scored episode of %d, so it has no baseline.",
@@ -142,7 +146,7 @@ async def kept_groups(
     async with aclosing(groups):
         async for group in groups:
             kept = keep is None or keep(group)
-            failed = all(episode.status == "failed" for episode in group.episodes)
+            failed = all(map(failed_unscored, group.episodes))
             barren = 0 if kept and not failed else barren + 1
             if barren >= give_up_after:
                 last = group.episodes[0].error if failed else f"its rewards were {group.rewards}"
@@ -155,7 +159,7 @@ async def kept_groups(
 
 
 def report_failures(batch: Batch) -> None:
-    failed = [episode for episode in batch.episodes if episode.status == "failed"]
+    failed = list(filter(failed_unscored, batch.episodes))
     if not failed:
         return
     total = counted(len(batch.episodes), "episode")

@@ -27,8 +27,9 @@ def repeatable(episode):
         )
         for row in episode.trajectories
     ]
+    released = json.loads(BATCH.read_bytes().splitlines()[0])
     return (
-        as_json(episode)
+        less_additions(as_json(episode), released)
         | dict.fromkeys(["group_id", "session_id", "model", "seconds"])
         | {"trajectories": rows}
     )
