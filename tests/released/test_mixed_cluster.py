@@ -5,7 +5,7 @@ import pytest
 from tests.protocols.clients import call_text, thinking
 from tests.released.comparing import less_additions
 from tests.released.stories import CLIENTS, STORIES
-from tools.support.gateway import trained_ids
+from tools.support.gateway import trained_ids, user
 from tools.support.scripted_engine import ScriptedEngine
 
 
@@ -24,7 +24,8 @@ async def test_they_take_turns_on_one_row(released, current, creator, client):
     assert (row.num_turns, trained_ids(row)) == (4, sampled)
     assert row.prompt_ids + row.response_ids == last.prompt + last.ids
     assert (await agent.post()).status == 410
-    assert await session.rows() == [row]
+    old, new = [await session.on(replica).finalize() for replica in (released, current)]
+    assert less_additions(new, old) == old
 
 
 @pytest.mark.parametrize("story", STORIES)
@@ -46,3 +47,20 @@ async def test_a_worker_that_one_adds_is_known_to_the_other(released, current):
         finally:
             await current.request("DELETE", f"/engines?url={worker.url}")
         assert worker.url not in await urls(released)
+
+
+@pytest.mark.parametrize("options", [{"agents": {"policy": {"train": False}}}, {"max_turns": 1}])
+async def test_the_release_refuses_a_session_with_options_that_it_would_ignore(released, current, options):
+    session = (await current.session(**options)).on(released)
+    for response in (await session.ask([user("Hi.")]), await released.request("GET", f"{session.path}/rows")):
+        assert (response.status, "format 2" in response.error["message"]) == (409, True)
+
+
+async def test_a_reply_from_the_release_clears_an_incident(released, current):
+    session = await current.session()
+    current.say("Lost.", broken="no_logprobs")
+    assert (await session.ask([user("Hi.")])).status == 502
+    assert (await current.request("GET", f"{session.path}/rows")).json["incidents"] == {"engine": 1}
+    released.say("Heard.")
+    await session.on(released).chat([user("Hi.")])
+    assert (await session.finalize())["incidents"] == {}

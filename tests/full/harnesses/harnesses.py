@@ -46,6 +46,7 @@ QWEN_CODE = Harness(
 MINI = Harness("mini-swe-agent", ("bash", "command"), "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
 AGENTS_SDK = Harness("OpenAI Agents SDK")
 LANGCHAIN = Harness("LangChain")
+SMOLAGENTS = Harness("smolagents")
 
 
 @dataclass

@@ -10,6 +10,7 @@ from tests.full.harnesses.harnesses import (
     MINI,
     OPENCODE,
     QWEN_CODE,
+    SMOLAGENTS,
 )
 from tests.full.harnesses.policy import (
     SUBTASK,
@@ -51,6 +52,7 @@ async def finished(gateway, session, workplace, count):
     rows = await session.rows()
     assert_exact_and_once(rows, gateway.engine.log)
     assert_main_holds_the_answer(rows)
+    assert not (await session.finalize())["main_guessed"]
     return rows
 
 
@@ -194,3 +196,17 @@ async def test_claude_code_goes_on_after_a_length_cut(gateway, workplace):
     await workplace.run_in(session, CLAUDE_CODE)
     [row] = await finished(gateway, session, workplace, 2)
     assert row.turns[0].finish_reason == "length"
+
+
+async def test_what_smolagents_appends_to_its_replies_stays_in_the_row(gateway, session, workplace):
+    for number, stop in enumerate(["</code>", "Observation:"]):
+        code = f"print(shell('echo entry {number} ⚓ | tee -a logbook.txt'))"
+        gateway.say(f"Thought: Write.\n<code>\n{code}\n{stop}", end="", stop_string=stop)
+    gateway.say("<code>\nfinal_answer('Done.')\n</code>", end="", stop_string="</code>")
+    outcome = await workplace.run_in(session, SMOLAGENTS)
+    assert outcome.status == 0, outcome.output
+    assert_logbook_has(workplace, 2)
+    [row] = await session.rows()
+    assert_exact_and_once([row], gateway.engine.log)
+    text = gateway.decode(row.response_ids)
+    assert (row.num_turns, text.count("</code>"), text.count("Calling tools:")) == (3, 3, 2)
