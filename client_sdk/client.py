@@ -56,10 +56,12 @@ class GatewayClient:
         """It is deleted when the block ends, so call `finalize` inside it. If that fails, it stays."""
         return self._sessions.opened(session_options(options))
 
-    async def finalize(self, session: Session | str, *, select: Select = "used") -> list[Trajectory]:
-        """Closes the session to its agent and gives its rows, `main` first."""
+    async def finalize(
+        self, session: Session | str, *, select: Select = "used", final_turn: str | None = None
+    ) -> list[Trajectory]:
+        """Closes the session to its agent and gives its rows, `main` first. That holds `final_turn`."""
         kinds = kinds_of(select)
-        rows = await self._sessions.rows_of(session)
+        rows = await self._sessions.answering_rows(session, final_turn)
         return [row.unpack() for row in rows.trajectories if row.kind in kinds]
 
     async def run_episode(

@@ -133,6 +133,12 @@ class Group(Struct):
 Advantage = Estimator | Callable[[Group], Any]
 
 
+def attempts_of(episode: Episode) -> list[Attempt]:
+    """The earlier attempts of the episode that is run in its place."""
+    last = Attempt(stop_reason=episode.stop_reason, error=episode.error, session_id=episode.session_id)
+    return [*episode.earlier_attempts, last]
+
+
 def failed_unscored(episode: Episode) -> bool:
     """A failure that an option scores is an outcome like any other: it is trained on, and not run again."""
     return episode.status == "failed" and not episode.scored

@@ -1,5 +1,7 @@
 """What the SDK raises, by name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,3 +35,22 @@ class BatchFailed(RolloutError):
 
 class FormatError(RolloutError, ValueError):
     """A file is not what it should be. The message names the line."""
+
+
+@contextmanager
+def excusing(excused: bool = True) -> Iterator[None]:
+    """Marks what is raised inside as no failure of the policy, so that no option scores it.
+
+    A mark, since the errors are users' own and keep their types. The outermost block has the last word.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        vars(error)["excuses_the_policy"] = excused
+        raise
+
+
+def is_excused(error: BaseException | None) -> bool:
+    if error is not None and isinstance(error.__cause__, SystemExit):
+        error = error.__cause__
+    return getattr(error, "excuses_the_policy", False) is True

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
+from client_sdk.errors import excusing
+
 RESULT_JSON = '{"reward": 1.0, "accuracy": 1.0, "finished": true, "extra_info": {}}'
 MAX_RESULT_BYTES = 16 * 2**20
 MAX_NAME_LENGTH = 256
@@ -27,6 +29,7 @@ class TaskResult(Struct, frozen=True):
     final_turn: str | None = None
     """The `id` of the reply that is the episode's answer."""
 
+    @excusing()
     def __post_init__(self) -> None:
         for name in ("reward", "accuracy"):
             if (value := getattr(self, name)) is not None:
@@ -43,19 +46,19 @@ class TaskResult(Struct, frozen=True):
         if self.accuracy is not None and self.metrics.get("acc", self.accuracy) != self.accuracy:
             raise ValueError('TaskResult.metrics["acc"] and TaskResult.accuracy differ. Give one of them.')
         if self.final_turn is not None:
-            structs.force_setattr(self, "final_turn", _name(self.final_turn, "TaskResult.final_turn"))
+            structs.force_setattr(self, "final_turn", require_name(self.final_turn, "TaskResult.final_turn"))
 
 
 def _named_numbers(numbers: object, field: str) -> dict[str, float]:
     if not isinstance(numbers, Mapping | None):
         raise TypeError(f"{field} must be a dict of numbers, not {numbers!r:.80}")
     return {
-        _name(key, f"A key of {field}"): finite(value, f"{field}[{key!r}]")
+        require_name(key, f"A key of {field}"): finite(value, f"{field}[{key!r}]")
         for key, value in (numbers or {}).items()
     }
 
 
-def _name(value: object, what: str) -> str:
+def require_name(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {value!r:.80}")
     # Half of a surrogate pair could be neither sent nor saved.
@@ -82,6 +85,7 @@ def finite(value: Any, name: str) -> float:
     return float(value)
 
 
+@excusing()
 def require_result(value: object, source: str) -> TaskResult:
     if not isinstance(value, TaskResult):
         raise TypeError(
@@ -91,6 +95,7 @@ def require_result(value: object, source: str) -> TaskResult:
     return value
 
 
+@excusing()
 def parse_result(data: bytes, source: str) -> TaskResult:
     """Reads the JSON form, which commands and remote services give."""
     try:

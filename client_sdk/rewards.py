@@ -32,7 +32,7 @@ class Reward(Struct, frozen=True):
 
 
 def runner_reward(result: TaskResult, adapter: RewardAdapter | None) -> Reward:
-    metrics = {} if result.accuracy is None else {"acc": result.accuracy}
+    metrics = result.metrics | ({} if result.accuracy is None else {"acc": result.accuracy})
     value = result.reward if adapter is None else adapter.reward(result)
     if value is None:
         return Reward(None, metrics)
@@ -57,7 +57,7 @@ async def scorer_reward(
     verdict = await call(
         scorer,
         data_source=sample.get("data_source"),
-        solution_str=last_reply(row),
+        solution_str=_answer(row, result.final_turn),
         ground_truth=_ground_truth(sample),
         extra_info={**(sample.get("extra_info") or {}), **context},
     )
@@ -81,6 +81,13 @@ def compute_score(
         raise ValueError('extra_info has no "runner_reward_info": this sample did not come from a runner.')
     info = extra_info["runner_reward_info"]
     return {**info["metrics"], "score": info["reward"]}
+
+
+def _answer(row: Trajectory, final_turn: str | None) -> str:
+    for turn in row.turns:
+        if turn.id == final_turn and turn.message_index is not None:
+            return row.messages[turn.message_index].get("content") or ""
+    return last_reply(row)
 
 
 def last_reply(row: Trajectory) -> str:

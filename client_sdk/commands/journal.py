@@ -2,16 +2,18 @@
 
 import fcntl
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby, starmap
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
 
 from msgspec import Struct, structs
 
-from client_sdk.episode import Episode
+from client_sdk.calling import describe
+from client_sdk.episode import Advantage, Episode, attempts_of, failed_unscored
 from client_sdk.errors import FormatError, RolloutError
 from client_sdk.formats import jsonl
 from client_sdk.formats.values import to_jsonable
@@ -21,7 +23,7 @@ from client_sdk.running.scheduler import completed_group
 
 
 class Entry(Struct):
-    """Rows stay on disk, so a run may be larger than memory."""
+    """Rows stay on disk, but for one group's at a time, so a run may be larger than memory."""
 
     offset: int
     outline: Episode
@@ -36,13 +38,19 @@ class Journal:
         self._read()
 
     def remaining_jobs(self, n: int) -> list[Job]:
-        """Those that have not run, and those that failed."""
-        group_ids = {key[0]: entry.outline.group_id for key, entry in self._entries.items()}
-        done = {key for key, entry in self._entries.items() if entry.outline.status != "failed"}
+        """Those that have not run, and those that failed with no reward."""
+        outlines = [entry.outline for entry in self._entries.values()]
+        group_ids = {outline.sample_index: outline.group_id for outline in outlines}
+        run_id = next((outline.run_id for outline in outlines if outline.run_id), "")
         jobs = []
         for index, task in enumerate(self._tasks):
             group_id = group_ids.get(index) or uuid4().hex
-            jobs += [Job(group_id, index, repeat, task) for repeat in range(n) if (index, repeat) not in done]
+            for repeat in range(n):
+                entry = self._entries.get((index, repeat))
+                if entry is None:
+                    jobs.append(Job(group_id, index, repeat, task, run_id))
+                elif failed_unscored(entry.outline):
+                    jobs.append(Job(group_id, index, repeat, task, run_id, attempts_of(entry.outline)))
         return jobs
 
     def append(self, episode: Episode, vocabulary: Vocabulary) -> None:
@@ -51,22 +59,23 @@ class Journal:
         self._file.flush()
         self._index(episode, offset)
 
-    def finish(self) -> None:
+    def finish(self, advantage: Advantage) -> None:
         """Writes the file again: in order, with advantages, and without failures that were run again."""
-        groups: dict[int, list[Episode]] = defaultdict(list)
-        for entry in self._entries.values():
-            groups[entry.outline.sample_index].append(entry.outline)
-        for outlines in groups.values():
-            completed_group(outlines)
-        jsonl.replace_file(self.path, (self._final_line(self._entries[key]) for key in sorted(self._entries)))
+        jsonl.replace_file(self.path, self._final_lines(advantage))
 
-    def _final_line(self, entry: Entry) -> bytes:
+    def _final_lines(self, advantage: Advantage) -> Iterator[bytes]:
+        for _, keys in groupby(sorted(self._entries), key=itemgetter(0)):
+            saved = [self._load(self._entries[key]) for key in keys]
+            try:
+                completed_group([episode for episode, _ in saved], advantage)
+            except Exception as error:
+                message = f"The advantages failed, and the episodes are saved without. {describe(error)}"
+                raise RolloutError(message) from None
+            yield from starmap(jsonl.encode_line, saved)
+
+    def _load(self, entry: Entry) -> tuple[Episode, Vocabulary]:
         self._file.seek(entry.offset)
-        episode, vocabulary = jsonl.decode_line(self._file.readline(), str(self.path))
-        episode.advantage = entry.outline.advantage
-        for row in episode.trajectories:
-            row.advantage = episode.advantage
-        return jsonl.encode_line(episode, vocabulary)
+        return jsonl.decode_line(self._file.readline(), str(self.path))
 
     def _read(self) -> None:
         line = b"\n"
@@ -88,7 +97,7 @@ class Journal:
                 "To resume, keep the tasks in their order; to start anew, choose another --out."
             )
         earlier = self._entries.get((index, episode.repeat_index))
-        if earlier and earlier.outline.status != "failed":
+        if earlier and not failed_unscored(earlier.outline):
             raise FormatError(
                 f"{where} repeats an episode, so the file is not from one run. Choose another --out."
             )
@@ -99,7 +108,9 @@ class Journal:
 
 
 @contextmanager
-def open_journal(path: Path, tasks: Sequence[dict[str, Any]]) -> Iterator[Journal]:
+def open_journal(
+    path: Path, tasks: Sequence[dict[str, Any]], advantage: Advantage = "mean"
+) -> Iterator[Journal]:
     if path.exists() and not path.is_file():
         raise RolloutError(f"{path} is not a regular file, so a run could not resume from it.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,4 +125,4 @@ def open_journal(path: Path, tasks: Sequence[dict[str, Any]]) -> Iterator[Journa
         try:
             yield journal
         finally:
-            journal.finish()
+            journal.finish(advantage)

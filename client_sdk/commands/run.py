@@ -8,17 +8,17 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from client_sdk.batch import summarize
 from client_sdk.client import GatewayClient
 from client_sdk.commands.journal import open_journal
 from client_sdk.commands.loading import Loader, required_keys
 from client_sdk.commands.tasks import read_tasks
-from client_sdk.episode import Episode
+from client_sdk.episode import Episode, failed_unscored
 from client_sdk.errors import BatchFailed
 from client_sdk.formats import jsonl
 from client_sdk.formats.values import counted
 from client_sdk.runners.base import require_runners
 from client_sdk.running.options import Plan
+from client_sdk.summary import summarize
 from client_sdk.terminal import Terminal, progress_bar
 
 INTERRUPTED = 130
@@ -37,6 +37,8 @@ class TaskRun:
         loaded = {
             name: loader.instance(options[name]) for name in ("reward_adapter", "scorer") if options[name]
         }
+        if ":" in options["advantage"]:
+            loaded["advantage"] = loader.instance(options["advantage"])
         self._plan = Plan.of(options | loaded)
 
     def run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> int:
@@ -53,7 +55,7 @@ class TaskRun:
     async def _run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> None:
         async with gateway:
             vocabulary = await gateway.vocabulary()
-            with open_journal(out, self._tasks) as journal:
+            with open_journal(out, self._tasks, self._plan.advantage) as journal:
                 jobs = journal.remaining_jobs(n)
                 if saved := len(self._tasks) * n - len(jobs):
                     Terminal(stderr=True).say(
@@ -83,10 +85,10 @@ def _report(out: Path) -> None:
     terminal = Terminal()
     figures = summarize(_saved_episodes(out))
     terminal.summary(figures)
-    if figures["failed"]:
-        first = next(episode for episode in _saved_episodes(out) if episode.status == "failed")
+    first = next(filter(failed_unscored, _saved_episodes(out)), None) if figures["failed"] else None
+    if first:
         cause = f"The first, on task {first.sample_index + 1}: {first.error}"
-        if figures["failed"] == figures["episodes"]:
+        if figures["failed"] == figures["episodes"] and not figures["scored"]:
             raise BatchFailed(f"Every episode failed. {cause}")
         terminal.say(f"Run the same line again to retry the episodes that failed. {cause}", "red")
     elif not figures["scored"]:

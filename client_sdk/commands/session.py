@@ -28,6 +28,8 @@ def record(gateway: GatewayClient, command: Sequence[str], out: Path, **options:
     if episode.trajectories:
         batch.save(out)
         terminal.summary(batch.summary())
+        if episode.error:
+            terminal.say(episode.error, "red")
         terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
     else:
         terminal.say(f"Nothing was saved. {episode.error}", "red")

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any, Protocol
 
 from client_sdk.errors import InfrastructureError
+from client_sdk.records import FAULT_HEADER
 from client_sdk.result import TaskResult
 
 Sample = Mapping[str, Any]
@@ -72,6 +73,9 @@ def own_copy(sample: Sample) -> dict[str, Any]:
 
 def is_infrastructure(error: BaseException) -> bool:
     """Also knows the OpenAI and Anthropic clients' errors, by their shape, since neither is a dependency."""
+    headers = getattr(getattr(error, "response", None), "headers", None)
+    if isinstance(headers, Mapping) and headers.get(FAULT_HEADER) == "agent":
+        return False
     return (
         isinstance(error, InfrastructureError | ConnectionError)
         or getattr(error, "status_code", None) in UNAVAILABLE

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
+from client_sdk.errors import excusing
 from client_sdk.formats.values import exact_sample, printable
 from client_sdk.records import Session
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result, require_result
@@ -77,9 +78,11 @@ class CommandRunner:
                 return await self._report(self.command, session, sample_json, prompt, env) or TaskResult()
             outcome = await self._run(self.command, session, prompt, env)
             grading = self._grade(self.grader, outcome, arguments, sample_json, env)
-            if outcome.returncode != 0:
-                return await _noting_crash(grading, outcome, arguments)
-            return await grading
+            # An agent that crashed has failed, whatever becomes of its grader.
+            with excusing(outcome.returncode == 0):
+                if outcome.returncode != 0:
+                    return await _noting_crash(grading, outcome, arguments)
+                return await grading
 
     async def _grade(
         self,
@@ -119,7 +122,7 @@ class CommandRunner:
             if not result_file.is_file():
                 outcome.check("grader" if session is None else "command")
                 return None
-            with result_file.open("rb") as file:
+            with result_file.open("rb") as file, excusing(outcome.returncode == 0):
                 return parse_result(file.read(MAX_RESULT_BYTES + 1), "$ROLLOUT_RESULT_FILE")
 
     async def _run(

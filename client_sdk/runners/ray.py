@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from client_sdk.calling import call, describe, supervised
-from client_sdk.errors import InfrastructureError
+from client_sdk.errors import InfrastructureError, excusing, is_excused
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners.base import AgentRunner, is_infrastructure
 
@@ -71,4 +71,5 @@ async def _until(interrupted: threading.Event, runner: AgentRunner, arguments: d
     except Exception as error:
         # The errors of API clients cannot be unpickled, so only their meaning and their text travel.
         kind = InfrastructureError if is_infrastructure(error) else RuntimeError
-        raise kind(describe(error)) from None
+        with excusing(is_excused(error)):
+            raise kind(describe(error)) from None

@@ -9,8 +9,8 @@ from msgspec import Struct, structs
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.advantages import require_advantage
-from client_sdk.episode import Advantage
-from client_sdk.records import NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
+from client_sdk.episode import Advantage, Episode
+from client_sdk.records import METADATA_KEY, NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
 from client_sdk.runners.base import each_domain
@@ -88,11 +88,13 @@ class Plan(Struct, frozen=True, kw_only=True):
         require_count(self.retries, "retries", least=0)
         kinds_of(self.select)
 
-    def session_for(self, attempt: int) -> SessionOptions:
-        if self.session.session_id is None or attempt == 1:
-            return self.session
+    def session_for(self, episode: Episode) -> SessionOptions:
+        place = {"run": episode.run_id, "sample": episode.sample_index, "repeat": episode.repeat_index}
+        session = structs.replace(self.session, metadata={METADATA_KEY: place} | self.session.metadata)
+        if session.session_id is None or episode.attempts == 1:
+            return session
         # The agent of the lost attempt may still be calling the old one.
-        return structs.replace(self.session, session_id=f"{self.session.session_id}.{attempt}")
+        return structs.replace(session, session_id=f"{session.session_id}.{episode.attempts}")
 
 
 def session_options(options: Mapping[str, Any]) -> SessionOptions:

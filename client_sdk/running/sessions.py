@@ -12,7 +12,9 @@ from msgspec import Struct, structs
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import GatewayRefusal, RolloutError
 from client_sdk.records import SCHEMA_VERSION, Session, SessionOptions, SessionRows
+from client_sdk.result import require_name
 from client_sdk.running.control import MSGPACK, Control
+from client_sdk.running.references import final_turn_mistake
 
 CLEANUP_RETRY_SECONDS = 3.0
 CLEANUP_SECONDS = 30.0
@@ -53,14 +55,27 @@ class Sessions:
                 id_is_ours = options.session_id is None
                 await uninterrupted(_discard(self.control, session_id, creating, id_is_ours))
 
-    async def rows_of(self, session: Session | str) -> SessionRows:
+    async def rows_of(self, session: Session | str, final_turn: str | None = None) -> SessionRows:
         self._finalize_failed.discard(_id_of(session))
         try:
-            return await _finalize(self.control, session)
+            return await _finalize(self.control, session, final_turn)
         except RolloutError as error:
             if getattr(error, "code", None) not in NO_ROWS:
                 self._finalize_failed.add(_id_of(session))
             raise
+
+    async def answering_rows(self, session: Session | str, final_turn: str | None) -> SessionRows:
+        """Raises, and keeps the session, unless the main row holds `final_turn`."""
+        if final_turn is None:
+            return await self.rows_of(session)
+        try:
+            rows = await self.rows_of(session, require_name(final_turn, "final_turn"))
+            if mistake := final_turn_mistake(rows, final_turn):
+                raise ValueError(mistake)
+        except (TypeError, ValueError):
+            self._finalize_failed.add(_id_of(session))
+            raise
+        return rows
 
 
 def _id_of(session: Session | str) -> str:
@@ -71,8 +86,9 @@ class _Stamp(Struct):
     schema_version: int
 
 
-async def _finalize(control: Control, session: Session | str) -> SessionRows:
-    answer = await control.send("POST", f"{path_of(session)}/finalize", accept=MSGPACK)
+async def _finalize(control: Control, session: Session | str, final_turn: str | None) -> SessionRows:
+    params = None if final_turn is None else {"final_turn": final_turn}
+    answer = await control.send("POST", f"{path_of(session)}/finalize", params=params, accept=MSGPACK)
     # First, since rows of a later version may have any shape.
     version = answer.decode(_Stamp).schema_version
     if version > SCHEMA_VERSION:

@@ -23,6 +23,10 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
     return value
 
 
+def _optional_json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    return None if text is None else _json_object(context, parameter, text)
+
+
 def client_options(command: F) -> F:
     options = [
         click.option(
@@ -54,6 +58,13 @@ def client_options(command: F) -> F:
             "--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling."
         ),
         click.option("--max-context-tokens", type=click.IntRange(1), help="A limit below the model's own."),
+        click.option("--max-turns", type=click.IntRange(1), help="The most replies that an episode gets."),
+        click.option(
+            "--agents",
+            metavar="JSON",
+            callback=_optional_json_object,
+            help='By the model name that each asks for, such as \'{"*": {}, "judge": {"train": false}}\'.',
+        ),
         click.option(
             "--history",
             type=click.Choice(["append", "template"]),
@@ -64,7 +75,7 @@ def client_options(command: F) -> F:
             "--select",
             type=click.Choice(["main", "used", "all"]),
             default="used",
-            help="Rows to keep: the main one, with its branches, or with superseded ones too.",
+            help="Rows to keep: the main one, with its branches, or with superseded and frozen ones too.",
         ),
     ]
     for option in reversed(options):

@@ -20,6 +20,18 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--timeout-reward", type=float, help="For an episode that runs out of time. Else it is unscored."
 )
+@click.option(
+    "--limit-reward",
+    type=float,
+    help="For one that ends at the context's limit or --max-turns, with no reward.",
+)
+@click.option("--error-reward", type=float, help="For one whose agent raises or fails. Else it is unscored.")
+@click.option(
+    "--advantage",
+    metavar="NAME",
+    default="mean",
+    help="mean, grpo, rloo, or a function of a group: module:NAME or file.py:NAME.",
+)
 @click.option("--retries", type=click.IntRange(0), default=0, help="For episodes lost to the infrastructure.")
 @click.option("--prompt-key", default="raw_prompt", help="The key of a command's prompt; '' for no prompt.")
 @click.option("--grader", help="Grades a command's work: a command in quotes, module:NAME or file.py:NAME.")
@@ -55,7 +67,7 @@ def command(
     A command gets the prompt on standard input, and its session in the OPENAI_* and ANTHROPIC_* variables.
     It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
 
-    Run the same line again to go on after an interruption, and to try failed episodes again.
+    Run the same line again to go on after an interruption, and to try again what failed with no reward.
     With another agent, grader or scorer, use another --out.
     """
     from client_sdk import GatewayClient

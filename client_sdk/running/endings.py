@@ -1,0 +1,66 @@
+"""How an attempt at an episode ended, and so who answers for it."""
+
+import math
+
+from msgspec import Struct
+
+from client_sdk.calling import OutOfTime
+from client_sdk.episode import Episode, StopReason
+from client_sdk.errors import is_excused
+from client_sdk.formats.values import counted
+from client_sdk.records import INFRASTRUCTURE_CAUSES, SessionRows
+from client_sdk.runners.base import is_infrastructure
+
+
+class Ending(Struct):
+    error: Exception | None = None
+    """What ended the runner, or the attempt."""
+    rows: SessionRows | None = None
+    """All of the session's. None if they could not be had."""
+
+    @property
+    def outage(self) -> str | None:
+        """In words, the incidents that stand and are not the agent's doing."""
+        incidents = self.rows.incidents if self.rows else {}
+        causes = [
+            f"{cause}: {counted(count, 'request')}"
+            for cause, count in incidents.items()
+            if cause in INFRASTRUCTURE_CAUSES
+        ]
+        if not causes:
+            return None
+        return f"The infrastructure failed the agent ({', '.join(causes)}). The gateway's log says how."
+
+    @property
+    def stop_reason(self) -> StopReason:
+        if self.outage or (self.error is not None and is_infrastructure(self.error)):
+            return "infrastructure"
+        if self.rows and self.rows.limit:
+            return self.rows.limit
+        if isinstance(self.error, OutOfTime):
+            return "timeout"
+        if self.error is not None and not is_excused(self.error):
+            return "error"
+        return "done"
+
+    @property
+    def model_seconds(self) -> float | None:
+        """For how long at least one turn was under way. None from a gateway that records no times."""
+        if self.rows is None:
+            return None
+        intervals = set()
+        for row in self.rows.trajectories:
+            for turn in row.turns:
+                if turn.began_at is None or turn.seconds is None:
+                    return None
+                intervals.add((turn.began_at, turn.began_at + turn.seconds))
+        total, reached = 0.0, -math.inf
+        for start, end in sorted(intervals):
+            total += max(0.0, end - max(start, reached))
+            reached = max(reached, end)
+        return total
+
+
+def fail(episode: Episode, error: str) -> None:
+    episode.status = "failed"
+    episode.error = f"{error}\nBefore that: {episode.error}" if episode.error else error

@@ -1,0 +1,202 @@
+"""Gives an episode that has ended its reward, and each of its rows and turns what they earned."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import structs
+
+from client_sdk import rewards
+from client_sdk.adapters import RewardAdapter
+from client_sdk.calling import describe, supervised
+from client_sdk.columns import as_fields, columns_of
+from client_sdk.episode import Episode
+from client_sdk.errors import is_excused
+from client_sdk.formats.values import printable
+from client_sdk.records import SessionRows, Trajectory
+from client_sdk.result import TaskResult, finite
+from client_sdk.runners.base import Runners, own_copy, runner_for
+from client_sdk.runners.command import crash_of
+from client_sdk.running.endings import Ending, fail
+from client_sdk.running.options import Plan, kinds_of
+from client_sdk.running.references import result_mistake
+
+OPTIONS = {
+    "context_overflow": "limit_reward",
+    "max_turns": "limit_reward",
+    "timeout": "timeout_reward",
+    "error": "error_reward",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Scoring:
+    """That of one call, which gives each of its warnings once."""
+
+    def __init__(self, runners: Runners, plan: Plan) -> None:
+        self._runners = runners
+        self._plan = plan
+        self._warned: set[str] = set()
+
+    async def settle(self, episode: Episode, ending: Ending) -> None:
+        if ending.rows is not None:
+            self._select_rows(episode, ending.rows)
+            if episode.stop_reason != "infrastructure" and not is_excused(ending.error):
+                await self._score(episode, ending.rows)
+        self._label_rows(episode)
+
+    def _select_rows(self, episode: Episode, rows: SessionRows) -> None:
+        for row in rows.trajectories:
+            if row.kind in kinds_of(self._plan.select):
+                episode.trajectories.append(row.unpack())
+            else:
+                _count_dropped(episode, "unselected", row.response_mask.count(1))
+
+    async def _score(self, episode: Episode, rows: SessionRows) -> None:
+        if episode.main is None:
+            _fail_for_no_answer(episode, rows)
+            return
+        if episode.result is None:
+            episode.reward_score = self._option_reward(episode)
+        elif mistake := result_mistake(episode.result, rows, self._plan.session):
+            fail(episode, mistake)
+            return
+        elif not await self._score_result(episode, episode.result, episode.main):
+            return
+        self._warn_of(episode)
+
+    async def _score_result(self, episode: Episode, result: TaskResult, main: Trajectory) -> bool:
+        """Whether the adapter and the scorer did their work."""
+        step = "reward adapter"
+        try:
+            reward = rewards.runner_reward(result, self._adapter_for(episode.sample))
+            if self._plan.scorer:
+                step = "scorer"
+                scoring = rewards.scorer_reward(
+                    self._plan.scorer, own_copy(episode.sample), main, result, reward
+                )
+                reward = await supervised(scoring, self._plan.timeout)
+            step = "sum of the rewards"
+            self._share_out(episode, result, reward.score)
+        except Exception as error:
+            fail(episode, f"The {step} failed. {describe(error)}")
+            return False
+        episode.reward_metrics = reward.metrics
+        episode.reward_components = reward.components
+        return True
+
+    def _share_out(self, episode: Episode, result: TaskResult, score: float | None) -> None:
+        if score is None and not result.agent_rewards:
+            if episode.stop_reason == "done" and crash_of(result):
+                episode.stop_reason = "error"
+            score = self._option_reward(episode)
+        if result.turn_rewards:
+            score = finite(sum(result.turn_rewards.values(), score or 0.0), "The episode's reward")
+        trained = [row for row in episode.trajectories if row.kind != "frozen"]
+        for row in trained:
+            row.reward_score = result.agent_rewards.get(row.agent or "", score)
+            for turn in row.turns:
+                turn.reward = result.turn_rewards.get(turn.id)
+        if score is None:
+            # The main row comes first.
+            score = next((row.reward_score for row in trained if row.reward_score is not None), None)
+        episode.reward_score = score
+
+    def _option_reward(self, episode: Episode) -> float | None:
+        option = OPTIONS.get(episode.stop_reason or "")
+        reward: float | None = getattr(self._plan, option) if option else None
+        if reward is None and episode.status == "timeout":
+            # An agent that is refused for a limit may try until its time is up, and has still run out of it.
+            return self._plan.timeout_reward
+        return reward
+
+    def _adapter_for(self, sample: dict[str, Any]) -> RewardAdapter | None:
+        chosen = self._plan.reward_adapter
+        if isinstance(chosen, Mapping):
+            chosen = chosen.get(sample.get("data_source", ""))
+        if chosen is not None:
+            return chosen
+        return getattr(runner_for(sample, self._runners), "reward_adapter", None)
+
+    def _label_rows(self, episode: Episode) -> None:
+        result = episode.result or TaskResult(finished=episode.finished)
+        episode.metadata = rewards.metadata_of(result, episode.reward_score, f"{_name_of(episode)},")
+        for index, row in enumerate(episode.trajectories):
+            row.finished = episode.finished
+            row.reward_metrics = dict(episode.reward_metrics)
+            if row.kind == "frozen":
+                continue
+            if episode.result is None:
+                row.reward_score = episode.reward_score
+            if self._plan.mask_unfinished_episode and episode.finished is False:
+                _stop_training(episode, index, "unfinished")
+            elif episode.scored and row.reward_score is None:
+                _stop_training(episode, index, "unrewarded")
+                self._warn_once(
+                    "In %s, the agent %r has no reward, so its rows are not trained. "
+                    'Name it in agent_rewards, give a reward as well, or set its "train" to false.',
+                    _name_of(episode),
+                    row.agent,
+                )
+
+    def _warn_of(self, episode: Episode) -> None:
+        if episode.main_guessed:
+            self._warn_once(
+                "In %s, more than one row could hold the answer, so the main row is a guess. "
+                "Freeze a judge or a simulated user with the option agents, "
+                "or give TaskResult(final_turn=reply.id).",
+                _name_of(episode),
+            )
+        if not episode.scored and episode.stop_reason in OPTIONS:
+            self._warn_once(
+                "The policy's own failure (%s) goes unscored in %s. That flatters the mean reward. "
+                "Set %s to score it; summary() counts these as stop/REASON.",
+                episode.stop_reason,
+                _name_of(episode),
+                OPTIONS[episode.stop_reason],
+            )
+
+    def _warn_once(self, template: str, *values: object) -> None:
+        if template not in self._warned:
+            self._warned.add(template)
+            logger.warning("%s This is said only once.", printable(template % values))
+
+
+def _fail_for_no_answer(episode: Episode, rows: SessionRows) -> None:
+    if episode.status != "ok":
+        return
+    crash = crash_of(episode.result)
+    if crash and episode.stop_reason == "done":
+        episode.stop_reason = "error"
+    if rows.trajectories:
+        names = sorted({row.agent or "" for row in rows.trajectories})
+        fail(
+            episode,
+            f"Only frozen agents got a reply ({names}), so there is no main row. {crash or ''}".strip(),
+        )
+    elif rows.limit:
+        fail(episode, f"The agent got no reply from the model: it was refused for {rows.limit}.")
+    else:
+        cause = crash or "Does it use the session's URL and key?"
+        fail(episode, f"The agent got no reply from the model. {cause}")
+
+
+def _stop_training(episode: Episode, index: int, reason: str) -> None:
+    """A column that covers the context is true of a token whether or not it is trained."""
+    row = episode.trajectories[index]
+    _count_dropped(episode, reason, sum(row.response_mask))
+    columns = {
+        column: items if column.covers_context else column.blank(len(items))
+        for column, items in columns_of(row).items()
+    }
+    episode.trajectories[index] = structs.replace(row, **as_fields(columns))
+
+
+def _count_dropped(episode: Episode, reason: str, tokens: int) -> None:
+    episode.dropped = dict(Counter(episode.dropped) + Counter({reason: tokens}))
+
+
+def _name_of(episode: Episode) -> str:
+    return f"sample {episode.sample_index}, repeat {episode.repeat_index}"
