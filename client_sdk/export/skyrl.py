@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from client_sdk.batch import summarize
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
+from client_sdk.summary import summarize
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ from typing import Any
 
 import msgspec
 
-from client_sdk.batch import Batch, summarize
+from client_sdk.batch import Batch
 from client_sdk.episode import Episode
 from client_sdk.formats import jsonl
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Vocabulary
+from client_sdk.summary import summarize
 from client_sdk.viewer.page import Page
 
 EPISODES_PER_BLOCK = 16

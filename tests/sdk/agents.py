@@ -31,18 +31,22 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def _request(session, messages):
-    body = json.dumps({"model": "policy", "messages": messages or [user("Hi")]}).encode()
+def _request(session, messages, **fields):
+    body = json.dumps({"model": "policy", "messages": messages or [user("Hi")], **fields}).encode()
     return f"{session.base_url}/chat/completions", body, {"Authorization": f"Bearer {session.api_key}"}
 
 
-async def chat(session, *messages):
-    url, body, headers = _request(session, messages)
+async def ask(session, model, *messages, **fields):
+    url, body, headers = _request(session, messages, model=model, **fields)
     async with (
         aiohttp.ClientSession(raise_for_status=True) as http,
         http.post(url, data=body, headers=headers) as reply,
     ):
-        return (await reply.json())["choices"][0]["message"]
+        return await reply.json()
+
+
+async def chat(session, *messages):
+    return (await ask(session, "policy", *messages))["choices"][0]["message"]
 
 
 def chat_blocking(session):

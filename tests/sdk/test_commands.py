@@ -67,13 +67,48 @@ async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):
     status, output = await cli(*RUN)
     assert (status, outcomes(out)) == (0, [("a", None, None)] * 2 + ALL_DONE[2:]), output
     assert "on task 1: AssertionError" in output
+    failed = Batch.load(out).episodes[0]
     (project / "fail-a").unlink()
     await cli(*RUN)
     assert outcomes(out) == ALL_DONE
+    episode = Batch.load(out).episodes[0]
+    assert (episode.earlier_attempts[0].error, episode.run_id) == (failed.error, failed.run_id)
     (project / "tasks.jsonl").write_text('{"raw_prompt": "b"}')
     status, output = await cli(*RUN)
     assert (status, outcomes(out)) == (1, ALL_DONE)
     assert "another task" in output
+
+
+async def test_run_keeps_earlier_attempts_through_a_kill_and_a_scored_failure_is_final(
+    cli, project, client, gateway
+):
+    out = project / "trajectories.jsonl"
+    (project / "tasks.jsonl").write_text('{"raw_prompt": "a"}')
+    (project / "turns.py").write_text("def twice(group): return [[2 * reward] for reward in group.rewards]")
+    (project / "fail-a").touch()
+    assert (await cli(*RUN))[0] == 1
+
+    (project / "hold-a-1").touch()
+    process = cli.start(*RUN)
+    await until(lambda: out.read_bytes().count(b"\n") == 3 and len(gateway.engine.log) == 4)
+    process.kill()
+    await cli.ended(process)
+    (orphan,) = await client.list_sessions()
+    await gateway.request("DELETE", f"/sessions/{orphan.session_id}")
+    (project / "hold-a-1").unlink()
+
+    options = ("--error-reward", -1, "--limit-reward", 0, "--max-turns", 3, "--agents", '{"policy": {}}')
+    for _ in range(2):
+        status, output = await cli(*RUN, *options, "--advantage", "turns.py:twice")
+        assert (status, len(gateway.engine.log)) == (0, 6), output
+    batch = Batch.load(out)
+    assert [[one.stop_reason for one in episode.earlier_attempts] for episode in batch.episodes] == [
+        ["error", "error"],
+        ["error"],
+    ]
+    assert batch.summary()["earlier_attempts/error"] == 3
+    row = batch.episodes[0].main
+    assert (row.agent, row.reward_score, row.advantage, row.turns[0].advantage) == ("policy", -1, -2, -2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from openai import OpenAI
 
 from client_sdk import CommandRunner, GatewayClient, RayRunner, SubgoalFraction, TaskResult
-from tests.sdk.agents import chat, chat_blocking, is_running, until
+from tests.sdk.agents import ask, chat, chat_blocking, is_running, until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -65,6 +65,34 @@ async def test_a_runners_own_fault_fails_its_episode_once(client, how, message):
     episode = await client.run_episode({}, RayRunner(solve), retries=1)
     assert (episode.status, episode.attempts) == ("failed", 1)
     assert message in episode.error.splitlines()[0]
+
+
+async def test_who_is_at_fault_and_what_each_earned_travel_from_the_worker(client, monkeypatch):
+    async def solve(*, session, how):
+        reply = (await ask(session, "policy"))["id"]
+        if how == "nan":
+            return TaskResult(float("nan"))
+        return TaskResult(metrics={"tests": 1}, turn_rewards={reply: 0.5}, final_turn=reply)
+
+    def flood(*, session):
+        OpenAI(base_url=session.base_url, api_key=session.api_key, max_retries=0).models.list()
+
+    async def flooding(**arguments):
+        await chat(arguments["session"])
+        monkeypatch.setattr("gateway_service.http.load.SESSION_SHARE", 0)
+        return await RayRunner(flood)(**arguments)
+
+    options = {"error_reward": -1, "retries": 1}
+    batch = await client.run_batch([{"how": "well"}, {"how": "nan"}], RayRunner(solve), **options)
+    flooded = await client.run_episode({}, flooding, **options)
+    assert [
+        (one.stop_reason, one.reward_score, one.reward_metrics) for one in (*batch.episodes, flooded)
+    ] == [
+        ("done", 0.5, {"tests": 1}),
+        ("done", None, {}),
+        ("error", -1, {}),
+    ]
+    assert "RateLimitError" in flooded.error
 
 
 @pytest.mark.parametrize("how", ["die", "disconnect"])
