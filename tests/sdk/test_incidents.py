@@ -103,31 +103,40 @@ async def test_a_full_redis_loses_the_episode(start_gateway, monkeypatch):
             assert_lost(await client.run_episode({}, runner, **REWARDS), "store")
 
 
-async def with_openai(session, text, **options):
+async def with_openai(session, text, on_event=None):
     async with openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key, max_retries=0) as agent:
-        reply = await agent.chat.completions.create(model="policy", messages=[user(text)], **options)
-        return [event async for event in reply] if options else reply
+        reply = await agent.chat.completions.create(
+            model="policy", messages=[user(text)], stream=bool(on_event)
+        )
+        return [on_event() async for _ in reply] if on_event else reply
 
 
-async def with_anthropic(session, text, **options):
+async def with_anthropic(session, text, on_event=None):
     url = session.anthropic_base_url
     async with anthropic.AsyncAnthropic(base_url=url, api_key=session.api_key, max_retries=0) as agent:
-        reply = await agent.messages.create(model="policy", max_tokens=9, messages=[user(text)], **options)
-        return [event async for event in reply] if options else reply
+        reply = await agent.messages.create(
+            model="policy", max_tokens=9, messages=[user(text)], stream=bool(on_event)
+        )
+        return [on_event() async for _ in reply] if on_event else reply
 
 
 @pytest.mark.parametrize("ask", [with_openai, with_anthropic])
 async def test_a_failure_as_a_streams_last_event_is_run_again(client, gateway, ask):
+    def abort_once():
+        if not begun.is_set():
+            gateway.engine.abort_all()
+            begun.set()
+
     async def runner(*, session):
         try:
-            await ask(session, "Hi", stream=True)
+            await ask(session, "Hi", abort_once)
         except Exception as error:
             statuses.append(getattr(error, "status_code", 200))
             raise
         return TaskResult(1)
 
-    statuses = []
-    gateway.say("One two three four", abort_after=3)
+    statuses, begun = [], asyncio.Event()
+    gateway.say("One two three four five", hold=begun, hold_after=3)
     episode = await client.run_episode({}, runner, retries=1, on_abort="fail", **REWARDS)
     assert (statuses, episode.reward_score, episode.attempts) == ([200], 1, 2)
     assert "(engine: 1 request)" in episode.earlier_attempts[0].error

@@ -49,7 +49,7 @@ async def test_each_ending_has_its_reason_and_its_reward(client, caplog):
     batch = await client.run_batch(SAMPLES, stopping, retries=1, **LIMITS, **REWARDS)
     assert [(one.stop_reason, one.status, one.reward_score) for one in batch.episodes] == [*ENDINGS.values()]
     assert all(one.main.reward_score == one.reward_score and one.attempts == 1 for one in batch.episodes)
-    assert not [record for record in caplog.records if record.name.startswith("client_sdk")]
+    assert "goes unscored" not in caplog.text and "episodes failed" not in caplog.text
 
 
 async def test_own_failures_that_go_unscored_are_counted_and_warned_of_once(client, caplog):

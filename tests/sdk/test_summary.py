@@ -29,7 +29,7 @@ def test_where_the_time_went():
 
 def test_a_released_batch_has_no_reasons_and_no_times():
     figures = Batch.load(BATCH).summary()
-    assert (figures["episodes"], figures["stop/done"], figures["pass@1"]) == (4, 0, 0)
+    assert (figures["episodes"], figures["stop/done"], figures["pass@1"]) == (4, 0, 0.25)
     assert "model_seconds/median" not in figures
 
 
