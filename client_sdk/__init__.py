@@ -5,16 +5,25 @@ from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode, Group, mixed_rewards
-from client_sdk.errors import BatchFailed, FormatError, GatewayRefusal, InfrastructureError, RolloutError
+from client_sdk.errors import (
+    BatchFailed,
+    FormatError,
+    GatewayRefusal,
+    InfrastructureError,
+    RolloutError,
+    SamplesExhausted,
+)
 from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
 from client_sdk.runners import AgentRunner, CommandRunner, HttpRunner, RayRunner
+from client_sdk.running.buffer import Buffer, SyncBuffer
 
 __all__ = [
     "AgentRunner",
     "Batch",
     "BatchFailed",
+    "Buffer",
     "CommandRunner",
     "Episode",
     "FormatError",
@@ -26,9 +35,11 @@ __all__ = [
     "RayRunner",
     "RewardAdapter",
     "RolloutError",
+    "SamplesExhausted",
     "Session",
     "SubgoalFraction",
     "SubgoalLadder",
+    "SyncBuffer",
     "SyncGatewayClient",
     "TaskResult",
     "Trajectory",

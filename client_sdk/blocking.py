@@ -1,11 +1,9 @@
 """The client for code that has no event loop, or cannot await in the one it has."""
 
 import asyncio
-import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -13,52 +11,20 @@ from client_sdk.client import DEFAULT_URL, GatewayClient
 from client_sdk.episode import Group
 from client_sdk.records import Session
 from client_sdk.runners.base import Runners, Sample
+from client_sdk.running.buffer import SyncBuffer
 from client_sdk.running.control import PATIENCE_SECONDS
+from client_sdk.running.loop import LoopThread
 from client_sdk.running.options import SessionKeywords
+from client_sdk.running.scheduler import Source
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 
-class LoopThread:
-    """One loop for the client's life, so that a runner may keep its own async client between batches."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self.thread = threading.Thread(target=self._serve, name="rollout-gateway", daemon=True)
-        self.thread.start()
-
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """On Ctrl-C it cancels the work, and raises once that has cleaned up. A second one does not wait."""
-        if self.loop.is_closed():
-            raise RuntimeError("The client is closed")
-        if threading.current_thread() is self.thread:
-            raise RuntimeError("An async runner cannot call the blocking client that runs it")
-        ended: Future[None] = Future()
-
-        async def perform() -> T:
-            try:
-                return await work()
-            finally:
-                ended.set_result(None)
-
-        future = asyncio.run_coroutine_threadsafe(perform(), self.loop)
-        try:
-            return future.result()
-        finally:
-            if future.cancel():
-                wait([ended], timeout=60)
-
-    def stop(self, last_work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        future = asyncio.run_coroutine_threadsafe(last_work(), self.loop)
-        future.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self.loop.stop))
-        # The garbage collector may call this from any thread.
-        if threading.current_thread() is not self.thread:
-            self.thread.join()
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop):
-            self.loop.run_forever()
+class _ThreadedClient(GatewayClient):
+    def _loop_for_buffer(self) -> AbstractAsyncContextManager[asyncio.AbstractEventLoop]:
+        """Its own, which no caller blocks."""
+        return nullcontext(asyncio.get_running_loop())
 
 
 def _blocking(
@@ -77,7 +43,8 @@ class SyncGatewayClient:
     def __init__(
         self, url: str = DEFAULT_URL, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
     ) -> None:
-        self._client = GatewayClient(url, admin_key, patience=patience)
+        self._client = _ThreadedClient(url, admin_key, patience=patience)
+        # One loop for the client's life, so that a runner may keep its own async client between batches.
         self._thread = LoopThread()
         self._finalizer = weakref.finalize(self, self._thread.stop, self._client.close)
 
@@ -117,3 +84,14 @@ class SyncGatewayClient:
         finally:
             if self._finalizer.alive:
                 self._thread.run(groups.aclose)
+
+    @contextmanager
+    def buffer(self, samples: Source[Sample], runner: Runners, **options: Any) -> Iterator[SyncBuffer]:
+        """Takes the options of `GatewayClient.buffer`."""
+        opened = self._client.buffer(samples, runner, **options)
+        stack = AsyncExitStack()
+        try:
+            yield SyncBuffer(self._thread.run(lambda: stack.enter_async_context(opened))._stock)
+        finally:
+            if self._finalizer.alive:
+                self._thread.run(stack.aclose)

@@ -68,6 +68,8 @@ async def supervised(work: Coroutine[Any, Any, T], timeout: float | None) -> T:
     finally:
         if not task.done():
             await uninterrupted(_cancel(task))
+        elif not task.cancelled():
+            task.exception()  # Or asyncio would log it, if the caller was cancelled just as the task raised.
     if not done:
         raise OutOfTime(f"Not done after {timeout:g} seconds")
     if task.cancelled():

@@ -1,15 +1,20 @@
 """The client that a trainer holds."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, Unpack
 from uuid import uuid4
+from weakref import WeakSet
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
 from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
 from client_sdk.runners.base import Runners, Sample, require_sample, require_several
+from client_sdk.running.backlog import Backlog
+from client_sdk.running.buffer import Buffer
 from client_sdk.running.control import PATIENCE_SECONDS, Control
+from client_sdk.running.loop import background_loop
 from client_sdk.running.options import (
     EpisodeOptions,
     Plan,
@@ -19,9 +24,13 @@ from client_sdk.running.options import (
     require_count,
     session_options,
 )
+from client_sdk.running.position import Position
 from client_sdk.running.rollout import Job, Rollout
 from client_sdk.running.scheduler import Scheduler, Source, groups_of, jobs_of, kept_groups, report_failures
 from client_sdk.running.sessions import Sessions, path_of
+from client_sdk.running.sieve import Keep, Sieve
+from client_sdk.running.stock import Stock
+from client_sdk.running.supplier import Supplier
 from client_sdk.terminal import progress_bar
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -37,6 +46,7 @@ class GatewayClient:
         self._control = Control(url, admin_key, patience)
         self._sessions = Sessions(self._control)
         self._scheduler = Scheduler()
+        self._suppliers: WeakSet[Supplier] = WeakSet()
         self._vocabulary: Vocabulary | None = None
 
     async def __aenter__(self) -> Self:
@@ -48,7 +58,7 @@ class GatewayClient:
     async def close(self) -> None:
         """Cancels the episodes that still run, and waits until their sessions and processes are gone."""
         try:
-            await self._scheduler.close()
+            await asyncio.gather(self._scheduler.close(), *(supplier.close() for supplier in self._suppliers))
         finally:
             await self._control.aclose()
 
@@ -89,7 +99,7 @@ class GatewayClient:
         *,
         n: int = 1,
         concurrency: int = DEFAULT_CONCURRENCY,
-        keep: Callable[[Group], bool] | None = None,
+        keep: Keep | None = None,
         give_up_after: int = 256,
         **options: Unpack[EpisodeOptions],
     ) -> AsyncGenerator[Group]:
@@ -98,9 +108,35 @@ class GatewayClient:
         Raises `BatchFailed` after `give_up_after` groups in a row that failed whole or that `keep` refused.
         """
         require_several(samples)
-        require_count(give_up_after, "give_up_after")
         groups = self._groups(samples, runner, n, concurrency, options, lambda episode: None)
-        return kept_groups(groups, keep, give_up_after)
+        return kept_groups(groups, Sieve(keep, give_up_after))
+
+    def buffer(
+        self,
+        samples: Source[Sample],
+        runner: Runners,
+        *,
+        n: int = 1,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        capacity: int = 256,
+        max_staleness: int | None = 1,
+        keep: Keep | None = None,
+        give_up_after: int = 256,
+        state: Mapping[str, Any] | None = None,
+        **options: Unpack[EpisodeOptions],
+    ) -> AbstractAsyncContextManager[Buffer]:
+        """Runs groups ahead of a trainer, also while that blocks this loop. Leaving the block ends them.
+
+        So the source, the runner, the scorer and `keep` run on another loop, in another thread. They must
+        not use what belongs to this one, such as this client.
+        """
+        require_several(samples)
+        start = Position.of(state)
+        stock = Stock(Backlog(capacity, max_staleness, start))
+        control = Control(self._control.url, self._control.admin_key, self._control.patience)
+        rollout = Rollout(Sessions(control), runner, _plan_for_groups(options))
+        sieve = Sieve(keep, give_up_after)
+        return self._supplied(Supplier(stock, start.rest_of(samples), rollout, sieve, n, concurrency))
 
     async def run_batch(
         self,
@@ -172,8 +208,27 @@ class GatewayClient:
         on_episode: Callable[[Episode], object],
     ) -> AsyncGenerator[Group]:
         require_count(n, "n")
-        if options.get("session_id") is not None:
-            raise TypeError("session_id names one session, so only session() and run_episode take it")
-        plan = Plan.of(options)
+        plan = _plan_for_groups(options)
         episodes = self._episodes(jobs_of(samples, n), runner, plan, concurrency)
         return groups_of(episodes, n, on_episode, plan.advantage)
+
+    @asynccontextmanager
+    async def _supplied(self, supplier: Supplier) -> AsyncIterator[Buffer]:
+        # First, so that a wrong URL or key shows at once.
+        supplier.stock.vocabulary = await self.vocabulary()
+        async with self._loop_for_buffer() as loop:
+            supplier.start(loop)
+            self._suppliers.add(supplier)
+            try:
+                yield Buffer(supplier.stock)
+            finally:
+                await supplier.close()
+
+    def _loop_for_buffer(self) -> AbstractAsyncContextManager[asyncio.AbstractEventLoop]:
+        return background_loop()
+
+
+def _plan_for_groups(options: EpisodeOptions) -> Plan:
+    if options.get("session_id") is not None:
+        raise TypeError("session_id names one session, so only session() and run_episode take it")
+    return Plan.of(options)

@@ -33,6 +33,10 @@ class BatchFailed(RolloutError):
         self.batch = batch
 
 
+class SamplesExhausted(RolloutError):
+    """A buffer's source has ended, and its last group has been taken."""
+
+
 class FormatError(RolloutError, ValueError):
     """A file is not what it should be. The message names the line."""
 

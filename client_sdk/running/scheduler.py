@@ -17,6 +17,7 @@ from client_sdk.errors import BatchFailed
 from client_sdk.formats.values import counted, printable
 from client_sdk.runners.base import Sample, require_sample
 from client_sdk.running.rollout import Job, Rollout
+from client_sdk.running.sieve import Sieve
 
 T = TypeVar("T")
 Source = Iterable[T] | AsyncIterable[T]
@@ -36,7 +37,7 @@ class Scheduler:
         self, rollout: Rollout, jobs: Source[Job], concurrency: int
     ) -> AsyncGenerator[Episode]:
         """As they finish. An episode holds its slot until it is taken, so a slow reader pauses the source."""
-        _allow_open_files(1024 + FILES_AN_EPISODE * concurrency)
+        allow_open_files(concurrency)
         slots = asyncio.Semaphore(concurrency)
         ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         untaken: set[asyncio.Task[Any]] = set()
@@ -64,10 +65,10 @@ class Scheduler:
                     yield episode
                     slots.release()
         finally:
-            await _cancel(untaken)
+            await cancel_all(untaken)
 
     async def close(self) -> None:
-        await _cancel(self._tasks)
+        await cancel_all(self._tasks)
 
 
 async def each(source: Source[T]) -> AsyncIterator[T]:
@@ -79,7 +80,7 @@ async def each(source: Source[T]) -> AsyncIterator[T]:
             yield item
 
 
-async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
+async def cancel_all(tasks: set[asyncio.Task[Any]]) -> None:
     async def wait(cancelled: list[asyncio.Task[Any]]) -> None:
         await asyncio.gather(*cancelled, return_exceptions=True)
 
@@ -88,8 +89,9 @@ async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
     await uninterrupted(wait(list(tasks)))
 
 
-def _allow_open_files(wanted: int) -> None:
+def allow_open_files(concurrency: int) -> None:
     """The usual soft limit, 1,024, is less than 1,024 agents need."""
+    wanted = 1024 + FILES_AN_EPISODE * concurrency
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         # macOS reports no hard limit, and has one. Past it, episodes fail with "Too many open files".
@@ -138,23 +140,10 @@ def completed_group(episodes: list[Episode], advantage: Advantage = "mean") -> G
     return group
 
 
-async def kept_groups(
-    groups: AsyncGenerator[Group], keep: Callable[[Group], bool] | None, give_up_after: int
-) -> AsyncGenerator[Group]:
-    """With an endless source, a broken runner or a task that is too hard would otherwise spin for ever."""
-    barren = 0
+async def kept_groups(groups: AsyncGenerator[Group], sieve: Sieve) -> AsyncGenerator[Group]:
     async with aclosing(groups):
         async for group in groups:
-            kept = keep is None or keep(group)
-            failed = all(map(failed_unscored, group.episodes))
-            barren = 0 if kept and not failed else barren + 1
-            if barren >= give_up_after:
-                last = group.episodes[0].error if failed else f"its rewards were {group.rewards}"
-                message = (
-                    f"{barren} groups in a row failed or were not kept (see give_up_after). The last: {last}"
-                )
-                raise BatchFailed(message, Batch(group.episodes))
-            if kept:
+            if await sieve.keeps(group):
                 yield group
 
 

@@ -1,0 +1,163 @@
+"""What a buffer's two sides share: the trainer's threads take from it, and the supplier's loop fills it."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+from client_sdk.batch import Batch
+from client_sdk.episode import Group
+from client_sdk.errors import BatchFailed, SamplesExhausted
+from client_sdk.formats.values import counted, printable
+from client_sdk.records import Vocabulary
+from client_sdk.running.backlog import Backlog, Entry
+from client_sdk.running.options import require_count
+from client_sdk.running.position import Position
+from client_sdk.running.scheduler import report_failures
+from client_sdk.running.sieve import has_failed
+from client_sdk.running.wakeups import Wakeups
+
+logger = logging.getLogger(__name__)
+
+
+class Stock:
+    """Hold `lock` to touch `backlog`. The methods take it themselves."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self.backlog = backlog
+        self.lock = threading.RLock()
+        self.vocabulary = Vocabulary()
+        self.wakeups = Wakeups()
+        self._error: BaseException | None = None
+        self._counts = Counter(dict.fromkeys(("given", "not_kept", "failed", "stale"), 0))
+        self._last_ages = [0]
+        self._waited_seconds = 0.0
+        # Samples that were dropped as failed since a group last succeeded: an outage must not use them up.
+        self._failing: list[int] = []
+        self._last_failed = Group([])
+
+    def finish(self, entry: Entry, group: Group, *, kept: bool) -> None:
+        with self.lock:
+            if entry not in self.backlog.held:
+                return  # It went stale at the last moment.
+            self.backlog.finish(entry, group)
+            if not has_failed(group):
+                self._failing.clear()
+            if not kept:
+                self._drop(entry, group)
+
+    def end(self, error: BaseException) -> None:
+        """From now on `take` raises the first error that came here."""
+        with self.lock:
+            if self._error is None:
+                self._error = error
+        self.wakeups.announce()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._error is not None
+
+    @contextmanager
+    def asking(self, k: int) -> Iterator[Callable[[], Batch | None]]:
+        """Gives a function that never waits, so nothing can cancel it between taking groups and returning."""
+        require_count(k, "k")
+        if k > self.backlog.capacity:
+            raise ValueError(f"take({k}) needs a capacity of at least {k}, not {self.backlog.capacity}")
+        began = time.monotonic()
+
+        def try_to_take() -> Batch | None:
+            with self.lock:
+                batch = self._take(k)
+                if batch is not None:
+                    # Under the same lock, or these groups would count as both taken and asked for.
+                    del self.backlog.asked[try_to_take]
+                return batch
+
+        try:
+            with self.lock:
+                self.backlog.asked[try_to_take] = k
+            self.wakeups.announce()
+            yield try_to_take
+        finally:
+            with self.lock:
+                self.backlog.asked.pop(try_to_take, None)
+                self._waited_seconds += time.monotonic() - began
+
+    def step(self) -> None:
+        with self.lock:
+            stale = self.backlog.advance()
+            self._counts["stale"] += len(stale)
+        self.wakeups.announce()
+        for entry in stale:
+            if entry.group is None and entry.times_stale:
+                logger.warning(
+                    "Sample %d has gone stale %d times before it finished. If its agent hangs, set timeout.",
+                    entry.index,
+                    entry.times_stale + 1,
+                )
+
+    def stats(self) -> dict[str, float]:
+        with self.lock:
+            ready = sum(entry.group is not None for entry in self.backlog.held)
+            figures = {
+                "step": self.backlog.step,
+                "running": len(self.backlog.held) - ready,
+                "ready": ready,
+                **self._counts,
+                "staleness/mean": fmean(self._last_ages),
+                "staleness/max": max(self._last_ages),
+                "waited_seconds": self._waited_seconds,
+            }
+        return {f"buffer/{name}": value for name, value in figures.items()}
+
+    def position(self) -> Position:
+        with self.lock:
+            return self.backlog.position(also_pending=self._failing)
+
+    def _take(self, k: int) -> Batch | None:
+        if self._error is not None:
+            raise self._error
+        while chosen := self.backlog.choose(k):
+            groups = {entry: entry.group for entry in chosen if entry.group is not None}
+            self.wakeups.announce()
+            if not all(map(has_failed, groups.values())):
+                return self._give(groups)
+            for entry, group in groups.items():
+                self._drop(entry, group)
+        if self.backlog.is_exhausted:
+            raise self._last_word()
+        return None
+
+    def _give(self, groups: dict[Entry, Group]) -> Batch:
+        batch = Batch.from_groups(groups.values(), self.vocabulary)
+        report_failures(batch)
+        self._last_ages = [self.backlog.age_of(entry) for entry in groups]
+        self._counts["given"] += len(groups)
+        self.backlog.give(list(groups))
+        return batch
+
+    def _drop(self, entry: Entry, group: Group) -> None:
+        self.backlog.drop(entry)
+        if has_failed(group):
+            self._counts["failed"] += 1
+            self._failing.append(entry.index)
+            self._last_failed = group
+            cause = printable(str(group.episodes[0].error).partition("\n")[0])
+            logger.warning("Sample %d is left out, since all its episodes failed: %s", entry.index, cause)
+        else:
+            self._counts["not_kept"] += 1
+
+    def _last_word(self) -> Exception:
+        """A source that was used up by a broken runner or by an outage has not ended well."""
+        if self._failing:
+            last = self._last_failed.episodes[0]
+            if last.stop_reason == "infrastructure" or not self._counts["given"]:
+                cause = f"The source ended after {counted(len(self._failing), 'group')} that failed"
+                return BatchFailed(f"{cause}. The last: {last.error}", Batch(self._last_failed.episodes))
+        return SamplesExhausted(
+            f"The source has ended. This buffer gave out {counted(self._counts['given'], 'group')}; "
+            f"{self._counts['not_kept']} were not kept, and {self._counts['failed']} failed."
+        )
