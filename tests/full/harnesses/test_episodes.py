@@ -200,7 +200,9 @@ async def test_claude_code_goes_on_after_a_length_cut(gateway, workplace):
 
 async def test_what_smolagents_appends_to_its_replies_stays_in_the_row(gateway, session, workplace):
     for number, stop in enumerate(["</code>", "Observation:"]):
-        code = f"print(shell('echo entry {number} ⚓ | tee -a logbook.txt'))"
+        code = (
+            f"import subprocess\nprint(subprocess.getoutput('echo entry {number} ⚓ | tee -a logbook.txt'))"
+        )
         gateway.say(f"Thought: Write.\n<code>\n{code}\n{stop}", end="", stop_string=stop)
     gateway.say("<code>\nfinal_answer('Done.')\n</code>", end="", stop_string="</code>")
     outcome = await workplace.run_in(session, SMOLAGENTS)
