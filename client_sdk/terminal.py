@@ -13,7 +13,7 @@ from rich.text import Text
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
 from client_sdk.formats.values import counted, printable
-from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.runners.command import crash_of
 
 LISTED_EPISODES = 32
@@ -51,7 +51,7 @@ class Terminal:
     def episodes(self, batch: Batch) -> None:
         headers = ("episode", "sample", "status", "reward", "advantage", "turns", "rows")
         table = Table(*headers, box=None, pad_edge=False)
-        table.add_column("error" if any(episode.error for episode in batch.episodes) else "")
+        table.add_column("cause" if any(map(_cause, batch.episodes)) else "")
         listed = batch.episodes if self.full else batch.episodes[:LISTED_EPISODES]
         for index, episode in enumerate(listed):
             table.add_row(str(index), *_cells(episode))
@@ -62,29 +62,33 @@ class Terminal:
     def episode(self, batch: Batch, index: int) -> None:
         episode = batch.episodes[index]
         self.say(
-            f"Episode {index}: sample {episode.sample_index}, {episode.status}, "
+            f"Episode {index}: sample {episode.sample_index}, {_ending(episode)}, "
             f"reward {_number(episode.reward_score)}, advantage {_number(episode.advantage, '+')}",
             "bold",
         )
         for line in (episode.error or crash_of(episode.result) or "").splitlines():
             self.say(f"error   │ {line}", "red")
+        for remark in _remarks(episode):
+            self.say(f"note    │ {_one_line(remark)}", "yellow")
         for row in episode.trajectories:
             self.trajectory(row, batch.vocabulary, scored=episode.scored)
 
     def trajectory(self, row: Trajectory, vocabulary: Vocabulary, *, scored: bool = True) -> None:
         """Each line starts with its kind, so the mask shows without colour too, and no text can fake it."""
         ids = row.prompt_ids + row.response_ids
-        mask = [0] * len(row.prompt_ids) + row.response_mask
         size = f"{counted(row.num_turns, 'turn')}, {counted(len(ids), 'token')}"
-        use = "trained" if scored else "trainable, but the episode is unscored"
-        self.say(f"{row.kind} row: {size}, {sum(mask)} {use}", "bold")
-        for trained, run in groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
+        owner = "" if row.agent is None else f" of {_one_line(row.agent)}"
+        self.say(f"{row.kind} row{owner}: {size}, {_use(row, scored=scored)}", "bold")
+        for number, turn in enumerate(row.turns, 1):
+            if facts := _turn_facts(turn, full=self.full):
+                self.say(f"{f'turn {number}':<7} │ {_one_line(', '.join(facts))}")
+        for kind, run in groupby(zip(_token_kinds(row), ids, strict=True), key=lambda pair: pair[0]):
             pieces = [_piece(token, vocabulary) for _, token in run]
-            if trained:
+            if kind == "trained":
                 gutter = Text("trained ┃ ", "bold green")
                 text = _trained_text(pieces)
             else:
-                gutter = Text("context │ ", "dim")
+                gutter = Text(f"{kind:<7} │ ", "dim")
                 text = self._context_text(pieces)
             text.rstrip()
             for line in text.wrap(self.console, max(self.console.width - len(gutter), 10)):
@@ -99,7 +103,68 @@ class Terminal:
 
 
 def _rank(episode: Episode) -> tuple[bool, bool, float]:
-    return bool(episode.trajectories), episode.finished is not False, episode.advantage or 0.0
+    return episode.main is not None, episode.finished is not False, episode.advantage or 0.0
+
+
+def _ending(episode: Episode) -> str:
+    if episode.stop_reason in (None, "done", episode.status):
+        return episode.status
+    return f"{episode.status} ({episode.stop_reason})"
+
+
+def _cause(episode: Episode) -> str:
+    error = (episode.error or "").partition("\n")[0]
+    if episode.stop_reason in (None, "done") or (error and episode.stop_reason in ("error", "timeout")):
+        return error
+    return ": ".join(filter(None, (episode.stop_reason, error)))
+
+
+def _remarks(episode: Episode) -> Iterator[str]:
+    if episode.main_guessed:
+        yield "Which row is main is a guess. Name it with agents or final_turn."
+    if episode.incidents:
+        yield "Incidents: " + ", ".join(f"{cause} {count}" for cause, count in episode.incidents.items())
+    for attempt in episode.earlier_attempts:
+        cause = (attempt.error or "").partition("\n")[0]
+        yield f"An earlier attempt ended: {': '.join(filter(None, (attempt.stop_reason, cause)))}"
+
+
+def _use(row: Trajectory, *, scored: bool) -> str:
+    count = sum(row.response_mask)
+    if row.kind == "frozen":
+        return "none trained"
+    if not scored:
+        return f"{count} trainable, but the episode is unscored"
+    if row.agent is None:
+        return f"{count} trained"
+    if row.reward_score is None:
+        return "none trained, since its agent has no reward"
+    return f"{count} trained, reward {_number(row.reward_score)}, advantage {_number(row.advantage, '+')}"
+
+
+def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
+    facts = []
+    if turn.reward is not None:
+        facts.append(f"reward {_number(turn.reward)}")
+    if turn.advantage is not None:
+        facts.append(f"advantage {_number(turn.advantage, '+')}")
+    if full and turn.seconds is not None:
+        facts.append(f"{turn.seconds:.3f} s")
+    if full and turn.cached_tokens is not None:
+        facts.append(counted(turn.cached_tokens, "cached token"))
+    return facts + [note for note in turn.notes if full or note == "malformed_call"]
+
+
+def _token_kinds(row: Trajectory) -> list[str]:
+    kinds = ["trained" if mask else "context" for mask in row.response_mask]
+    if row.kind == "frozen":
+        for turn in row.turns:
+            kinds[turn.start : turn.end] = ["frozen"] * len(kinds[turn.start : turn.end])
+    return ["context"] * len(row.prompt_ids) + kinds
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", "↵")
 
 
 def _trained_text(pieces: Sequence[str]) -> Text:
@@ -123,7 +188,7 @@ def _cells(episode: Episode) -> list[str]:
         _number(episode.advantage, "+"),
         str(len(turns)),
         str(len(episode.trajectories)),
-        printable((episode.error or "").partition("\n")[0][:100]),
+        printable(_cause(episode)[:100]),
     ]
 
 
@@ -131,15 +196,34 @@ def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     def listed(*names: str) -> str:
         return ", ".join(f"{name.rpartition('/')[2]} {round(figures[name], 3):,}" for name in names)
 
+    def occurring(prefix: str) -> list[str]:
+        return [name for name in figures if name.startswith(prefix) and figures[name]]
+
     yield "Episodes", f"{figures['episodes']:,}: {listed('ok', 'failed', 'timeout', 'scored', 'unfinished')}"
+    if set(stops := occurring("stop/")) - {"stop/done"}:
+        yield "Stopped", listed(*stops)
+    if earlier := occurring("earlier_attempts/"):
+        yield "Run again", listed(*earlier)
+    if figures.get("main_guessed"):
+        yield "Guessed", f"the main row of {counted(int(figures['main_guessed']), 'episode')}"
     if "reward/mean" in figures:
         yield "Reward", listed("reward/mean", "reward/std", "reward/min", "reward/max")
         yield "Groups", f"{figures['groups/mixed']:,} of {figures['groups/scored']:,} have mixed rewards"
+    if passes := [name for name in figures if name.startswith("pass@")]:
+        yield "Passed", listed(*passes)
     if metrics := [name for name in figures if name.startswith("metrics/")]:
         yield "Metrics", listed(*metrics)
-    yield "Turns", f"{figures['turns']:,}: {listed('rows', 'forks', 'truncations')}"
+    yield (
+        "Turns",
+        f"{figures['turns']:,}: {listed('rows', 'forks', 'truncations', *occurring('malformed_calls'))}",
+    )
     note = " (an unscored episode is not trained on)" if figures["scored"] < figures["episodes"] else ""
     yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped") + note
+    if "model_seconds/median" in figures:
+        model, other = (
+            listed(f"{name}/median", f"{name}/p95") for name in ("model_seconds", "other_seconds")
+        )
+        yield "Seconds", f"waiting for the model: {model}; outside it: {other}"
 
 
 @contextmanager

@@ -52,15 +52,22 @@ def _block(name: str, records: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _listing(episode: Episode) -> dict[str, Any]:
-    figures = summarize([episode])
-    messages = episode.trajectories[0].messages if episode.trajectories else []
+    # Without its times, whose percentiles would cost more than all the rest.
+    figures = summarize([msgspec.structs.replace(episode, model_seconds=None, other_seconds=None)])
+    # The main row comes first, if there is one.
+    messages = next((row.messages for row in episode.trajectories if row.kind != "frozen"), [])
     return {
         "group_id": episode.group_id,
         "session_id": episode.session_id,
+        "run": episode.run_id,
         "sample": episode.sample_index,
+        "repeat": episode.repeat_index,
         "status": episode.status,
+        "stop": episode.stop_reason or "",
+        "main_guessed": int(episode.main_guessed),
         "reward": episode.reward_score,
         "advantage": episode.advantage,
+        "has_signal": _has_signal(episode),
         "metrics": episode.reward_metrics,
         "turns": figures["turns"],
         "forks": figures["forks"],
@@ -70,6 +77,12 @@ def _listing(episode: Episode) -> dict[str, Any]:
         "prompt": _preview(messages, "user"),
         "outcome": (episode.error or "")[:PREVIEW_CHARS] or _preview(reversed(messages), "assistant"),
     }
+
+
+def _has_signal(episode: Episode) -> bool:
+    """An agent or a turn can have an advantage in a group whose episodes all have one reward."""
+    rows = episode.trajectories
+    return any(row.advantage or any(turn.advantage for turn in row.turns) for row in rows)
 
 
 def _preview(messages: Iterable[dict[str, Any]], role: str) -> str:

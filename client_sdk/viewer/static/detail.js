@@ -4,11 +4,12 @@ import { fill, h, longText } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { link } from "./route.js";
 import { rowsOf, turnsOf } from "./row.js";
-import { localTime } from "./sessions.js";
+import { localTime, splitMetadata } from "./sessions.js";
 import { counted, decimal, signed } from "./text.js";
-import { badge, facts, figure, panel } from "./widgets.js";
+import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 
 const POLL_MS = 3000;
+const GUESSED = "Which row is main is a guess. Name it with agents or final_turn.";
 
 export async function episodeView({ source, route }) {
   const index = route.index("episode", source.episodes.length);
@@ -16,29 +17,35 @@ export async function episodeView({ source, route }) {
   const [episode, vocabulary] = await Promise.all([source.episode(index), source.vocabulary()]);
   const { group } = source.groups.find((group) => group.episodes[0].group_id === episode.group_id);
   const { session_id: session, model, finished, attempts, dropped, reward_components: components } = episode;
-  return detailView(route, rowsOf(episode.trajectories, vocabulary), {
+  const rows = rowsOf(episode.trajectories, vocabulary);
+  return detailView(route, rows, {
     title: `Episode ${index}`,
     self: link({ episode: index }),
     heading: [
       badge(episode.status),
+      isNotable(episode.stop_reason, episode.status) && figure("stop", episode.stop_reason),
       figure("reward", decimal(episode.reward_score)),
       figure("advantage", signed(episode.advantage)),
       figure("sample", episode.sample_index),
       h("a", { href: link({ group }) }, "Compare with its group"),
-      episode.reward_score === null &&
-        h("p.note", "Not scored, so it is not for training, whatever its mask."),
+      rewardNote(episode, rows),
+      episode.main_guessed && h("p.note", GUESSED),
     ],
     aside: [
       panel("Error", episode.error && h("pre.error", longText(episode.error))),
+      panel("Earlier attempts", episode.earlier_attempts?.map(attemptFacts)),
       panel("Metrics", facts(episode.reward_metrics)),
       panel(
         "Episode",
         facts({
           session,
+          run: episode.run_id,
+          repeat: episode.repeat_index,
           model,
           finished,
           attempts,
-          seconds: episode.seconds?.toFixed(1),
+          incidents: episode.incidents,
+          seconds: secondsOf(episode),
           components,
           dropped,
         }),
@@ -49,21 +56,42 @@ export async function episodeView({ source, route }) {
   });
 }
 
+function rewardNote(episode, rows) {
+  if (episode.reward_score === null)
+    return h("p.note", "Not scored, so it is not for training, whatever its mask.");
+  const unpaid = rows.filter(
+    ({ isFrozen, trajectory }) => !isFrozen && trajectory.agent && trajectory.reward_score === null,
+  );
+  const names = unpaid.map((row) => row.name).join(", ");
+  return unpaid.length > 0 && h("p.note", `No reward, so not for training: ${names}.`);
+}
+
+function attemptFacts({ stop_reason: stop, session_id: session, error }) {
+  return facts({ stop, session, error });
+}
+
+function secondsOf({ seconds, model_seconds: model, other_seconds: other }) {
+  if (![model, other].every(Number.isFinite)) return seconds?.toFixed(1);
+  return `${seconds.toFixed(1)}: model ${model.toFixed(1)}, other ${other.toFixed(1)}`;
+}
+
 export async function sessionView(app) {
   const { source, route } = app;
   const { session } = route.params;
   const summary = await source.summary(session);
-  const { trajectories, model, dropped } = await source.rows(session);
+  const { trajectories, model, dropped, incidents, limit, main_guessed: guessed } = await source.rows(session);
+  const { place, metadata } = splitMetadata(summary.metadata);
+  const created = localTime(summary.created_at);
   const news = h("p.note", { role: "status" });
   const rows = rowsOf(trajectories, await source.vocabulary(model));
   if (summary.status === "active") watch(app, route, { ...summary, turns: turnsOf(rows).size }, news);
   return detailView(route, rows, {
     title: `Session ${session}`,
     self: link({ session }),
-    heading: [badge(summary.status), news],
+    heading: [badge(summary.status), guessed && h("p.note", GUESSED), news],
     aside: [
-      panel("Session", facts({ model, created: localTime(summary.created_at), dropped })),
-      panel("Metadata", facts(summary.metadata)),
+      panel("Session", facts({ ...place, model, created, incidents, limit, dropped })),
+      panel("Metadata", facts(metadata)),
     ],
   });
 }

@@ -5,7 +5,7 @@ import { histogram } from "./histogram.js";
 import { link } from "./route.js";
 import { Table } from "./table.js";
 import { decimal, whole } from "./text.js";
-import { advantageBar, badge, figure, largestAdvantage, statusFilters } from "./widgets.js";
+import { advantageBar, badge, figure, isNotable, largestAdvantage, statusFilters } from "./widgets.js";
 
 const METRIC_COLUMNS = 2;
 
@@ -38,6 +38,7 @@ function batchFigures(summary) {
         decimal(summary["reward/mean"]),
         h("small", ` ± ${decimal(summary["reward/std"])}`),
       ]),
+      passFigures(summary),
       figure("mixed groups", [
         whole(summary["groups/mixed"]),
         h("small", ` of ${whole(summary["groups/scored"])}`),
@@ -49,16 +50,36 @@ function batchFigures(summary) {
     ]),
     figure("forks", whole(summary.forks)),
     figure("cut replies", whole(summary.truncations)),
+    "model_seconds/median" in summary &&
+      figure("median seconds", [
+        summary["model_seconds/median"].toFixed(1),
+        h("small", " model "),
+        summary["other_seconds/median"].toFixed(1),
+        h("small", " other"),
+      ]),
+    summary.malformed_calls > 0 && figure("malformed calls", whole(summary.malformed_calls)),
+    summary.main_guessed > 0 && figure("main guessed", whole(summary.main_guessed)),
+    summary.earlier_attempts > 0 && figure("earlier attempts", whole(summary.earlier_attempts)),
   ];
+}
+
+/** For the least k and the greatest. */
+function passFigures(summary) {
+  const names = Object.keys(summary).filter((name) => name.startsWith("pass@"));
+  return names
+    .filter((_, index) => index === 0 || index === names.length - 1)
+    .map((name) => figure(name, decimal(summary[name])));
 }
 
 function episodeColumns(episodes, summary) {
   const largest = largestAdvantage(episodes);
+  const hasStops = episodes.some(({ stop, status }) => isNotable(stop, status));
   const metrics = Object.keys(summary).filter((name) => name.startsWith("metrics/"));
   return [
     { name: "episode", width: "76px", show: String },
     { name: "sample", width: "72px", show: String },
     { name: "status", width: "88px", text: true, show: badge },
+    { name: "stop", width: hasStops && "132px", text: true },
     { name: "reward", width: "76px", show: decimal },
     { name: "advantage", width: "136px", show: (value) => advantageBar(value, largest) },
     ...metrics.map((name, index) => metricColumn(name.slice("metrics/".length), index < METRIC_COLUMNS)),
@@ -70,6 +91,9 @@ function episodeColumns(episodes, summary) {
     { name: "prompt", width: "minmax(120px, 1fr)", text: true },
     { name: "outcome", width: "minmax(120px, 1fr)", text: true },
     { name: "session_id", text: true },
+    { name: "run", text: true },
+    { name: "repeat" },
+    { name: "main_guessed" },
   ];
 }
 

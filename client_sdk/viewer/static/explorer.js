@@ -11,7 +11,7 @@ import { counted, whole } from "./text.js";
 import { legend } from "./token.js";
 import { TokenPane } from "./tokens.js";
 import { TurnTree } from "./tree.js";
-import { turnPanel } from "./turn.js";
+import { rowPanel, turnPanel } from "./turn.js";
 import { clamp } from "./virtual.js";
 import { panel } from "./widgets.js";
 
@@ -137,7 +137,12 @@ export class Explorer {
       this.focus();
     };
     const cards = paged(forks, FORKS_AT_ONCE, (turn) => forkCard(turn, this.turns, follow));
-    fill(this.explanation, this.turn && turnPanel(this.turn), panel(counted(forks.length, "fork"), cards));
+    fill(
+      this.explanation,
+      rowPanel(this.row),
+      this.turn && turnPanel(this.turn),
+      panel(counted(forks.length, "fork"), cards),
+    );
   }
 
   showMessages() {
@@ -148,7 +153,7 @@ export class Explorer {
       if (!turn) return null;
       return this.row.isTrained(turn.end - 1)
         ? h("span.tag.trained", `turn ${turn.number} · trained`)
-        : h("span.tag", `turn ${turn.number} · not trained here`);
+        : h("span.tag", `turn ${turn.number} · ${this.row.isFrozen ? "frozen" : "not trained here"}`);
     };
     const current = replies.get(this.turn) ?? 0;
     fill(this.messages, messagesAround(trajectory.messages, current, tag));

@@ -7,6 +7,7 @@ const TOKENS_BEFORE = 16;
 const TOKENS_AFTER = 48;
 const CAUSES = {
   repeat: ["The same request came again", "A retry or a vote. It was sampled anew."],
+  agent: ["Another agent spoke", "The request's model named another agent, and no row mixes two."],
   tools: ["The tools changed", "Tools are part of the prompt, so the old tokens could not be kept."],
   template_kwargs: [
     "The template's options changed",
@@ -26,13 +27,20 @@ const CAUSES = {
     "Its render of the conversation does not extend the recorded tokens.",
   ],
 };
+const ADDED_TEXT = [
+  "The agent added other text to a reply",
+  "Both rows keep the sampled reply. What the agent appended to it differs, and is context.",
+];
 
-function causeOf({ cause }) {
+function causeOf({ fork: { cause, message_index: index }, parent_id: parent, row }) {
+  // An edited reply is never the parent's, since a turn continues only a reply that it has kept.
+  const isOfParent = row.turns.some((turn) => turn.id === parent && turn.message_index === index);
+  if (cause === "reply" && index !== null && isOfParent) return ADDED_TEXT;
   return Object.hasOwn(CAUSES, cause) ? CAUSES[cause] : [cause, ""];
 }
 
-export function forkTitle(fork) {
-  return causeOf(fork)[0];
+export function forkTitle(turn) {
+  return causeOf(turn)[0];
 }
 
 /** `goTo(row, position)` moves the cursor. */
@@ -41,7 +49,8 @@ export function forkCard(turn, turns, goTo) {
   const other = turns.get(fork.other_id);
   const jump = (label, row, position) => h("button.link", { onclick: () => goTo(row, position) }, label);
   const name = (turn) => jump(`turn ${turn.number} of ${turn.row.name}`, turn.row, turn.start);
-  const parting = other && fork.cause !== "repeat" ? firstDifference(other.row, turn.row) : null;
+  const isInTokens = other && !["repeat", "agent"].includes(fork.cause);
+  const parting = isInTokens ? firstDifference(other.row, turn.row) : null;
   const around = (row) => row.text(parting - TOKENS_BEFORE, parting + TOKENS_AFTER);
   const texts =
     fork.before || fork.after
@@ -53,8 +62,8 @@ export function forkCard(turn, turns, goTo) {
   ];
   return h(
     "article.fork-card",
-    h("h3", forkTitle(fork)),
-    h("p", causeOf(fork)[1]),
+    h("h3", forkTitle(turn)),
+    h("p", causeOf(turn)[1]),
     texts && diffBlock(...texts),
     h(
       "dl",

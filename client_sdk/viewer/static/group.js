@@ -4,7 +4,7 @@ import { fill, h, longText, paged } from "./dom.js";
 import { messageList } from "./messages.js";
 import { link } from "./route.js";
 import { counted, decimal } from "./text.js";
-import { advantageBar, badge, figure, largestAdvantage } from "./widgets.js";
+import { advantageBar, badge, figure, isNotable, largestAdvantage } from "./widgets.js";
 
 const COLUMNS_AT_ONCE = 16;
 
@@ -12,7 +12,8 @@ export async function groupView(app) {
   const { groups } = app.source;
   const group = groups[app.route.index("group", groups.length)];
   if (!group) throw new Error(`This batch has no group ${app.route.params.group}.`);
-  const load = async ({ episode }) => (await app.source.episode(episode)).trajectories[0]?.messages ?? [];
+  const load = async ({ episode }) =>
+    (await app.source.episode(episode)).trajectories.find((row) => row.kind !== "frozen")?.messages ?? [];
   const loaded = group.episodes.slice(0, COLUMNS_AT_ONCE).map(load);
   const opening = sharedOpening(await Promise.all(loaded));
   const largest = largestAdvantage(group.episodes);
@@ -26,13 +27,14 @@ export async function groupView(app) {
   };
   const columns = h("div.columns", paged(group.episodes, COLUMNS_AT_ONCE, column));
   const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { chars: 400 }));
+  const isFlat = group.spread === 0 && !group.episodes.some((listing) => listing.has_signal);
   const heading = h(
     "div.overview.compact",
     h("h1", `Group ${group.group}`),
     figure("sample", group.sample),
     figure("mean reward", decimal(group.mean)),
     figure("scored", [group.scored, h("small", ` of ${group.episodes.length}`)]),
-    group.spread === 0 && h("p.note", "All rewards are equal, so this group gives no signal."),
+    isFlat && h("p.note", "All rewards are equal, so this group gives no signal."),
   );
   const body = h("div.scroll", { tabindex: 0 }, shared, columns);
   return {
@@ -44,10 +46,11 @@ export async function groupView(app) {
   };
 }
 
-function columnHead({ episode, status, reward, advantage, turns, trained, forks }, largest) {
+function columnHead({ episode, status, stop, reward, advantage, turns, trained, forks }, largest) {
   return h(
     "header",
     h("div", h("a", { href: link({ episode }) }, `Episode ${episode}`), badge(status)),
+    isNotable(stop, status) && h("small", `stop: ${stop}`),
     h("div", h("b", `reward ${decimal(reward)}`), advantageBar(advantage, largest)),
     h(
       "small",

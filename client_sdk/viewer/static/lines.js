@@ -1,6 +1,6 @@
 // Breaks a row into lines of tokens, with a heading wherever the mask, the turn or the weights change.
 
-import { counted } from "./text.js";
+import { counted, decimal } from "./text.js";
 
 /** Lines are `{ kind, start, end }`. A heading has a `label` and no tokens. */
 export function layOut(row, turns, width, widthOf) {
@@ -39,11 +39,13 @@ function describeStretch({ start, end, turn, kind, version }, row, turns) {
     return [kind === "context" && start < row.offset ? "prompt" : kind, counted(end - start, "token")];
   const home = turns.get(turn.id);
   const isShared = home.row !== row && home.row.isTrained(start);
-  const state = kind === "trained" ? kind : isShared ? `context here, trained in ${home.row.name}` : "masked";
+  const untrained = row.isFrozen ? "frozen" : "masked";
+  const state = kind === "trained" ? kind : isShared ? `context here, trained in ${home.row.name}` : untrained;
   const details = [
     state,
     counted(turn.end - turn.start, "token"),
     turn.finish_reason,
+    Number.isFinite(turn.reward) && `reward ${decimal(turn.reward)}`,
     version && `weights ${version}`,
   ];
   return [`turn ${turn.number}`, details.filter(Boolean).join(" · ")];

@@ -6,6 +6,7 @@ import { asText } from "./text.js";
 export class Row {
   constructor(trajectory, index, name, vocabulary) {
     Object.assign(this, { trajectory, index, name, pieces: vocabulary.pieces });
+    this.isFrozen = trajectory.kind === "frozen";
     this.special = new Set(vocabulary.special_ids);
     this.offset = trajectory.prompt_ids.length;
     this.ids = trajectory.prompt_ids.concat(trajectory.response_ids);
@@ -81,6 +82,9 @@ export class Row {
 }
 
 function pairReplies(row) {
+  if (row.turns.every((turn) => Number.isInteger(turn.message_index)))
+    return new Map(row.turns.map((turn) => [turn, turn.message_index]));
+  // An earlier release did not record it.
   const { messages } = row.trajectory;
   const candidates = Array.from(messages.keys()).filter((index) => messages[index].role === "assistant");
   const replies = new Map();
@@ -104,9 +108,10 @@ function isIn(message, sampled) {
 export function rowsOf(trajectories, vocabulary) {
   const counts = new Map();
   return trajectories.map((trajectory, index) => {
-    const { kind } = trajectory;
+    const { kind, agent } = trajectory;
     counts.set(kind, (counts.get(kind) ?? 0) + 1);
-    return new Row(trajectory, index, kind === "main" ? kind : `${kind} ${counts.get(kind)}`, vocabulary);
+    const name = kind === "main" ? kind : `${kind} ${counts.get(kind)}`;
+    return new Row(trajectory, index, agent ? `${name} (${agent})` : name, vocabulary);
   });
 }
 

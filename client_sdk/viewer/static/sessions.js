@@ -7,15 +7,21 @@ import { asText, whole } from "./text.js";
 import { badge, figure, statusFilters } from "./widgets.js";
 
 const METADATA_CHARS = 300;
+const METADATA_KEY = "rollout_gateway";
 
 export async function sessionsView(app) {
   const sessions = await app.source.sessions((count) => app.progress(`Loaded ${whole(count)} sessions…`));
+  const items = sessions.map(sessionListing);
+  const hasRuns = items.some((item) => item.run);
   const table = new Table(app, {
     noun: "session",
-    items: sessions.map(sessionListing),
+    items,
     columns: [
       { name: "session", width: "290px", text: true, show: (id) => h("code", id) },
       { name: "status", width: "100px", text: true, show: badge },
+      { name: "run", width: hasRuns && "130px", text: true },
+      { name: "sample", width: hasRuns && "72px", show: (value) => value },
+      { name: "repeat", width: hasRuns && "72px", show: (value) => value },
       { name: "created", width: "180px", show: localTime },
       { name: "turns", width: "70px" },
       { name: "forks", width: "70px", show: (value) => (value ? whole(value) : "") },
@@ -45,14 +51,27 @@ export async function sessionsView(app) {
   };
 }
 
+/** The session's place in a batch, and the rest. Anything else under the SDK's key stays in the rest. */
+export function splitMetadata(all) {
+  const { [METADATA_KEY]: given, ...metadata } = all;
+  const { run, sample, repeat, ...more } = given ?? {};
+  if (typeof run !== "string" || ![sample, repeat].every(Number.isInteger))
+    return { place: {}, metadata: all };
+  if (Object.keys(more).length) metadata[METADATA_KEY] = more;
+  return { place: { run, sample, repeat }, metadata };
+}
+
 function sessionListing(summary) {
+  const { place, metadata } = splitMetadata(summary.metadata);
   return {
     ...summary,
+    run: "",
+    ...place,
     session: summary.session_id,
     created: summary.created_at,
     tokens: summary.context_tokens + summary.sampled_tokens,
     sampled: summary.sampled_tokens,
-    metadata: Object.entries(summary.metadata)
+    metadata: Object.entries(metadata)
       .map(([name, value]) => `${name}: ${asText(value)}`)
       .join(", "),
   };

@@ -74,7 +74,7 @@ export class TokenPane {
 
   line({ kind, start, end, label, detail, turn }) {
     if (kind === "fork")
-      return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn.fork));
+      return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn));
     if (label) return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), detail);
     const tokens = Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
     tokens[this.cursor - start]?.classList.add("cursor");

@@ -57,6 +57,7 @@ export class TurnTree {
     const tags = [
       turn.fork && h("span.tag.fork", "fork"),
       turn.finish_reason === "length" && h("span.tag.cut", "cut"),
+      turn.notes.includes("malformed_call") && h("span.tag.cut", "malformed call"),
       isLeaf && h("span.tag", turn.row.name),
     ];
     return h(

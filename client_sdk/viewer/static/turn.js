@@ -1,7 +1,26 @@
-// What is known of one turn.
+// What is known of one turn, and of its row.
 
-import { decimal, whole } from "./text.js";
+import { decimal, signed, whole } from "./text.js";
 import { facts, panel } from "./widgets.js";
+
+/** Only for a row whose figures can differ from its episode's. */
+export function rowPanel(row) {
+  const { agent, reward_score: reward, advantage } = row.trajectory;
+  if (!agent && !row.turns.some((turn) => Number.isFinite(turn.advantage))) return null;
+  return panel(
+    "Row",
+    facts({
+      agent,
+      trained: row.isFrozen ? "no, this agent is frozen" : null,
+      reward: ifKnown(reward, decimal),
+      advantage: ifKnown(advantage, signed),
+    }),
+  );
+}
+
+function ifKnown(value, format) {
+  return Number.isFinite(value) ? format(value) : null;
+}
 
 export function turnPanel(turn) {
   const { row, start, end } = turn;
@@ -20,6 +39,10 @@ export function turnPanel(turn) {
       id: turn.id,
       finish: turn.finish_reason,
       tokens: `${whole(end - start)} sampled, ${whole(logprobs.length)} trained here`,
+      cached: ifKnown(turn.cached_tokens, (count) => `${whole(count)} of ${whole(start)} prompt tokens`),
+      seconds: ifKnown(turn.seconds, decimal),
+      reward: ifKnown(turn.reward, decimal),
+      advantage: ifKnown(turn.advantage, signed),
       logprob: logprobs.length ? `mean ${decimal(mean)}, lowest ${decimal(lowest)}` : null,
       weights: turn.weight_versions
         .map((span) => `${span.version} (${whole(span.end - span.start)})`)

@@ -7,6 +7,11 @@ export function badge(status) {
   return h("span.badge", { "data-status": status }, status);
 }
 
+/** Whether it says more than the status does. Batches of an earlier release have no stop reason. */
+export function isNotable(stopReason, status) {
+  return Boolean(stopReason) && stopReason !== { ok: "done", failed: "error", timeout: "timeout" }[status];
+}
+
 export function figure(label, value) {
   return h("div.figure", h("span", label), h("b", value));
 }
