@@ -6,13 +6,22 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
+from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def to_arrays(episodes: Episodes, *, pad_token_id: int, **limits: Unpack[LimitKeywords]) -> Arrays:
-    """Each row of each scored episode, padded on the right. `loss_mask` and `logprobs` are not shifted."""
+def to_arrays(
+    episodes: Episodes,
+    *,
+    pad_token_id: int,
+    agents: Sequence[str] | None = None,
+    **limits: Unpack[LimitKeywords],
+) -> Arrays:
+    """Each trained row of each scored episode, padded on the right. No array is shifted.
+
+    `agent_index` is a place in `agents`, by default the rows' agents in alphabetical order, or -1 for none.
+    """
     rows = training_rows(episodes, Limits(**limits), main_only=False)
     rows = [row for row in rows if not row.is_placeholder]
     if any(row.advantage is None for row in rows):
@@ -21,15 +30,29 @@ def to_arrays(episodes: Episodes, *, pad_token_id: int, **limits: Unpack[LimitKe
     lengths = np.array([len(row) for row in ids], np.int64)
     width = int(lengths.max(initial=0))
     starts = [len(row.prompt_ids) for row in rows]
+    mask = padded([row.mask for row in rows], width, np.int64, starts=starts)
     return {
         "input_ids": padded(ids, width, np.int64, fill=require_token_id(pad_token_id)),
         "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
-        "loss_mask": padded([row.mask for row in rows], width, np.int64, starts=starts),
+        "loss_mask": mask,
         "logprobs": padded([row.logprobs for row in rows], width, np.float32, starts=starts),
         "rewards": np.array([row.reward for row in rows], np.float32),
         "advantages": np.array([row.advantage for row in rows], np.float32),
         "episode_index": np.array([row.episode_index for row in rows], np.int64),
+        "agent_index": _agent_index(rows, agents),
+        "token_rewards": reward_array(rows, width, starts),
+        "token_advantages": _token_advantages(rows, mask),
     }
+
+
+def reward_array(
+    rows: list[TrainingRow], width: int, starts: Sequence[int] | None = None
+) -> NDArray[np.float32]:
+    array = np.zeros((len(rows), width), np.float32)
+    for line, row, start in zip(array, rows, starts or [0] * len(rows), strict=True):
+        for position, reward in row.token_rewards.items():
+            line[start + position] = reward
+    return array
 
 
 def padded(
@@ -53,3 +76,25 @@ def require_token_id(pad_token_id: int) -> int:
             "If the tokenizer has no pad token, pass its eos_token_id."
         )
     return pad_token_id
+
+
+def _token_advantages(rows: list[TrainingRow], mask: NDArray[Any]) -> NDArray[np.float32]:
+    array = np.zeros(mask.shape, np.float32)
+    for line, row in zip(array, rows, strict=True):
+        response = line[len(row.prompt_ids) :]
+        response[:] = row.advantage
+        for turn in row.trajectory.turns:
+            if turn.advantage is not None:
+                response[turn.start : turn.end] = turn.advantage
+    array[mask == 0] = 0
+    return array
+
+
+def _agent_index(rows: list[TrainingRow], agents: Sequence[str] | None) -> NDArray[np.int64]:
+    found = sorted({row.agent for row in rows if row.agent is not None})
+    if isinstance(agents, str):
+        raise TypeError(f"agents must be a list of names, not the string {agents!r:.80}")
+    names = found if agents is None else list(agents)
+    if missing := set(found) - set(names):
+        raise ValueError(f"A row is of the agent {min(missing)!r}, which is not in agents={names!r:.200}")
+    return np.array([-1 if row.agent is None else names.index(row.agent) for row in rows], np.int64)

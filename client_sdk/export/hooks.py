@@ -19,13 +19,35 @@ class HookOptions:
 
     def __init__(self, runner: Runners, options: EpisodeOptions) -> None:
         require_runners(runner)
-        Plan.of(options)
+        plan = Plan.of(options)
         if options.get("session_id") is not None:
             raise TypeError("session_id names one session, and a hook opens many.")
         self.options = options
         self.sampling: dict[str, Any] = msgspec.to_builtins(options.get("sampling") or {}, enc_hook=dict)
         if taken := self.sampling.keys() & NEUTRAL.keys():
             raise ValueError(f"The hook takes {min(taken)} from the trainer. Set it there, not in sampling.")
+        for name, agent in (plan.session.agents or {}).items():
+            if agent.train and (taken := msgspec.to_builtins(agent.sampling).keys() & NEUTRAL.keys()):
+                raise ValueError(
+                    f"The hook takes {min(taken)} from the trainer, for the trained agent {name!r} too. "
+                    'Set it there, or give that agent {"train": False}.'
+                )
+        advantage = options.get("advantage")
+        if callable(advantage):
+            raise ValueError(
+                "A function as advantage cannot reach a trainer that computes its own from the rewards. "
+                "Use the trainer's own settings, or train on to_arrays."
+            )
+        self.advantage = advantage
+
+    def require_advantage(self, computed: str | None, settings: Mapping[str, str]) -> None:
+        """`computed` is our name for what the trainer is set to. `settings` says how to set it to each."""
+        if self.advantage not in (None, computed):
+            way_out = settings.get(str(self.advantage), "It has none like this one, so train on to_arrays")
+            raise ValueError(
+                f"The trainer computes its own advantages, and is not set to advantage={self.advantage!r}. "
+                f"{way_out}, or leave the option out."
+            )
 
     def joined(self, sampling: Mapping[str, Any], **defaults: Any) -> EpisodeOptions:
         """`sampling` and `defaults` come from the trainer's settings. The hook's own options win."""

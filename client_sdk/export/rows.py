@@ -1,19 +1,20 @@
-"""The rules that all exports share: which rows an episode gives, and what stands in when it gives none."""
+"""The rows that all exports start from, within a trainer's limits."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from copy import deepcopy
 from itertools import groupby
-from statistics import mean
 from typing import Any, Literal, TypedDict
 
 from msgspec import Struct, structs
 
 from client_sdk.batch import Batch
-from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields, columns_of
+from client_sdk.columns import LOGPROBS, MASK, Column, as_fields, columns_of
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
+from client_sdk.export import credit
+from client_sdk.export.choice import Baseline, choose
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory
 from client_sdk.running.options import require_count
@@ -80,15 +81,17 @@ class TrainingRow(Struct, kw_only=True):
 
     episode: Episode
     episode_index: int
+    group: Hashable
+    baseline: Baseline
+    """Within its group. It is `None` on all rows of a group that has only one."""
     trajectory: Trajectory
     """What it was made from, within the limits."""
     prompt_ids: list[int]
     response_ids: list[int]
     columns: dict[Column, list[Any]]
     reward: float
-    """Its episode's, or else the mean of its group's scored episodes, which leaves the baseline as it is."""
-    token_rewards: dict[int, float]
-    """Where `reward` lies, by position in the response."""
+    counts: bool
+    """If not, it has no reward, and `reward` is the mean at its baseline, which leaves that as it is."""
     advantage: float | None
     is_last: bool
     """Of its episode's rows."""
@@ -102,12 +105,21 @@ class TrainingRow(Struct, kw_only=True):
         return self.prompt_ids + self.response_ids
 
     @property
+    def agent(self) -> str | None:
+        return self.trajectory.agent
+
+    @property
     def mask(self) -> list[int]:
         return self.columns[MASK]
 
     @property
     def logprobs(self) -> list[float]:
         return self.columns[LOGPROBS]
+
+    @property
+    def token_rewards(self) -> dict[int, float]:
+        """Where `reward` lies, by position in the response."""
+        return credit.token_rewards(self.trajectory, self.reward)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -134,27 +146,34 @@ def training_rows(
         groups = [episode.group_id for episode in episodes]
     if len(groups) != len(episodes):
         raise ValueError(f"There are {len(groups)} ids for {len(episodes)} episodes. Give one for each.")
-    rewards = with_stand_ins([episode.reward_score for episode in episodes], groups)
+    members: dict[Hashable, list[Episode]] = defaultdict(list)
+    for episode, group in zip(episodes, groups, strict=True):
+        members[group].append(episode)
+    choices = {
+        group: iter(choose(found, limits.fit, main_only=main_only)) for group, found in members.items()
+    }
     rows = []
-    for index, (episode, reward) in enumerate(zip(episodes, rewards, strict=True)):
-        chosen = _choose(episode, limits, main_only)
-        left_out = _trained(episode.trajectories) - _trained(chosen)
+    for index, (episode, group) in enumerate(zip(episodes, groups, strict=True)):
+        chosen = next(choices[group])
+        left_out = _trained(episode.trajectories) - _trained([one.row for one in chosen])
         rows += [
             TrainingRow(
                 episode=episode,
                 episode_index=index,
-                trajectory=row,
-                prompt_ids=list(row.prompt_ids),
-                response_ids=list(row.response_ids),
-                columns={column: column.copy(items) for column, items in columns_of(row).items()},
-                reward=reward,
-                token_rewards={len(row.response_ids) - 1: reward},
-                advantage=episode.advantage,
-                is_last=number == len(chosen),
-                truncated=_is_truncated(row),
+                group=group,
+                baseline=one.baseline,
+                trajectory=one.row,
+                prompt_ids=list(one.row.prompt_ids),
+                response_ids=list(one.row.response_ids),
+                columns={column: column.copy(items) for column, items in columns_of(one.row).items()},
+                reward=one.reward,
+                counts=one.counts,
+                advantage=credit.advantage_of(one.row, episode),
+                is_last=one is chosen[-1],
+                truncated=_is_truncated(one.row),
                 left_out=left_out,
             )
-            for number, row in enumerate(chosen, 1)
+            for one in chosen
         ]
     # Hooks export one episode at a time, and a single failure is no news.
     is_batch = isinstance(source, Batch | Group) or len(episodes) > 1
@@ -181,51 +200,12 @@ def episodes_of(source: Episodes) -> list[Episode]:
     return episodes
 
 
-def with_stand_ins(values: Sequence[float | None], groups: Sequence[Hashable]) -> list[float]:
-    """Each missing value becomes the mean of its group's others, or 0 when there are none."""
-    known: dict[Hashable, list[float]] = defaultdict(list)
-    for value, group in zip(values, groups, strict=True):
-        if value is not None:
-            known[group].append(value)
-    # Unlike `fmean`, this is exact, so a group of equal rewards does not come to look mixed.
-    means = {group: mean(found) for group, found in known.items()}
-    pairs = zip(values, groups, strict=True)
-    return [means.get(group, 0.0) if value is None else value for value, group in pairs]
-
-
-def _choose(episode: Episode, limits: Limits, main_only: bool) -> list[Trajectory]:
-    if not episode.scored:
-        return [_placeholder()]
-    offered = [row for row in episode.trajectories if row.response_ids]
-    if main_only:
-        offered = [row for row in offered if row.kind == "main"][-1:]
-    fitted = (limits.fit(row, episode) for row in offered)
-    rows = [row for row in fitted if row is not None]
-    # verl and SkyRL take an episode's advantage from its last row, and get 0 if that row is all masked.
-    rows.sort(key=lambda row: (1 in row.response_mask, row.kind == "main"))
-    return rows or [_placeholder()]
-
-
-def _placeholder() -> Trajectory:
-    """Trainers refuse an empty response. Every vocabulary has the id 0."""
-    columns = {column: column.blank(column.length(1, 1)) for column in COLUMNS.values()}
-    return Trajectory(
-        prompt_ids=[0],
-        response_ids=[0],
-        num_turns=0,
-        kind="main",
-        messages=[],
-        turns=[],
-        **as_fields(columns),
-    )
-
-
 def _is_truncated(row: Trajectory) -> bool:
     return any(turn.finish_reason == "length" or turn.end > len(row.response_ids) for turn in row.turns[-1:])
 
 
 def _trained(rows: list[Trajectory]) -> int:
-    return sum(row.response_mask.count(1) for row in rows)
+    return sum(row.response_mask.count(1) for row in rows if row.kind != "frozen")
 
 
 def _warn_of_left_out(rows: list[TrainingRow], main_only: bool) -> None:
@@ -234,5 +214,7 @@ def _warn_of_left_out(rows: list[TrainingRow], main_only: bool) -> None:
             "The export leaves out %s of %s: %s.",
             counted(sum(lost), "sampled token"),
             counted(len(lost), "scored episode"),
-            "it takes only each one's main row, within the limits" if main_only else "rows are too long",
+            "it takes only each one's main row, within the limits"
+            if main_only
+            else "rows are too long, or have no reward",
         )

@@ -3,6 +3,8 @@
 from copy import deepcopy
 from typing import Any, Unpack
 
+from client_sdk.export.baselines import warn_of_turn_advantages
+from client_sdk.export.credit import agent_rewards
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.rewards import last_reply
 
@@ -11,6 +13,8 @@ METADATA_KEY = "episode"
 
 def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[str, Any]]:
     """One dict a row, for `Sample.from_dict`. An episode's rows share its `index` and `rollout_id`."""
+    rows = training_rows(episodes, Limits(**limits), main_only=False)
+    warn_of_turn_advantages(rows, "slime")
     groups: dict[str, int] = {}
     return [
         {
@@ -20,7 +24,7 @@ def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[s
             "prompt": deepcopy(row.episode.sample.get("raw_prompt", "")),
             **sample_fields(row),
         }
-        for row in training_rows(episodes, Limits(**limits), main_only=False)
+        for row in rows
     ]
 
 
@@ -29,6 +33,10 @@ def sample_fields(row: TrainingRow) -> dict[str, Any]:
     # Under one key, since the trainers give a meaning to some names, such as `raw_reward`.
     metadata = {
         "status": episode.status,
+        "stop_reason": episode.stop_reason,
+        "agent": row.agent,
+        "reward": episode.reward_score,
+        "agent_rewards": agent_rewards(episode),
         "error": episode.error,
         "metrics": row.metrics,
         "metadata": row.metadata,
@@ -43,12 +51,12 @@ def sample_fields(row: TrainingRow) -> dict[str, Any]:
         "reward": row.reward,
         "weight_versions": episode.weight_versions,
         "status": _status(row),
-        "remove_sample": not episode.scored,
+        "remove_sample": not row.counts,
         "metadata": {METADATA_KEY: metadata},
     }
 
 
 def _status(row: TrainingRow) -> str:
-    if not row.episode.scored:
+    if not row.counts:
         return "aborted"
     return "truncated" if row.truncated else "completed"

@@ -8,7 +8,7 @@ from copy import deepcopy
 from statistics import mean, stdev
 from typing import Any
 
-from client_sdk.episode import Episode
+from client_sdk.episode import Episode, failed_unscored
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
 from client_sdk.export.rows import Limits, training_rows
 from client_sdk.export.slime import METADATA_KEY, sample_fields
@@ -19,12 +19,19 @@ __all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards
 POLL_SECONDS = 0.25
 SCALED_ESTIMATORS = ("grpo", "gspo", "cispo")
 CENTERED_ESTIMATORS = (*SCALED_ESTIMATORS, "reinforce_plus_plus_baseline")
+SETTINGS = {
+    "mean": "Set --advantage-estimator grpo and --disable-grpo-std-normalization",
+    "grpo": "Set --advantage-estimator grpo, with no --disable-*-normalization",
+}
 REFUSED_FLAGS = {
     "apply_chat_template": "the agent needs the plain prompt, and the gateway applies the template",
     "group_rm": "it would replace the episodes' rewards",
     "reward_key": "an episode's reward is a number",
     "use_rollout_routing_replay": "rows do not hold the routed experts",
 }
+
+Baseline = tuple[int, str | None]
+"""A group, and the agent if it has rewards of its own there."""
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +42,7 @@ class _Generate(AsyncHook):
     ) -> Any:
         if not evaluation:
             _check(args, sampling_params)
+            self._options.require_advantage(_advantage_of(args), SETTINGS)
         await self._use_engines([f"{args.sglang_router_ip}:{args.sglang_router_port}"])
         task = asyncio.create_task(self._episode(args, sample, sampling_params, evaluation))
         try:
@@ -71,7 +79,7 @@ class _Generate(AsyncHook):
             repeat_index=repeat_index,
             **self._options.joined(sampling, max_context_tokens=context),
         )
-        if episode.status == "failed":
+        if failed_unscored(episode):
             logger.warning(
                 "The episode of sample %s failed. %s", sample.index, printable(episode.error or "")
             )
@@ -102,26 +110,71 @@ class MilesGenerate(_Generate):
 
 
 def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
-    """Raw rewards and advantages. An episode counts once in its group, and an unscored one not at all."""
-    groups: dict[int, dict[int, float]] = defaultdict(dict)
-    for sample in filter(_is_scored, samples):
-        groups[sample.group_index][sample.index] = sample.reward
-    means = {group: mean(rewards.values()) for group, rewards in groups.items()}
-    raw = [sample.reward if _is_scored(sample) else means.get(sample.group_index, 0.0) for sample in samples]
-    if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
+    """Raw rewards and advantages. A scored episode counts once at each baseline of its group."""
+    baselines = _baselines(samples)
+    rewards = _rewards_at(baselines, samples)
+    means = {baseline: mean(found) for baseline, found in rewards.items()}
+    raw = [
+        sample.reward if _is_scored(sample) else means.get(baseline, 0.0)
+        for sample, baseline in zip(samples, baselines, strict=True)
+    ]
+    advantage = _advantage_of(args)
+    if advantage is None:
         return raw, list(raw)
-    scaled = args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization
-    scales = {key: stdev(found.values()) + 1e-6 for key, found in groups.items() if scaled and len(found) > 1}
+    scales = {
+        key: stdev(found) + 1e-6 for key, found in rewards.items() if advantage == "grpo" and len(found) > 1
+    }
     return raw, [
-        (reward - means.get(sample.group_index, 0.0)) / scales.get(sample.group_index, 1.0)
-        for sample, reward in zip(samples, raw, strict=True)
+        (reward - means.get(baseline, 0.0)) / scales.get(baseline, 1.0)
+        for reward, baseline in zip(raw, baselines, strict=True)
     ]
 
 
 def keep_group(args: Any, group: list[Any], **_: Any) -> bool:
-    """The filter of dynamic sampling: keeps a group whose scored episodes differ in reward."""
-    samples = [episode[-1] if isinstance(episode, list) else episode for episode in group]
-    return len({sample.reward for sample in samples if _is_scored(sample)}) > 1
+    """The filter of dynamic sampling: keeps a group in which the rewards at some baseline differ."""
+    samples = [
+        sample for episode in group for sample in (episode if isinstance(episode, list) else [episode])
+    ]
+    baselines = _baselines(samples)
+    rewards = _rewards_at(baselines, samples)
+    trained = {baseline for baseline, sample in zip(baselines, samples, strict=True) if _is_scored(sample)}
+    return any(len(set(rewards[baseline])) > 1 for baseline in trained)
+
+
+def _advantage_of(args: Any) -> str | None:
+    """Our name for the trainer's setting, or `None` where it takes the raw rewards."""
+    if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
+        return None
+    return "grpo" if args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization else "mean"
+
+
+def _baselines(samples: list[Any]) -> list[Baseline]:
+    own = {
+        (sample.group_index, agent)
+        for sample in samples
+        for agent in _labels(sample).get("agent_rewards", ())
+    }
+    named = [(sample.group_index, _labels(sample).get("agent")) for sample in samples]
+    return [(group, agent if (group, agent) in own else None) for group, agent in named]
+
+
+def _rewards_at(baselines: list[Baseline], samples: list[Any]) -> dict[Baseline, list[float]]:
+    """One for each episode. It counts at a baseline even where it has a reward and no row."""
+    by_episode: dict[Baseline, dict[int, float]] = defaultdict(dict)
+    for baseline, sample in zip(baselines, samples, strict=True):
+        if _is_scored(sample):
+            by_episode[baseline][sample.index] = sample.reward
+            labels = _labels(sample)
+            for agent, reward in {None: labels.get("reward"), **labels.get("agent_rewards", {})}.items():
+                if reward is not None:
+                    by_episode[sample.group_index, agent].setdefault(sample.index, reward)
+    return {baseline: list(rewards.values()) for baseline, rewards in by_episode.items()}
+
+
+def _labels(sample: Any) -> Mapping[str, Any]:
+    """Samples that another generate function made have none."""
+    labels: Mapping[str, Any] = (getattr(sample, "metadata", None) or {}).get(METADATA_KEY, {})
+    return labels
 
 
 def _is_scored(sample: Any) -> bool:

@@ -4,6 +4,13 @@ from copy import deepcopy
 from typing import Any, Unpack
 
 from client_sdk.episode import Episode
+from client_sdk.export.baselines import (
+    ONLY_MAIN,
+    SAME_MAIN_AGENT,
+    entries_of,
+    require_one_baseline,
+    warn_of_turn_advantages,
+)
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
 
 
@@ -13,13 +20,17 @@ def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, lis
     TRL passes the `episode_*` columns on to reward functions, and leaves a `None` out of the baseline.
     """
     rows = training_rows(episodes, Limits(**limits), main_only=True)
+    require_one_baseline(entries_of(rows), "TRL", SAME_MAIN_AGENT)
+    warn_of_turn_advantages(rows, "TRL")
     return {
         "prompt_ids": [row.prompt_ids for row in rows],
         "completion_ids": [row.response_ids for row in rows],
         "logprobs": [row.logprobs for row in rows],
         "env_mask": [row.mask for row in rows],
-        "episode_reward": [row.reward if row.episode.scored else None for row in rows],
+        "episode_reward": [row.reward if row.counts else None for row in rows],
         "episode_status": [row.episode.status for row in rows],
+        "episode_stop_reason": [row.episode.stop_reason for row in rows],
+        "episode_agent": [row.agent for row in rows],
         "episode_metrics": [row.metrics for row in rows],
         "episode_metadata": [row.metadata for row in rows],
         "left_out_tokens": [row.left_out for row in rows],
@@ -33,6 +44,8 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     rows = training_rows([episode], Limits(**limits), main_only=False)
     if not episode.scored:
         return Rollout(completion=[], completion_ids=[], turns=[])
+    require_one_baseline(entries_of(rows), "TRL", ONLY_MAIN)
+    warn_of_turn_advantages(rows, "TRL")
     main = rows[-1]
     return Rollout(
         completion=deepcopy(main.trajectory.messages[-1:]),

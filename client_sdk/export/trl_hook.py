@@ -13,6 +13,8 @@ from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import DEFAULT_CONCURRENCY
 from client_sdk.errors import BatchFailed, RolloutError
+from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
+from client_sdk.export.credit import agent_rewards
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
 from client_sdk.export.trl import to_trl
 from client_sdk.export.weights import engine_urls, push_weights
@@ -20,6 +22,9 @@ from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
 
 __all__ = ["TrlRollout", "WeightSync", "episode_reward"]
+
+ADVANTAGES = {"none": "mean", "group": "grpo"}
+SETTINGS = {name: f'Set scale_rewards="{scale}"' for scale, name in ADVANTAGES.items()}
 
 
 class TrlRollout:
@@ -50,6 +55,7 @@ class TrlRollout:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         config = trainer.args
         require_neutral_sampling(vars(config))
+        self._options.require_advantage(ADVANTAGES.get(config.scale_rewards), SETTINGS)
         options = self._options.joined(
             {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs
         )
@@ -57,6 +63,7 @@ class TrlRollout:
         batch = self._run([self._to_sample(prompt) for prompt in prompts], options)
         if self._check_weights and trainer.state.global_step > 0:
             _require_version(batch, str(trainer.state.global_step))
+        _require_one_main_agent(prompts, batch)
         return to_trl(batch)
 
     def _run(self, samples: list[Sample], options: EpisodeOptions) -> Batch:
@@ -130,6 +137,20 @@ class WeightSync(TrainerCallback):
                 shutil.rmtree(self._loaded)
             self._loaded = folder
         trainer.accelerator.wait_for_everyone()
+
+
+def _require_one_main_agent(prompts: list[Any], batch: Batch) -> None:
+    """A group is the repeats of one prompt, and may span processes."""
+    mains = gather_object(
+        [
+            (str(prompt), episode.main.agent, list(agent_rewards(episode)))
+            for prompt, episode in zip(prompts, batch.episodes, strict=True)
+            if episode.scored and episode.main
+        ]
+    )
+    own = {(prompt, agent) for prompt, _, agents in mains for agent in agents}
+    entries = [(prompt, agent if (prompt, agent) in own else None) for prompt, agent, _ in mains]
+    require_one_baseline(entries, "TRL", SAME_MAIN_AGENT)
 
 
 def _require_version(batch: Batch, expected: str) -> None:

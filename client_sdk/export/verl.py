@@ -1,19 +1,19 @@
 """What verl takes: TransferQueue records for its default trainer, a `DataProto` for the older one."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
+from statistics import mean
 from typing import Any, Unpack
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from client_sdk.batch import Batch
-from client_sdk.columns import MASK
 from client_sdk.episode import Group
-from client_sdk.export.arrays import Arrays, padded, require_token_id
+from client_sdk.export.arrays import Arrays, padded, require_token_id, reward_array
+from client_sdk.export.baselines import mask_lone, warn_of_turn_advantages
 from client_sdk.export.rows import (
     Episodes,
     LimitKeywords,
@@ -22,10 +22,7 @@ from client_sdk.export.rows import (
     by_episode,
     episodes_of,
     training_rows,
-    with_stand_ins,
 )
-
-logger = logging.getLogger(__name__)
 
 
 class QueueRecords(Struct):
@@ -44,8 +41,9 @@ class QueueRecords(Struct):
         if self.keys:
             fields = list_of_dict_to_tensordict(self.fields)
             transfer_queue.kv_batch_put(self.keys, partition_id, fields=fields, tags=self.tags)
-        tags = [{"status": status} for status in self.statuses.values()]
-        transfer_queue.kv_batch_put(list(self.statuses), partition_id, tags=tags)
+        if self.statuses:
+            tags = [{"status": status} for status in self.statuses.values()]
+            transfer_queue.kv_batch_put(list(self.statuses), partition_id, tags=tags)
 
 
 def to_verl_queue(
@@ -69,15 +67,9 @@ def to_verl_queue(
     for uid, group in groups.items():
         if "_" in uid:
             raise ValueError(f"The uid {uid!r} has an underscore, at which verl splits its keys.")
-        records.statuses[uid] = "finished" if any(row.episode.scored for row in group) else "failure"
-        for session, episode_rows in enumerate(trainable(group)):
-            own = {"uid": uid, "session_id": session, "global_steps": global_steps}
-            for index, row in enumerate(episode_rows):
-                # One value at a time, since a data set may have the same prompt under two keys.
-                sample = {name: deepcopy(value) for name, value in row.episode.sample.items()}
-                records.keys.append(f"{uid}_{session}_{index}")
-                records.fields.append(blank_sample | sample | own | _fields(row, global_steps))
-                records.tags.append(_tags(row, global_steps))
+        records.statuses[uid] = "finished" if any(row.counts for row in group) else "failure"
+        for session, session_rows in enumerate(sessions_of(group)):
+            add_session(records, session_rows, session, global_steps, blank_sample)
     return records
 
 
@@ -93,10 +85,13 @@ def to_verl(
 
     widths = Limits(**limits)
     rows, uids = _with_uids(episodes, uids, widths, main_only=True)
+    rows = mask_lone(rows, stand_ins=True)
     columns = {
-        "uid": np.array(uids, object),
+        "uid": np.array([_baseline_uid(row) for row in rows], object),
         "__num_turns__": np.array([num_turns(row) for row in rows], np.int32),
         "episode_metadata": np.array([row.metadata for row in rows], object),
+        "episode_stop_reason": np.array([row.episode.stop_reason for row in rows], object),
+        "episode_agent": np.array([row.agent for row in rows], object),
         "left_out_tokens": np.array([row.left_out for row in rows]),
     }
     metrics = _metric_columns(rows, uids)
@@ -107,17 +102,35 @@ def to_verl(
     return DataProto.from_dict(tensors, columns | metrics, meta_info={"reward_extra_keys": list(metrics)})
 
 
-def trainable(group: list[TrainingRow]) -> list[list[TrainingRow]]:
-    """The rows of each episode.
+def sessions_of(group: list[TrainingRow]) -> list[list[TrainingRow]]:
+    """The rows of each of verl's sessions, which share one advantage.
 
-    Unscored episodes give none. One that they leave alone is masked: verl would give it baseline 0.
+    First comes one for each episode, which is empty if that is unscored. Where agents have their own
+    baselines, that holds the rows at the first, and each other baseline has as many sessions again.
     """
-    episodes = [[row for row in rows if row.episode.scored] for rows in by_episode(group)]
-    scored = [rows for rows in episodes if rows]
-    if len(scored) == 1 and len(episodes) > 1:
-        logger.warning("A group has one scored episode of %d, so its tokens are masked.", len(episodes))
-        return [_masked(rows) for rows in episodes]
-    return episodes
+    episodes = by_episode(mask_lone(group, stand_ins=False))
+    baselines = dict.fromkeys(row.baseline for rows in episodes for row in reversed(rows))
+    return [
+        [row for row in rows if row.counts and row.baseline == baseline]
+        for baseline in baselines
+        for rows in episodes
+    ]
+
+
+def add_session(
+    records: QueueRecords, rows: list[TrainingRow], session: int, global_steps: int, defaults: dict[str, Any]
+) -> None:
+    for index, row in enumerate(rows):
+        # One value at a time, since a data set may have the same prompt under two keys.
+        sample = {name: deepcopy(value) for name, value in (defaults | row.episode.sample).items()}
+        own = {"uid": _baseline_uid(row), "session_id": session, "global_steps": global_steps}
+        records.keys.append(f"{row.group}_{session}_{index}")
+        records.fields.append(sample | own | _fields(row, global_steps))
+        records.tags.append(_tags(row, global_steps))
+
+
+def scores(row: TrainingRow) -> NDArray[np.float32]:
+    return reward_array([row], len(row.response_ids)).reshape(-1)
 
 
 def num_turns(row: TrainingRow) -> int:
@@ -129,6 +142,8 @@ def extra_fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
     return {
         "reward_extra_info": row.metrics,
         "episode_metadata": row.metadata,
+        "episode_stop_reason": row.episode.stop_reason,
+        "episode_agent": row.agent,
         "left_out_tokens": row.left_out,
         **_versions(global_steps),
     }
@@ -147,17 +162,16 @@ def _with_uids(
         uids = [episode.sample.get("uid", episode.group_id) for episode in episodes]
     names = [str(uid) for uid in uids]
     whole = source if isinstance(source, Batch | Group) else episodes
-    return training_rows(whole, limits, main_only=main_only, groups=names), names
+    rows = training_rows(whole, limits, main_only=main_only, groups=names)
+    warn_of_turn_advantages(rows, "verl")
+    return rows, names
 
 
-def _masked(rows: list[TrainingRow]) -> list[TrainingRow]:
-    trained = sum(row.mask.count(1) for row in rows)
-    return [
-        structs.replace(
-            row, columns=row.columns | {MASK: MASK.blank(len(row.mask))}, left_out=row.left_out + trained
-        )
-        for row in rows
-    ]
+def _baseline_uid(row: TrainingRow) -> str:
+    """verl finds a group's rows by their keys, but takes its baselines by this field."""
+    if row.baseline is None:
+        return str(row.group)
+    return f"{row.group}/{row.baseline}"
 
 
 def _fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
@@ -172,20 +186,13 @@ def _fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
         "input_ids": np.concatenate([prompt, response]),
         "position_ids": np.arange(len(prompt) + len(response), dtype=np.int64),
         "rollout_log_probs": np.array(row.logprobs, np.float32),
-        "rm_scores": _scores(row, len(response)),
+        "rm_scores": scores(row),
     }
     return {name: _tensor(array) for name, array in arrays.items()} | {
         "num_turns": num_turns(row),
         "multi_modal_inputs": {},
         "extra_fields": extra_fields(row, global_steps),
     }
-
-
-def _scores(row: TrainingRow, width: int) -> NDArray[np.float32]:
-    scores = np.zeros(width, np.float32)
-    for position, reward in row.token_rewards.items():
-        scores[position] = reward
-    return scores
 
 
 def _tags(row: TrainingRow, global_steps: int) -> dict[str, Any]:
@@ -209,7 +216,7 @@ def _padded_rows(rows: list[TrainingRow], limits: Limits, pad: int) -> Arrays:
         "responses": responses,
         "response_mask": padded([row.mask for row in rows], right, np.int64),
         "rollout_log_probs": padded([row.logprobs for row in rows], right, np.float32),
-        "rm_scores": np.stack([_scores(row, right) for row in rows]),
+        "rm_scores": reward_array(rows, right),
         "input_ids": np.concatenate([prompts, responses], axis=1),
         "attention_mask": attention,
         "position_ids": (attention.cumsum(axis=1) - 1).clip(min=0),
@@ -220,7 +227,19 @@ def _metric_columns(rows: list[TrainingRow], uids: list[str]) -> Arrays:
     """Every row must have every metric, so a missing one is filled in as a missing reward is."""
     metrics = [row.episode.reward_metrics for row in rows]
     names = sorted({name for found in metrics for name in found})
-    return {name: np.array(with_stand_ins([found.get(name) for found in metrics], uids)) for name in names}
+    return {name: np.array(_with_stand_ins([found.get(name) for found in metrics], uids)) for name in names}
+
+
+def _with_stand_ins(values: Sequence[float | None], groups: Sequence[str]) -> list[float]:
+    """Each missing value becomes the mean of its group's others, or 0 when there are none."""
+    known: dict[str, list[float]] = defaultdict(list)
+    for value, group in zip(values, groups, strict=True):
+        if value is not None:
+            known[group].append(value)
+    # Unlike `fmean`, this is exact, so a group of equal rewards does not come to look mixed.
+    means = {group: mean(found) for group, found in known.items()}
+    pairs = zip(values, groups, strict=True)
+    return [means.get(group, 0.0) if value is None else value for value, group in pairs]
 
 
 def _tensor(array: NDArray[Any]) -> Any:

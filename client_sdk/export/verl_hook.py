@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, Unpack
 
 from msgspec import Struct
@@ -12,13 +12,19 @@ from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode
 from client_sdk.errors import BatchFailed
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
-from client_sdk.export.rows import Limits, TrainingRow, training_rows
-from client_sdk.export.verl import extra_fields, num_turns, trainable
+from client_sdk.export.rows import Limits, TrainingRow, by_episode, training_rows
+from client_sdk.export.verl import QueueRecords, add_session, extra_fields, num_turns, scores, sessions_of
 from client_sdk.runners.base import Runners
 from client_sdk.running.options import EpisodeOptions
 from client_sdk.running.scheduler import report_failures
 
 __all__ = ["VerlLoop"]
+
+SETTINGS = {
+    "mean": "Set algorithm.adv_estimator=grpo and algorithm.norm_adv_by_std_in_grpo=False",
+    "grpo": "Set algorithm.adv_estimator=grpo and algorithm.norm_adv_by_std_in_grpo=True",
+    "rloo": "Set algorithm.adv_estimator=rloo",
+}
 
 
 class AgentLoop(Struct):
@@ -48,6 +54,7 @@ class VerlLoop(AsyncHook):
         if rollout.name != "sglang":
             raise ValueError(f"VerlLoop needs actor_rollout_ref.rollout.name=sglang, not {rollout.name}.")
         require_neutral_sampling(rollout)
+        self._options.require_advantage(_advantage_of(config.algorithm), SETTINGS)
         return AgentLoop(partial(self._run, config, server_manager))
 
     async def _run(
@@ -80,7 +87,13 @@ class VerlLoop(AsyncHook):
             raise BatchFailed(
                 f"No episode of the group has a reward. The first: {batch.episodes[0]!r}", batch
             )
-        return trainable(training_rows(batch, Limits(), main_only=False))
+        rows = training_rows(batch, Limits(), main_only=False)
+        if all(row.baseline is None for row in rows):
+            return sessions_of(rows)
+        if await _is_validation(uid):
+            # verl scores an episode by its last row, and takes no baseline.
+            return [[row for row in found if row.counts] for found in by_episode(rows)]
+        return await _put_other_agents(sessions_of(rows), batch)
 
     async def _episode(
         self, config: Any, servers: Any, sampling_params: Mapping[str, Any], fields: dict[str, Any]
@@ -106,15 +119,54 @@ class VerlLoop(AsyncHook):
         )
 
 
-def _output(row: TrainingRow, global_steps: int) -> Any:
+def _advantage_of(algorithm: Any) -> str:
+    if algorithm.adv_estimator != "grpo":
+        return str(algorithm.adv_estimator)
+    return "grpo" if algorithm.get("norm_adv_by_std_in_grpo", True) else "mean"
+
+
+async def _is_validation(uid: str) -> bool:
+    """verl does not tell an agent loop, but has tagged the uid in the partition that its rows go to."""
+    import transfer_queue
+
+    return uid in (await transfer_queue.async_kv_list("val")).get("val", {})
+
+
+async def _put_other_agents(sessions: list[list[TrainingRow]], batch: Batch) -> list[list[TrainingRow]]:
+    """Gives the first agent's rows. verl would put all that a loop returns under one uid and one reward."""
+    count = len(batch.episodes)
+    records = QueueRecords([], [], [], {})
+    global_steps = batch.episodes[0].sample["global_steps"]
+    for session, rows in enumerate(sessions[count:], count):
+        add_session(records, rows, session, global_steps, {"metrics": {}})
+    await asyncio.to_thread(records.put)
+    return sessions[:count]
+
+
+@cache
+def _output_class() -> Any:
     from verl.experimental.agent_loop import AgentLoopOutput
 
-    return AgentLoopOutput(
+    class Output(AgentLoopOutput):  # type: ignore[misc]
+        """verl's own class has one reward, which it lays on the last token."""
+
+        rm_scores: list[float]
+
+        def as_dict(self) -> dict[str, Any]:
+            fields: dict[str, Any] = super().as_dict()
+            return fields | {"rm_scores": fields["rm_scores"].new_tensor(self.rm_scores)}
+
+    return Output
+
+
+def _output(row: TrainingRow, global_steps: int) -> Any:
+    return _output_class()(
         prompt_ids=row.prompt_ids,
         response_ids=row.response_ids,
         response_mask=row.mask,
         response_logprobs=row.logprobs,
         reward_score=row.reward,
+        rm_scores=scores(row).tolist(),
         num_turns=num_turns(row),
         metrics={"generate_sequences": row.episode.seconds},
         extra_fields=extra_fields(row, global_steps),

@@ -32,6 +32,8 @@ def test_trl_gets_one_row_an_episode_and_hears_what_is_left_out(caplog):
         "env_mask": [[1, 0, 0, 1], [1], [0]],
         "episode_reward": [1, 0, None],
         "episode_status": ["ok", "ok", "failed"],
+        "episode_stop_reason": [None] * 3,
+        "episode_agent": [None] * 3,
         "episode_metrics": [{"acc": 1}, {"acc": 0}, {}],
         "episode_metadata": [{"case": 7}, {}, {}],
         "left_out_tokens": [2, 0, 2],
@@ -52,6 +54,9 @@ def test_arrays_count_an_episode_once_and_leave_failures_out():
         "rewards": [1, 1, 0],
         "advantages": [0.5, 0.5, -0.5],
         "episode_index": [0, 0, 1],
+        "agent_index": [-1] * 3,
+        "token_rewards": [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [0] * 6],
+        "token_advantages": [[0, 0.5, 0.5, 0, 0, 0], [0, 0, 0.5, 0, 0, 0.5], [0, 0, 0, -0.5, 0, 0]],
     }
 
 

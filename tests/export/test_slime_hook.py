@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 from client_sdk import GatewayClient
 from client_sdk.export.slime_hook import MilesGenerate, SlimeGenerate, keep_group, post_process_rewards
 from tests.export.sharing import assert_shares_nothing
-from tests.export.support import agent
+from tests.export.support import AGENTS, agent, debate
 
 SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "max_new_tokens": 32, "stop": None}
 
@@ -82,6 +83,52 @@ async def test_an_episode_counts_once_in_its_own_group_and_a_failure_not_at_all(
     assert post_process_rewards(slime.args, samples)[1][1:4] == pytest.approx([0.7071, -0.7071, 0], abs=1e-4)
     slime.args.advantage_estimator = "ppo"
     assert post_process_rewards(slime.args, samples) == (raw, raw)
+
+
+async def episodes_of(slime, generate, prompt):
+    return await asyncio.gather(
+        *(generate(slime.args, Sample(prompt, index), SAMPLING) for index in range(3))
+    )
+
+
+async def test_each_agent_has_its_own_baseline_and_a_frozen_one_its_own_sampling(slime):
+    generate = SlimeGenerate(slime.client, debate, agents=AGENTS, select="all", advantage="mean")
+    episodes = await episodes_of(slime, generate, "1,10 0,14 fail")
+    samples = [sample for episode in episodes for sample in episode]
+    labels = [sample.metadata["episode"] for sample in samples]
+    assert [found["agent"] for found in labels] == ["critic", "solver", "critic", "solver", None]
+    assert [found["stop_reason"] for found in labels] == ["done"] * 4 + ["error"]
+    raw, advantages = post_process_rewards(slime.args, samples)
+    assert (raw[:4], advantages) == ([10, 1, 14, 0], [-2, 0.5, 2, -0.5, 0])
+    names = ("temperature", "top_p", "max_new_tokens")
+    sent = Counter(tuple(exchange.sampling[name] for name in names) for exchange in slime.engine.log)
+    assert sent == {(0.7, 1, 32): 9, (0, 0.5, 7): 3}
+
+
+@pytest.mark.parametrize(("prompt", "kept"), [("1,10 1,10 fail", False), ("1,10 1,14 fail", True)])
+async def test_a_group_is_kept_if_one_agents_rewards_differ(slime, prompt, kept):
+    episodes = await episodes_of(slime, SlimeGenerate(slime.client, debate, agents=AGENTS), prompt)
+    assert keep_group(slime.args, episodes) is kept
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt", "reason"),
+    [({"error_reward": -1}, "fail", "error"), ({"max_turns": 1, "limit_reward": -1}, "1", "max_turns")],
+)
+async def test_a_failure_that_an_option_scores_is_trained(slime, options, prompt, reason, caplog):
+    [sample] = await SlimeGenerate(slime.client, agent, **options)(slime.args, Sample(prompt, 0), SAMPLING)
+    assert (sample.status, sample.remove_sample, sample.reward) == (Sample.Status.COMPLETED, False, -1)
+    assert (sample.metadata["episode"]["stop_reason"], 1 in sample.loss_mask) == (reason, True)
+    assert post_process_rewards(slime.args, [sample, *await slime.run("1", 1)])[1] == [-1, 1]
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("advantage", "way_out"), [("grpo", "--advantage-estimator grpo"), ("rloo", "to_arrays")]
+)
+async def test_an_advantage_that_the_trainer_is_not_set_to_is_refused(slime, advantage, way_out):
+    with pytest.raises(ValueError, match=way_out):
+        await SlimeGenerate(slime.client, agent, advantage=advantage)(slime.args, Sample("1", 0), SAMPLING)
 
 
 async def test_the_sample_holds_what_the_trainers_router_sampled_with_the_trainers_settings(slime):
@@ -166,6 +213,12 @@ async def test_settings_that_would_train_wrongly_are_refused(slime, monkeypatch)
         ({"timeot": 5}, "Did you mean timeout"),
         ({"sampling": {"temperature": 0.5}}, "from the trainer"),
         ({"session_id": "one"}, "opens many"),
+        (
+            {"agents": {"*": {"sampling": {"top_p": 0.5}}}},
+            r"top_p from the trainer, for the trained agent '\*'",
+        ),
+        ({"agents": {"a": {"sampling": {"temperature": 0}}}}, "temperature from the trainer"),
+        ({"advantage": lambda group: group.rewards}, "to_arrays"),
     ],
 )
 def test_bad_options_are_refused_when_the_hook_is_made(options, message):

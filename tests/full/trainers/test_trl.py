@@ -12,14 +12,14 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.async_grpo_trainer import _chain_to_sequences
 
-from client_sdk import BatchFailed, RolloutError, SyncGatewayClient
+from client_sdk import BatchFailed, RolloutError, SyncGatewayClient, TaskResult
 from client_sdk.export import push_weights, to_trl_rollout
 from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.sharing import assert_shares_nothing, nested_batch
-from tests.export.support import agent, mixed_batch
+from tests.export.support import AGENTS, agent, ask, debate, debate_batch, mixed_batch
 from tools.support.models import SMOLLM2
 from tools.support.processes import free_port
 
@@ -49,7 +49,7 @@ def urls(model):
 def make_trainer(model, urls, tmp_path):
     push_weights(urls[1], model, "first")
 
-    def make(words, kind=GRPOTrainer, check_weights=True, **settings):
+    def make(words, kind=GRPOTrainer, check_weights=True, agent=agent, options=None, **settings):
         """Each step has one group, whose episodes behave as `words` say."""
 
         async def runner(*, session, raw_prompt, sample_index):
@@ -69,7 +69,9 @@ def make_trainer(model, urls, tmp_path):
             model=model,
             args=config,
             train_dataset=Dataset.from_list([{"prompt": words}] * 4),
-            rollout_func=TrlRollout(gateway, runner, check_weights=check_weights, sampling={"max_tokens": 4}),
+            rollout_func=TrlRollout(
+                gateway, runner, check_weights=check_weights, sampling={"max_tokens": 4}, **options or {}
+            ),
             reward_funcs=episode_reward,
         )
 
@@ -84,6 +86,40 @@ def test_an_episode_counts_once_and_a_failure_not_at_all(make_trainer):
     logs = trainer.state.log_history[0]
     assert (logs["reward"], logs["episodes/metrics/acc"]) == (0.5, 0.5)
     assert logs["episodes/unscored"] == pytest.approx(0.4)
+
+
+def test_the_main_agent_gets_its_own_reward(make_trainer):
+    options = {"agents": AGENTS, "select": "all", "advantage": "mean"}
+    trainer = make_trainer("1,10 0,14 fail", agent=debate, options=options)
+    trainer.train()
+    assert list(trainer._logs["advantages"]) == [0.5, -0.5, 0]
+
+
+def test_answers_of_two_agents_with_their_own_rewards_are_refused(make_trainer):
+    async def either(*, session, raw_prompt, repeat_index):
+        name = raw_prompt.split()[repeat_index]
+        await ask(session, [{"role": "user", "content": "Hi"}], model=name)
+        return TaskResult(agent_rewards={name: repeat_index})
+
+    with pytest.raises(ValueError, match="final_turn"):
+        make_trainer("solver critic", agent=either, options={"agents": AGENTS}).train()
+
+
+@pytest.mark.parametrize(("words", "advantages"), [("fail 1", [-1, 1]), ("fail fail", [0, 0])])
+def test_failures_that_an_option_scores_are_trained(make_trainer, words, advantages):
+    trainer = make_trainer(words, options={"error_reward": -1})
+    trainer.train()
+    assert list(trainer._logs["advantages"]) == advantages
+
+
+def test_an_advantage_that_trl_is_not_set_to_is_refused(make_trainer):
+    with pytest.raises(ValueError, match='scale_rewards="group"'):
+        make_trainer("1 0", options={"advantage": "grpo"}).train()
+
+
+def test_the_async_trainer_cannot_take_two_rewards_for_an_episode():
+    with pytest.raises(ValueError, match='select="main"'):
+        to_trl_rollout(debate_batch().episodes[0])
 
 
 def test_each_step_is_sampled_from_its_own_weights_at_the_trainers_temperature(make_trainer, urls, tmp_path):

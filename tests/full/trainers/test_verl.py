@@ -28,7 +28,7 @@ from client_sdk.export import to_verl, to_verl_queue
 from client_sdk.export.verl_hook import VerlLoop
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.sharing import assert_shares_nothing, nested_batch
-from tests.export.support import agent, episode, mixed_batch
+from tests.export.support import AGENTS, agent, batch_of, debate, debate_batch, debated, episode, mixed_batch
 from tools.support.processes import ServeProcess, free_port
 from tools.support.scripted_engine import ScriptedEngine
 
@@ -39,22 +39,27 @@ GRPO = {"adv_estimator": AdvantageEstimator.GRPO, "norm_adv_by_std_in_grpo": Fal
 
 client = GatewayClient(f"http://127.0.0.1:{PORT}", "secret")
 loop = VerlLoop(client, agent)
+debating = VerlLoop(client, debate, agents=AGENTS, select="all")
+strict = VerlLoop(client, agent, error_reward=-1)
 
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     loops = tmp_path_factory.mktemp("verl") / "loops.yaml"
-    loops.write_text(f"- name: gateway\n  _target_: {__name__}.loop\n")
+    loops.write_text(
+        "".join(f"- name: {name}\n  _target_: {__name__}.{name}\n" for name in ("loop", "debating", "strict"))
+    )
     rollout = {
         "name": "sglang",
         "n": 3,
         "temperature": 0.7,
-        "agent.default_agent_loop": "gateway",
+        "agent.default_agent_loop": "loop",
         "agent.agent_loop_config_path": loops,
     }
     overrides = [
         f"actor_rollout_ref.model.path={checkpoint_folder(MODEL)}",
         "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+        "algorithm.adv_estimator=grpo",
         *(f"actor_rollout_ref.rollout.{name}={value}" for name, value in rollout.items()),
     ]
     with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
@@ -88,18 +93,21 @@ def worker(config, balancer):
     return AgentLoopWorkerTQ.__ray_actor_class__(config, LLMServerClient(config, balancer))
 
 
-def submit(count):
+def submit(count, partition="train"):
     """Registers groups as verl's trainer does."""
     uids = [str(uuid4()) for _ in range(count)]
     tags = [{"is_prompt": True, "status": "pending", "global_steps": 5} for _ in uids]
-    tq.kv_batch_put(uids, "train", tags=tags)
+    tq.kv_batch_put(uids, partition, tags=tags)
     return uids
 
 
-async def roll_out(worker, *prompts):
-    uids = submit(len(prompts))
+async def roll_out(worker, *prompts, name="loop", validate=False):
+    uids = submit(len(prompts), "val" if validate else "train")
     columns = {"uid": uids, "raw_prompt": list(prompts), "index": list(range(len(prompts)))}
-    await worker.generate_sequences(tensordict_utils.get_tensordict(columns, {"global_steps": 5}))
+    columns["agent_name"] = [name] * len(prompts)
+    await worker.generate_sequences(
+        tensordict_utils.get_tensordict(columns, {"global_steps": 5, "validate": validate})
+    )
     await asyncio.gather(*worker.background_tasks)
     return uids
 
@@ -126,6 +134,52 @@ async def test_the_loop_gives_each_episode_its_advantage_once(worker):
         f"{mixed}_1_0": -0.5,
         f"{lone}_1_0": 0,
     }
+
+
+async def test_the_loop_gives_each_agent_its_own_baseline_and_each_turn_its_reward(worker):
+    (uid,) = await roll_out(worker, "1,10 0,14 fail", name="debating")
+    keys = [f"{uid}_{session}_0" for session in (0, 1, 3, 4)]
+    data = tq.kv_batch_get(keys, "train")
+    assert [fields["episode_agent"] for fields in data["extra_fields"]] == ["solver"] * 2 + ["critic"] * 2
+    assert {"raw_prompt", "num_turns", "metrics", "loss_mask"} <= set(data.keys())
+    scores = data["rm_scores"][0].tolist()
+    assert (scores[len(REPLY) - 1], scores[-1], sum(scores)) == (0.25, 0.75, 1)
+    assert advantages_of(1) == dict(zip(keys, [0.5, -0.5, -2, 2], strict=True))
+
+
+async def test_validation_ends_on_the_main_agents_reward_and_trains_nothing(worker):
+    (uid,) = await roll_out(worker, "1,10", name="debating", validate=True)
+    assert sorted(tq.kv_list("val")["val"]) == [uid, f"{uid}_0_0", f"{uid}_0_1"]
+    assert tq.kv_batch_get([f"{uid}_0_1"], "val")["rm_scores"][0].sum() == 1
+    assert not tq.kv_list("train").get("train")
+
+
+async def test_failures_that_an_option_scores_are_trained(worker):
+    mixed, failed = await roll_out(worker, "fail 1 0", "fail", name="strict")
+    assert tq.kv_batch_get([f"{mixed}_0_0"], "train")["extra_fields"][0]["episode_stop_reason"] == "error"
+    assert advantages_of(2) == {f"{mixed}_0_0": -1, f"{mixed}_1_0": 1, f"{mixed}_2_0": 0} | {
+        f"{failed}_{session}_0": 0 for session in range(3)
+    }
+
+
+def test_exported_records_give_each_agent_its_own_baseline(cluster):
+    (uid,) = submit(1)
+    to_verl_queue(debate_batch(), global_steps=5, uids=[uid] * 3).put()
+    assert advantages_of(1) == {f"{uid}_0_0": 0.5, f"{uid}_1_0": -0.5, f"{uid}_3_0": -2, f"{uid}_4_0": 2}
+
+
+def test_a_data_proto_does_not_measure_one_agents_answer_against_anothers():
+    critics = [debated(0.0, reward, main="critic") for reward in (10.0, 14.0)]
+    proto = to_verl(batch_of(debated(1.0, 0.0), debated(0.0, 0.0), *critics), pad_token_id=0)
+    proto.batch["token_level_rewards"] = proto.batch["rm_scores"]
+    assert compute_advantage(proto, **GRPO).batch["advantages"][:, 0].tolist() == [0.5, -0.5, -2, 2]
+
+
+def test_an_advantage_must_be_the_one_that_verl_is_set_to(config):
+    arguments = {"trainer_config": DictConfigWrap(config), "server_manager": None}
+    VerlLoop(client, agent, advantage="grpo")(**arguments)
+    with pytest.raises(ValueError, match="norm_adv_by_std_in_grpo=False"):
+        VerlLoop(client, agent, advantage="mean")(**arguments)
 
 
 async def test_a_group_with_no_reward_is_a_failure_and_the_dynamic_filter_goes_on(worker):
