@@ -114,7 +114,7 @@ class Unavailable(GatewayError):
 
 
 class EngineBusy(Unavailable):
-    """The engine says that it has no room."""
+    """The engine is ready, and says that it has no room."""
 
 
 class StoreUnavailable(Unavailable):

@@ -166,7 +166,7 @@ class EnginePool:
         yield progress.chunk(progress.finish(progress.reason, worker.url))
 
     def holds_up(self, turn_id: str) -> bool:
-        """Whether a turn is being sampled, and its worker is not well or one has already failed it."""
+        """Whether a turn is being sampled, by a worker that is not ready."""
         return turn_id in self._under_way and self._under_way[turn_id].is_held_up
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
@@ -245,9 +245,7 @@ class Failover:
     @property
     def is_held_up(self) -> bool:
         worker = self._workers.get(self._current)
-        # A busy engine may be the session's own doing, which is judged only if the request fails.
-        has_failed = bool(self._strikes) and not isinstance(self._failure, Overloaded)
-        return has_failed or (worker is not None and worker.state != "ready")
+        return worker is not None and worker.state != "ready"
 
     async def next(self) -> Worker:
         if self._pause:
@@ -286,5 +284,6 @@ class Failover:
         return min(left, key=lambda w: (self._strikes[w.url], RANKS[w.state], w.in_flight, w.chosen_at))
 
     def _unavailable(self) -> Unavailable:
-        kind = EngineBusy if isinstance(self._failure, Overloaded) else Unavailable
+        is_busy = isinstance(self._failure, Overloaded) and not self.is_held_up
+        kind = EngineBusy if is_busy else Unavailable
         return kind(f"The engine {self._failure}.")

@@ -87,12 +87,15 @@ class Call:
 
     async def serve(self) -> Response | None:
         """None where the answer has been sent."""
+        incidents, attempt = self._gateway.incidents, self._attempt
         try:
             with self._load.request(self._session_id):
                 if isinstance(self._route, TurnRoute):
-                    with self._gateway.incidents.watching(self._attempt):
+                    with self._gateway.watch.over(attempt):
                         return await self._admit()
-                return await self._admit()
+                response = await self._admit()
+                incidents.withdraw(attempt.claim, self._route.path)
+                return response
         except Exception as error:
             await self._record(error)
             raise
@@ -136,7 +139,7 @@ class Call:
                 if turn.done() or answer.replied:
                     return await turn
                 if hang_up.done():
-                    gateway.incidents.record_hold_up(self._attempt)
+                    gateway.watch.review(self._attempt)
                     raise ClientDisconnect
                 if check and check.done():
                     check.result()
@@ -161,18 +164,19 @@ class Call:
                 raise SessionClosed(status)
 
     async def _record(self, error: Exception) -> None:
-        incidents, attempt = self._gateway.incidents, self._attempt
-        if attempt.may_be_stored:
-            incidents.record(attempt, UNHEARD)
+        incidents, attempt, route = self._gateway.incidents, self._attempt, self._route
         cause = _cause_of(error)
-        if isinstance(self._route, TurnRoute):
+        # A stream gives out the turn's id with its first event.
+        if attempt.stage == "committing" or (attempt.stage == "under way" and self._answer.begun):
+            incidents.record(attempt, UNHEARD)
+        if cause and isinstance(route, TurnRoute):
             if cause in INFRASTRUCTURE_CAUSES and not self._request.scope.get("body_read"):
-                await self._read_refused(self._route)
-        elif cause not in INFRASTRUCTURE_CAUSES:
-            return
-        if cause:
+                await self._read_refused(route)
+            self._gateway.watch.release(attempt)
             incidents.record(attempt, cause)
-        if attempt.recorded and cause != "store":
+        elif cause and cause in INFRASTRUCTURE_CAUSES:
+            incidents.record(attempt, cause, key=route.path)
+        if cause != "store":
             await incidents.write_soon(self._session_id)
 
     async def _read_refused(self, route: TurnRoute) -> None:
@@ -182,7 +186,7 @@ class Call:
         with suppress(GatewayError, ClientDisconnect, TimeoutError):
             async with self._refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
                 received = Received(await read_body(request, limit), request.path_params)
-                self._attempt.request = await outline(self._gateway, route, received)
+                self._attempt.outline = await outline(self._gateway, route, received)
 
 
 def _cause_of(error: Exception) -> str | None:

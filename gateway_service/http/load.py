@@ -22,8 +22,8 @@ class Load:
     def request(self, session_id: str) -> Iterator[None]:
         if self._total >= self._max_requests:
             full = f"This replica has its limit of {self._max_requests} requests in flight"
-            if self._has_its_share(session_id):
-                raise Flood(f"{full}, and this session has its share of them. Try again.")
+            if self._crowds_others(session_id):
+                raise Flood(f"{full}, and this session has more than its share. Try again.")
             raise Busy(f"{full}. Try again.")
         self._total += 1
         try:
@@ -48,10 +48,12 @@ class Load:
         """It stays so until the last of its requests has ended."""
         return session_id in self._flooding
 
-    def _has_its_share(self, session_id: str) -> bool:
-        """One request among other sessions' is no flood."""
-        own = self._requests[session_id]
-        return own == self._total or (own > 1 and own * len(self._requests) >= self._total)
+    def _crowds_others(self, session_id: str) -> bool:
+        """Whether it has all the requests, or a great many, or twice as many as the others have each."""
+        own, others = self._requests[session_id], len(self._requests) - 1
+        if own == self._total or self.is_flooding(session_id):
+            return True
+        return own > 1 and own * others >= 2 * (self._total - own)
 
 
 @contextmanager

@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from hmac import compare_digest
-from typing import Any
+from secrets import token_hex
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -53,19 +55,35 @@ class Outline(Struct, frozen=True):
         return len(self.model) + DIGEST_BYTES + len(self.template_kwargs) + len(self.messages)
 
 
+@dataclass
+class Hold:
+    """What has held a request up, and for how long."""
+
+    cause: str = ""
+    seconds: float = 0.0
+    reviewed_at: float = 0.0
+    recorded: tuple[str, bytes] | None = None
+    """The cause and the request of its incident, while it has one."""
+
+    @cached_property
+    def key(self) -> str:
+        return f"held:{token_hex(8)}"
+
+
 @dataclass(eq=False)
 class Attempt:
     claim: Claim
     began_at: float = field(default_factory=time.time)
-    known_turns: int = 0
-    request: bytes | Outline = b""
-    """Its digest, once that is known."""
-    turn_id: str = ""
-    may_be_stored: bool = False
-    """From the start of its commit until its reply goes out."""
+    stage: Literal["under way", "committing", "stored"] = "under way"
+    hold: Hold = field(default_factory=Hold)
     store_wait_began: float | None = None
-    recorded: set[str] = field(default_factory=set)
-    """The causes for which it has an incident."""
+    # The rest is filled in as it becomes known.
+    known_turns: int | None = None
+    request: bytes = b""
+    outline: Outline | None = None
+    """In place of `request`, where the session could not be opened."""
+    agent: str | None = None
+    turn_id: str = ""
 
     @contextmanager
     def waiting_for_store(self) -> Iterator[None]:

@@ -97,7 +97,7 @@ async def abort(gateway: Gateway, session_id: str) -> None:
 
 async def finalize(gateway: Gateway, session_id: str, final_turn: str | None = None) -> SessionRows:
     first_time = await _close(gateway, session_id, "finalized")
-    await gateway.incidents.settle(session_id)
+    await gateway.watch.settle(session_id)
     gateway.sessions.forget(session_id)
     result = await rows(gateway, session_id, final_turn)
     if first_time:
@@ -128,10 +128,9 @@ async def rows(gateway: Gateway, session_id: str, final_turn: str | None = None)
 
 def _rows_of(session: SessionCopy, stored_incidents: Sequence[bytes], final_turn: str | None) -> SessionRows:
     tree, header = session.tree, session.header
-    incidents = Incidents(tree, list(map(decode_incident, stored_incidents)))
+    incidents = Incidents(tree, header.options, list(map(decode_incident, stored_incidents)))
     standing = incidents.standing()
-    if final_turn and final_turn not in tree.turns and header.turn_id_tag in final_turn:
-        # The session gave that id out, so the store has lost its turn.
+    if final_turn and header.turn_id_tag in final_turn and incidents.is_lost(final_turn):
         standing.setdefault("store", 1)
     leaves = sort_leaves(tree, header.options, incidents.replaced_turns(), final_turn)
     built, dropped = build_rows(tree, leaves.kinds)

@@ -17,6 +17,7 @@ from gateway_service.errors import StartupError
 from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.runtime.telemetry import Metrics
+from gateway_service.runtime.watch import Watch
 from gateway_service.settings import Settings
 from gateway_service.stores.base import Store
 from gateway_service.stores.memory import MemoryStore
@@ -40,8 +41,11 @@ class Gateway:
     side_thread: ThreadPoolExecutor
 
     def __post_init__(self) -> None:
-        self.sessions = SessionCache(self.store, self.settings.cache_bytes)
-        self.incidents = IncidentLog(self.store, self.sessions, self.engines)
+        self.incidents = IncidentLog(self.store)
+        self.sessions = SessionCache(
+            self.store, self.settings.cache_bytes, on_lost=self.incidents.record_lost
+        )
+        self.watch = Watch(self.store, self.sessions, self.engines, self.incidents)
         self.metrics = Metrics()
 
     @property
@@ -99,7 +103,7 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             )
         side_thread = stack.enter_context(ThreadPoolExecutor(1, "large-input"))
         gateway = Gateway(settings, model, codec, engines, store, side_thread)
-        await stack.enter_async_context(gateway.incidents.running())
+        await stack.enter_async_context(gateway.watch.running())
         yield gateway
 
 

@@ -85,14 +85,20 @@ class SessionCache:
     Idle ones go too, since only one replica hears of a session's end.
     """
 
-    def __init__(self, store: Store, max_bytes: int, idle_seconds: float = 600) -> None:
+    def __init__(
+        self,
+        store: Store,
+        max_bytes: int,
+        idle_seconds: float = 600,
+        on_lost: Callable[[str, Turn], None] = lambda session_id, turn: None,
+    ) -> None:
+        """`on_lost` is told of each turn that a copy has and the store no longer does."""
+        self._on_lost = on_lost
         self._store = store
         self._max_bytes, self._idle_seconds = max_bytes, idle_seconds
         self._copies: OrderedDict[str, _Kept] = OrderedDict()
         self._next_sweep: asyncio.TimerHandle | None = None
         self.bytes = 0
-        self.on_lost: Callable[[str, Turn], None] = lambda session_id, turn: None
-        """Told of each turn that a copy has and the store no longer does."""
 
     async def open(self, session_id: str, admit: Callable[[Header, Status], None]) -> SessionCopy:
         """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
@@ -106,7 +112,7 @@ class SessionCache:
             if kept and kept.session.header.api_key == session.header.api_key:
                 for turn in islice(kept.session.tree.turns.values(), known_turns):
                     if turn.id not in session.tree.turns:
-                        self.on_lost(session_id, turn)
+                        self._on_lost(session_id, turn)
         else:
             assert kept
             session = kept.session

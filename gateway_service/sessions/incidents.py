@@ -2,26 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, cast, get_args
 
 import msgspec
 from msgspec import Struct
 
-from client_sdk.records import Limit
+from client_sdk.records import Limit, SessionOptions
+from gateway_service.sessions.agents import is_trained
 from gateway_service.sessions.tree import Tree
 
 UNHEARD = "unheard"
-"""No failure of its own: it marks a turn that may be stored, though its agent never got the reply."""
+"""No failure of its own: it marks a turn, stored or not, whose agent never got the end of the reply."""
 
 
 class Incident(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cause: str
     began_at: float
-    known_turns: int = 0
-    """The log had at least so many when the request began."""
+    known_turns: int | None = None
+    """How many the log had when the request began, if it could be read."""
     request: bytes = b""
-    """Its digest. Empty if it could not be read: then any later reply makes it good."""
+    """Its digest. Empty if it could not be read: then any later reply to a trained agent makes it good."""
+    agent: str | None = None
     turn_id: str = ""
 
     @property
@@ -45,42 +47,60 @@ class _Latest(NamedTuple):
 
 
 class Incidents:
-    def __init__(self, tree: Tree, incidents: Sequence[Incident]) -> None:
+    def __init__(self, tree: Tree, options: SessionOptions, incidents: Sequence[Incident]) -> None:
+        self._tree, self._options = tree, options
         self._failures = [incident for incident in incidents if incident.cause != UNHEARD]
-        self._unheard = [incident for incident in incidents if incident.cause == UNHEARD]
-        self._replies = _latest_replies(tree, {one.turn_id for one in self._unheard}) if incidents else {}
+        self._unheard = {one.turn_id: one for one in incidents if one.cause == UNHEARD}
+        self._replies = _latest_replies(tree, options, self._unheard.keys()) if incidents else {}
 
     def standing(self) -> dict[str, int]:
         """By cause, the number of different requests."""
         requests = {(one.cause, one.request) for one in self._failures if not self._is_made_good(one)}
+        if self.limit() == "max_turns" and self.replaced_turns():
+            # A reply that never arrived has used up one of the turns.
+            requests.add(("store", b""))
         return dict(sorted(Counter(cause for cause, _ in requests).items()))
 
     def limit(self) -> Limit | None:
-        """The one for which the last request was refused."""
-        refusals = [one for one in self._failures if one.cause in get_args(Limit)]
+        """The one for which the last request of a trained agent was refused."""
+        refusals = [
+            one
+            for one in self._failures
+            if one.cause in get_args(Limit) and is_trained(self._options, one.agent)
+        ]
         last = max(refusals, key=lambda one: one.began_at, default=None)
         if last is None or self._has_later_reply(last):
             return None
         return cast(Limit, last.cause)
 
     def replaced_turns(self) -> set[str]:
-        """Those that the agent never got, and asked for again."""
-        return {one.turn_id for one in self._unheard if self._is_made_good(one)}
+        """Those that are stored, though the agent never got them and asked again."""
+        stored = self._unheard.keys() & self._tree.turns.keys()
+        return {turn_id for turn_id in stored if self._is_made_good(self._unheard[turn_id])}
+
+    def is_lost(self, turn_id: str) -> bool:
+        """For an id that the session gave out."""
+        return turn_id not in self._tree.turns and turn_id not in self._unheard
 
     def _is_made_good(self, incident: Incident) -> bool:
         if not incident.request:
             return self._has_later_reply(incident)
         latest = self._replies.get(incident.request, _Latest())
-        # A log that has lost its end is shorter than was known, and then only the clock can tell.
-        return latest.position > incident.known_turns or latest.began_at > incident.began_at
+        # Only the clock can tell where the log could not be read, or has lost its end since.
+        if incident.known_turns is not None and latest.position > incident.known_turns:
+            return True
+        return latest.began_at > incident.began_at
 
     def _has_later_reply(self, incident: Incident) -> bool:
         latest = self._replies.get(b"", _Latest())
-        return latest.position > incident.known_turns and latest.began_at >= incident.began_at
+        return latest.position > (incident.known_turns or 0) and latest.began_at >= incident.began_at
 
 
-def _latest_replies(tree: Tree, unheard: set[str]) -> dict[bytes, _Latest]:
-    """For each request, the latest reply to it or to one that goes on from it. `b""` stands for any."""
+def _latest_replies(tree: Tree, options: SessionOptions, unheard: Collection[str]) -> dict[bytes, _Latest]:
+    """For each request, the latest reply to it or to one that goes on from it.
+
+    `b""` stands for any request of a trained agent.
+    """
     below: dict[str | None, _Latest] = {}
     replies: dict[bytes, _Latest] = {}
     for position, turn in reversed(list(enumerate(tree.turns.values(), 1))):
@@ -89,6 +109,9 @@ def _latest_replies(tree: Tree, unheard: set[str]) -> dict[bytes, _Latest]:
             # An earlier release records no time, so for its turns the position alone decides.
             latest = latest.joined(_Latest(position, turn.began_at or math.inf))
         below[turn.parent_id] = latest.joined(below.get(turn.parent_id, _Latest()))
-        for request in (b"", *turn.requests()):
+        requests = turn.requests()
+        if is_trained(options, turn.agent):
+            requests.append(b"")
+        for request in requests:
             replies[request] = latest.joined(replies.get(request, _Latest()))
     return replies

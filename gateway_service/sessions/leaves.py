@@ -72,6 +72,10 @@ def _choose_main(tree: Tree, leaves: list[Turn], superseded: set[str]) -> tuple[
     if len(leaves) == 1:
         return leaves[0], False
     voices = _voices(tree)
+    unprompted = {leaf.id for leaf in leaves if voices[leaf.id].first_message}
+    if len(unprompted) < len(leaves):
+        # Beside a voice with a system prompt or tools, having neither is a voice too.
+        voices = {turn_id: voice._replace(first_message=b"") for turn_id, voice in voices.items()}
     candidates = {voices[leaf.id] for leaf in leaves}
     # In the order in which they first spoke.
     asked = Counter(
@@ -79,11 +83,20 @@ def _choose_main(tree: Tree, leaves: list[Turn], superseded: set[str]) -> tuple[
     )
     # A title, a judge or a summary is asked for once.
     remaining = [voice for voice, count in asked.items() if count > 1] or list(asked)
-    main = _latest([leaf for leaf in leaves if voices[leaf.id] in remaining])
-    # With no system prompt, a title or a verdict looks just like an answer after a compaction.
-    last = voices[_latest(leaves).id]
-    is_unclear = last != voices[main.id] and bool(last.first_message and voices[main.id].first_message)
-    return main, is_unclear or voices[main.id] != remaining[0]
+    main, last = _latest([leaf for leaf in leaves if voices[leaf.id] in remaining]), _latest(leaves)
+    voice = voices[main.id]
+    converses = any(leaf.echoed_id for leaf in leaves if voices[leaf.id] == voice)
+    doubts = (
+        # A solver, and then a critic.
+        voice != remaining[0],
+        # One answer, and then several verdicts.
+        voice != next(iter(asked)) and not converses,
+        # With no system prompt, a title or a verdict looks just like an answer after a compaction.
+        {main.id, last.id} <= unprompted
+        and last.echoed_id is None
+        and len({one.request for one in leaves}) > 1,
+    )
+    return main, any(doubts)
 
 
 def _latest(leaves: list[Turn]) -> Turn:

@@ -8,8 +8,6 @@ from msgspec import Struct
 from client_sdk.records import Status
 from gateway_service.errors import StoreUnavailable
 
-MAX_INCIDENTS = 4096
-
 
 class Entry(Struct, frozen=True, kw_only=True):
     id: str
@@ -73,10 +71,12 @@ class Store(Protocol):
 
     async def counts(self, session_id: str) -> Counts: ...
 
-    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
-        """Each replaces any other with its key. It works on a closed session, and on a store that is full.
+    async def set_incidents(
+        self, session_id: str, secret: str, incidents: Mapping[str, bytes], limit: int
+    ) -> None:
+        """Each replaces any other with its key, and an empty one removes it. New ones stop at `limit` in all.
 
-        New keys past `MAX_INCIDENTS` are left out.
+        It works on a closed session, and on a store that is full.
         """
 
     async def incidents(self, session_id: str) -> Sequence[bytes]: ...

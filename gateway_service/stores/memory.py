@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession
-from gateway_service.stores.base import MAX_INCIDENTS, Counts, Entry, Tail
+from gateway_service.stores.base import Counts, Entry, Tail
 
 
 @dataclass
@@ -89,10 +89,15 @@ class MemoryStore:
             forks=len(log) - len({entry.parent_id for entry in log}),
         )
 
-    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
-        record = self._find(session_id)
+    async def set_incidents(
+        self, session_id: str, secret: str, incidents: Mapping[str, bytes], limit: int
+    ) -> None:
+        if (record := self._find(session_id)).secret != secret:
+            return
         for key, incident in incidents.items():
-            if record.secret == secret and (key in record.incidents or len(record.incidents) < MAX_INCIDENTS):
+            if not incident:
+                record.incidents.pop(key, None)
+            elif key in record.incidents or len(record.incidents) < limit:
                 record.incidents[key] = incident
 
     async def incidents(self, session_id: str) -> Sequence[bytes]:

@@ -23,7 +23,7 @@ from gateway_service.errors import (
     UnknownSession,
 )
 from gateway_service.stores import scripts
-from gateway_service.stores.base import MAX_INCIDENTS, Counts, Entry, HistoryLost, Tail
+from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
 from gateway_service.stores.batching import Batcher
 
 log = structlog.get_logger()
@@ -87,7 +87,7 @@ class RedisStore:
         self._create, self._read, self._append, self._close = map(
             self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
         )
-        self._add_incidents = self._client.register_script(scripts.ADD_INCIDENTS)
+        self._set_incidents = self._client.register_script(scripts.SET_INCIDENTS)
         self._incidents = self._client.register_script(scripts.INCIDENTS)
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
@@ -134,8 +134,10 @@ class RedisStore:
             raise UnknownSession
         return Counts(status.decode(), header, *map(int, counts))
 
-    async def add_incidents(self, session_id: str, secret: str, incidents: Mapping[str, bytes]) -> None:
-        await self._run(self._add_incidents, session_id, [secret, MAX_INCIDENTS, *chain(*incidents.items())])
+    async def set_incidents(
+        self, session_id: str, secret: str, incidents: Mapping[str, bytes], limit: int
+    ) -> None:
+        await self._run(self._set_incidents, session_id, [secret, limit, *chain(*incidents.items())])
 
     async def incidents(self, session_id: str) -> Sequence[bytes]:
         incidents: list[bytes] = await self._run(self._incidents, session_id, [])

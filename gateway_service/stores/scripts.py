@@ -77,18 +77,20 @@ if status == 'active' then redis.call('HSET', KEYS[1], 'status', ARGV[1]) end
 return status
 """
 
-ADD_INCIDENTS = """#!lua flags=allow-oom
+SET_INCIDENTS = """#!lua flags=allow-oom
 local key, most = KEYS[1], tonumber(ARGV[2])
 local secret, count = unpack(redis.call('HMGET', key, 'secret', 'incidents'))
 if secret ~= ARGV[1] then return end
 count = tonumber(count or 0)
 for at = 3, #ARGV, 2 do
   local field = 'i:' .. ARGV[at]
-  if count < most or redis.call('HEXISTS', key, field) == 1 then
+  if ARGV[at + 1] == '' then
+    count = count - redis.call('HDEL', key, field)
+  elseif count < most or redis.call('HEXISTS', key, field) == 1 then
     count = count + redis.call('HSET', key, field, ARGV[at + 1])
   end
 end
-redis.call('HSET', key, 'incidents', count)
+if count > 0 then redis.call('HSET', key, 'incidents', count) else redis.call('HDEL', key, 'incidents') end
 """
 
 INCIDENTS = """#!lua flags=no-writes

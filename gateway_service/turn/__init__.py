@@ -39,7 +39,7 @@ async def take_turn(
     began = time.perf_counter()
     request, writer = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
-    attempt.turn_id, attempt.request = request.id, match.chain[-1]
+    attempt.turn_id, attempt.request, attempt.agent = request.id, match.chain[-1], match.agent
     limit = check_turn_limit(session, match.agent)
     prompt = await build_prompt(gateway, session, conversation, match)
     sampling = check_budget(gateway, session, request, prompt)
@@ -50,10 +50,10 @@ async def take_turn(
     last_deltas, reply = sampler.parse(completion)
 
     turn = as_turn(request, prompt, completion, reply, attempt.began_at)
-    attempt.may_be_stored = True
+    attempt.stage = "committing"
     with attempt.waiting_for_store():
         await gateway.sessions.commit(session, turn, limit)
-    attempt.may_be_stored = False
+    attempt.stage = "stored"
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
 

@@ -16,7 +16,7 @@ HI = [user("Hi.")]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("gateway_service.runtime.incidents.POLL_SECONDS", 0.02)
+    monkeypatch.setattr("gateway_service.runtime.watch.POLL_SECONDS", 0.02)
     monkeypatch.setattr("gateway_service.engines.pool.POLL_SECONDS", 0.02)
 
 
@@ -135,3 +135,68 @@ async def test_a_turn_records_its_time_and_a_malformed_call(gateway, session):
     first, second = (await session.rows())[0].turns
     assert before <= first.began_at < first.began_at + first.seconds <= second.began_at <= time.time()
     assert (first.notes, second.notes, first.cached_tokens) == (("malformed_call",), (), 0)
+
+
+async def test_a_pause_that_is_long_over_excuses_no_hang_up(gateway, session):
+    gateway.say("On and on.", hold=asyncio.Event())
+    asking = asyncio.create_task(session.ask(HI))
+    exchange = await gateway.engine.asked()
+    async with asyncio.timeout(30):
+        for change, expected in [
+            (lambda: gateway.engine.pause("retract"), {"engine": 1}),
+            (gateway.engine.resume, {}),
+        ]:
+            change()
+            while await incidents_of(session) != expected:
+                await asyncio.sleep(0.02)
+    asking.cancel()
+    await exchange.ended.wait()
+    assert (await session.finalize())["incidents"] == {}
+
+
+@pytest.mark.parametrize(
+    ("refused", "answered", "limit"), [("solver", "judge", "context_overflow"), ("judge", None, None)]
+)
+async def test_the_limit_is_a_trained_agents(gateway, refused, answered, limit):
+    session = await gateway.session(agents={"solver": {}, "judge": {"train": False}}, max_context_tokens=100)
+    await talk(session, HI, "One.", model="solver")
+    assert (await session.ask([user("word " * 200)], model=refused)).status == 400
+    if answered:
+        await talk(session, [user("Judge.")], "Bad.", model=answered)
+    assert (await session.finalize())["limit"] == limit
+
+
+async def test_sessions_that_fill_a_replica_evenly_are_not_flooding(start_gateway):
+    async with start_gateway(max_requests=4) as gateway:
+        sessions, hold = [await gateway.session() for _ in range(2)], asyncio.Event()
+        await talk(sessions[0], HI, "An earlier reply.")
+        gateway.engine.script = lambda _: Scripted(gateway.encode("Yes.<|im_end|>"), hold=hold)
+        busy = asyncio.gather(*(session.chat([user("Vote.")]) for session in sessions * 2))
+        await gateway.engine.asked(5)
+        assert (await sessions[0].ask(HI)).status == 429
+        count = {"model": "policy", "messages": HI}
+        assert (await sessions[1].post("messages/count_tokens", count)).status == 429
+        hold.set()
+        await busy
+        assert [await incidents_of(session) for session in sessions] == [{"capacity": 1}] * 2
+        assert (await sessions[1].post("messages/count_tokens", count)).status == 200
+        assert (await sessions[1].finalize())["incidents"] == {}
+
+
+async def test_the_id_of_a_stream_that_was_left_is_not_taken_for_a_lost_turn(gateway, session):
+    gateway.say("One two three.", hold=asyncio.Event(), hold_after=2)
+    async with await session.openai.chat.completions.create(
+        model="policy", messages=HI, stream=True
+    ) as stream:
+        turn_id = (await anext(stream)).id
+    answer = await gateway.request("POST", f"{session.path}/finalize?final_turn={turn_id}")
+    assert answer.json["incidents"] == {}
+
+
+async def test_the_agents_own_failures_leave_room_for_the_infrastructures(gateway, monkeypatch):
+    monkeypatch.setattr("gateway_service.runtime.incidents.MAX_INCIDENTS", 4)
+    session = await gateway.session(max_context_tokens=100)
+    for number in range(5):
+        await session.ask([user(f"{number} " * 200)])
+    await fail(session, HI)
+    assert (await session.finalize())["incidents"] == {"context_overflow": 2, "engine": 1}

@@ -88,3 +88,24 @@ async def test_a_named_reply_is_main_though_the_agent_went_on_from_another(gatew
     await talk(session, SOLVER, "1", "2")
     assert await main_of(session, f"?final_turn={named}") == ("named", False)
     assert trained_ids((await session.rows())[1]) == gateway.encode("named<|im_end|>")
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+async def test_a_solver_with_no_system_prompt_answers_after_its_sub_agent(session, turns):
+    await talk(session, [user("Task.")], *["s"] * turns)
+    await talk(session, [system("Search."), user("Find.")], "a", "b", "c")
+    await talk(session, [user("So far: a summary")], "answer")
+    assert await main_of(session) == ("answer", True)
+
+
+async def test_one_answer_and_then_several_verdicts_is_a_guess(session):
+    await talk(session, SOLVER, "answer")
+    for rubric in ("Right?", "Short?"):
+        await talk(session, [system("Judge."), user(rubric)], "verdict")
+    assert await main_of(session) == ("verdict", True)
+
+
+async def test_votes_are_no_guess(session):
+    for _ in range(3):
+        await talk(session, [user("Vote.")], "Yes.")
+    assert await main_of(session) == ("Yes.", False)

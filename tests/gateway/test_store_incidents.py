@@ -14,8 +14,8 @@ HI = [user("Hi.")]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("gateway_service.runtime.incidents.POLL_SECONDS", 0.05)
-    monkeypatch.setattr("gateway_service.runtime.incidents.GRACE_SECONDS", 1)
+    monkeypatch.setattr("gateway_service.runtime.watch.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("gateway_service.runtime.watch.GRACE_SECONDS", 1)
     monkeypatch.setattr("gateway_service.stores.redis.COMMIT_PATIENCE_SECONDS", 0.1)
 
 
@@ -36,6 +36,7 @@ async def test_what_failed_while_redis_was_away_is_written_when_it_is_back(start
         start_gateway(redis=own_redis.url, admin_key="admin", engine=gateway.engine) as other,
     ):
         gave_up, retried, stranger = [await other.session(agents={"policy": {}}) for _ in range(3)]
+        await talk(gave_up, HI, "A reply that the agent asks for again.")
         own_redis.kill()
         stranger.api_key = "wrong"
         for session in (gave_up, retried, stranger):
@@ -51,7 +52,7 @@ async def test_what_failed_while_redis_was_away_is_written_when_it_is_back(start
 async def test_a_reply_whose_commit_stalled_until_the_agent_left(
     start_gateway, redis_url, monkeypatch, asks_again
 ):
-    monkeypatch.setattr("gateway_service.runtime.incidents.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("gateway_service.runtime.watch.STALL_SECONDS", 0.3)
     async with (
         Link(int(redis_url.rpartition(":")[2])) as link,
         start_gateway(redis=f"redis://127.0.0.1:{link.port}") as slow,
@@ -113,3 +114,22 @@ async def test_a_failover_that_loses_the_last_turn_is_an_incident(start_gateway,
             # Another session's id is a mistake, and no sign of a loss.
             mistaken = await finalizing.request("POST", f"{whole.path}/finalize?final_turn={answer_id}")
             assert mistaken.json["incidents"] == {}
+
+
+async def test_a_reply_that_never_arrived_does_not_cost_the_agent_a_turn(start_gateway, redis_url):
+    async with (
+        Link(int(redis_url.rpartition(":")[2])) as link,
+        start_gateway(redis=f"redis://127.0.0.1:{link.port}") as gateway,
+    ):
+        session = await gateway.session(max_turns=2)
+        link.stall_at = b"Unheard."
+        gateway.say("Unheard.")
+        asking = asyncio.create_task(session.ask(HI))
+        await link.stalled.wait()
+        asking.cancel()
+        while not await gateway.metric("gateway_hang_ups_total"):
+            await asyncio.sleep(0.05)
+        link.resume()
+        history = await talk(session, HI, "Heard.")
+        assert (await session.ask([*history, user("More.")])).status == 400
+        assert (await session.finalize())["incidents"] == {"max_turns": 1, "store": 1}

@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from gateway_service.errors import SessionClosed, UnknownSession
-from gateway_service.stores.base import MAX_INCIDENTS, Counts, Entry
+from gateway_service.stores.base import Counts, Entry
 from gateway_service.stores.memory import MemoryStore
 from gateway_service.stores.redis import open_redis
 
@@ -59,18 +59,18 @@ class StoreContract:
 
     async def test_incidents_are_kept_by_key_beside_the_log_also_once_it_is_closed(self, store, name, start):
         assert list(await store.incidents(name)) == []
-        await store.add_incidents(name, "secret", {"a": b"first", "b": b"\0b"})
+        await store.set_incidents(name, "secret", {"a": b"first", "b": b"\0b"}, 9)
         await store.close(name, "finalized")
-        await store.add_incidents(name, "secret", {"a": b"later"})
-        await store.add_incidents(name, "another", {"c": b"of another session"})
+        await store.set_incidents(name, "secret", {"a": b"later"}, 9)
+        await store.set_incidents(name, "another", {"c": b"of another session"}, 9)
         assert sorted(await store.incidents(name)) == [b"\0b", b"later"]
         assert (await store.read(name, start)).log_head == start
         assert await store.identity() == await store.identity() != ""
 
-    async def test_incidents_are_bounded(self, store, name):
-        await store.add_incidents(name, "secret", {str(key): b"old" for key in range(MAX_INCIDENTS + 1)})
-        await store.add_incidents(name, "secret", {"more": b"new", "0": b"replaced"})
-        assert sorted(await store.incidents(name)) == [b"old"] * (MAX_INCIDENTS - 1) + [b"replaced"]
+    async def test_incidents_are_bounded_and_can_be_withdrawn(self, store, name):
+        await store.set_incidents(name, "secret", {"a": b"a", "b": b"b", "c": b"past the limit"}, 2)
+        await store.set_incidents(name, "secret", {"a": b"replaced", "b": b"", "d": b"d", "e": b"past"}, 2)
+        assert sorted(await store.incidents(name)) == [b"d", b"replaced"]
 
     async def test_commits_side_by_side_are_all_kept(self, store, name, start):
         await asyncio.gather(*(store.append(name, "secret", start, entry(str(n))) for n in range(200)))
