@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import structs
 
-from client_sdk.records import Trajectory
+from client_sdk.earnings import agent_rewards, rewarded_rows
 from client_sdk.result import finite, is_scalar
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ def assign(group: "Group", advantage: OfGroup) -> None:
     for episode, value in zip(scored.episodes, values, strict=True):
         if is_scalar(value):
             episode.advantage = finite(value, "An advantage")
-            for row in _rewarded_rows(episode):
+            for row, _ in rewarded_rows(episode):
                 row.advantage = episode.advantage
         else:
             _assign_to_turns(episode, value)
     if all(map(is_scalar, values)):
-        for agent in sorted({name for episode in scored.episodes for name in _agent_rewards(episode)}):
+        for agent in sorted({name for episode in scored.episodes for name in agent_rewards(episode)}):
             _assign_to_agent(scored, agent, advantage)
 
 
@@ -115,7 +115,7 @@ def _assign_to_turns(episode: "Episode", values: Any) -> None:
     _require_turns(values, set(ids))
     by_id = {turn_id: finite(values[turn_id], "An advantage") for turn_id in ids}
     episode.advantage = mean(by_id.values())
-    for row in _rewarded_rows(episode):
+    for row, _ in rewarded_rows(episode):
         row.advantage = mean(by_id[turn.id] for turn in row.turns)
         for turn in row.turns:
             turn.advantage = by_id[turn.id]
@@ -125,29 +125,10 @@ def _assign_to_agent(group: "Group", agent: str, advantage: OfGroup) -> None:
     """Asks again, for the group as this agent had it: with its rewards, and only its rows."""
     views = []
     for episode in group.episodes:
-        rows = [row for row in _rewarded_rows(episode) if row.agent == agent]
-        reward = _agent_rewards(episode).get(agent, episode.reward_score if rows else None)
+        rows = [row for row, _ in rewarded_rows(episode) if row.agent == agent]
+        reward = agent_rewards(episode).get(agent, episode.reward_score if rows else None)
         if reward is not None:
             views.append(structs.replace(episode, reward_score=reward, trajectories=rows))
     for view, value in zip(views, _answer(advantage, structs.replace(group, episodes=views)), strict=True):
         for row in view.trajectories:
             row.advantage = finite(value, "An advantage")
-
-
-def _agent_rewards(episode: "Episode") -> dict[str, float]:
-    if episode.result is not None:
-        return episode.result.agent_rewards
-    return {
-        row.agent: row.reward_score
-        for row in episode.trajectories
-        if row.agent is not None and row.reward_score not in (None, episode.reward_score)
-    }
-
-
-def _rewarded_rows(episode: "Episode") -> list[Trajectory]:
-    """In an episode that was built by hand, a row of no agent need not repeat the reward."""
-    return [
-        row
-        for row in episode.trajectories
-        if row.kind != "frozen" and (row.agent is None or row.reward_score is not None)
-    ]

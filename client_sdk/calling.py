@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+from client_sdk.errors import excusing, is_excused
+
 T = TypeVar("T")
 
 GRACE_SECONDS = 10.0
@@ -71,10 +73,19 @@ async def supervised(work: Coroutine[Any, Any, T], timeout: float | None) -> T:
         elif not task.cancelled():
             task.exception()  # Or asyncio would log it, if the caller was cancelled just as the task raised.
     if not done:
-        raise OutOfTime(f"Not done after {timeout:g} seconds")
+        with excusing(is_excused(_error_of(task))):
+            raise OutOfTime(f"Not done after {timeout:g} seconds")
     if task.cancelled():
         raise RuntimeError("It raised CancelledError, though nothing cancelled the episode")
     return task.result()
+
+
+def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
+    """Its cancellation too, which bears the mark of the block that it interrupted."""
+    try:
+        return task.exception() if task.done() else None
+    except asyncio.CancelledError as error:
+        return error
 
 
 async def _without_exit(work: Coroutine[Any, Any, T]) -> T:

@@ -129,12 +129,15 @@ class GatewayClient:
 
         So the source, the runner, the scorer and `keep` run on another loop, in another thread. They must
         not use what belongs to this one, such as this client.
+
+        Python cannot end a thread. So a plain function whose episode is stopped, as stale or at the block's
+        end, loses its session but runs on until it returns, and no longer counts towards `concurrency`.
         """
         require_several(samples)
         start = Position.of(state)
         stock = Stock(Backlog(capacity, max_staleness, start))
         control = Control(self._control.url, self._control.admin_key, self._control.patience)
-        rollout = Rollout(Sessions(control), runner, _plan_for_groups(options))
+        rollout = Rollout(Sessions(control), runner, _plan_for_groups(options), in_buffer=True)
         sieve = Sieve(keep, give_up_after)
         return self._supplied(Supplier(stock, start.rest_of(samples), rollout, sieve, n, concurrency))
 
@@ -194,7 +197,7 @@ class GatewayClient:
     def _episodes(
         self, jobs: Source[Job], runner: Runners, plan: Plan, concurrency: int
     ) -> AsyncGenerator[Episode]:
-        """Every episode of the package starts here, those of `rollout-gateway run` too."""
+        """All episodes but a buffer's start here, those of `rollout-gateway run` too."""
         require_count(concurrency, "concurrency")
         return self._scheduler.episodes(Rollout(self._sessions, runner, plan), jobs, concurrency)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from client_sdk import advantages
+from client_sdk import advantages, earnings
 from client_sdk.advantages import Estimator, OfGroup, OfRewards
 from client_sdk.records import Trajectory, TurnSpan
 from client_sdk.result import TaskResult
@@ -46,6 +46,8 @@ class Episode(Struct, kw_only=True):
     dropped: dict[str, int] = {}
     # Batches that an earlier release saved lack these, up to the rows.
     stop_reason: StopReason | None = None
+    base_reward: float | None = None
+    """What turn rewards were added to, if there are any and there was a reward to add them to."""
     main_guessed: bool = False
     incidents: dict[str, int] = {}
     earlier_attempts: list[Attempt] = []
@@ -145,8 +147,8 @@ def failed_unscored(episode: Episode) -> bool:
 
 
 def mixed_rewards(group: Group) -> bool:
-    """The filter of dynamic sampling: a group whose rewards are all equal teaches nothing."""
-    return len(set(group.rewards)) > 1
+    """The filter of dynamic sampling: whether rewards, one agent's rewards or turns' advantages differ."""
+    return earnings.are_mixed({signal for episode in group.episodes for signal in earnings.signals(episode)})
 
 
 def _oldest_first(versions: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What the SDK raises, by name."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -49,9 +50,13 @@ def excusing(excused: bool = True) -> Iterator[None]:
     """
     try:
         yield
-    except (Exception, SystemExit) as error:
-        vars(error)["excuses_the_policy"] = excused
+    except (Exception, SystemExit, CancelledError) as error:
+        excuse(error, excused)
         raise
+
+
+def excuse(error: BaseException, excused: bool = True) -> None:
+    vars(error)["excuses_the_policy"] = excused
 
 
 def is_excused(error: BaseException | None) -> bool:

@@ -8,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 
+from client_sdk.earnings import Signal, are_mixed, signals
 from client_sdk.episode import Episode, StopReason
 
 COUNTS = (
@@ -24,6 +25,7 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
     """One pass, holding no episode. A figure is absent where no episode has what it takes."""
     counts = Counter(dict.fromkeys(COUNTS, 0))
     rewards_by_group: dict[str, list[float]] = defaultdict(list)
+    signals_by_group: dict[str, set[Signal]] = defaultdict(set)
     passes_by_group: dict[str, list[bool]] = defaultdict(list)
     metrics: dict[str, list[float]] = defaultdict(list)
     times: dict[str, list[float]] = defaultdict(list)
@@ -32,6 +34,7 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
         counts.update(_reasons(episode))
         if episode.reward_score is not None:
             rewards_by_group[episode.group_id].append(episode.reward_score)
+            signals_by_group[episode.group_id] |= signals(episode)
         if (passed := _passed(episode)) is not None:
             passes_by_group[episode.group_id].append(passed)
         for name, value in episode.reward_metrics.items():
@@ -41,7 +44,7 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
                 times[name].append(seconds)
     return {
         **counts,
-        **_reward_figures(list(rewards_by_group.values())),
+        **_reward_figures(list(rewards_by_group.values()), signals_by_group.values()),
         **_pass_at_k(list(passes_by_group.values())),
         **_time_figures(times),
         **{f"metrics/{name}": mean(values) for name, values in sorted(metrics.items())},
@@ -84,10 +87,20 @@ def _passed(episode: Episode) -> bool | None:
     if "acc" in episode.reward_metrics:
         return episode.reward_metrics["acc"] == 1
     if episode.reward_score is not None:
-        return episode.reward_score >= 1
-    if episode.stop_reason in OWN_FAILURES or episode.status == "timeout":
+        return _before_turn_rewards(episode, episode.reward_score) >= 1
+    # An earlier release saved only the status.
+    if (episode.stop_reason or episode.status) in OWN_FAILURES:
         return False
     return None
+
+
+def _before_turn_rewards(episode: Episode, reward: float) -> float:
+    if episode.result is None or not episode.result.turn_rewards:
+        return reward
+    if episode.base_reward is not None:
+        return episode.base_reward
+    named = episode.result.agent_rewards
+    return next((named[row.agent] for row in episode.trajectories if row.agent in named), 0.0)
 
 
 def _pass_at_k(groups: list[list[bool]]) -> dict[str, float]:
@@ -112,7 +125,7 @@ def _time_figures(times: dict[str, list[float]]) -> dict[str, float]:
     }
 
 
-def _reward_figures(groups: list[list[float]]) -> dict[str, float]:
+def _reward_figures(groups: list[list[float]], of_groups: Iterable[set[Signal]]) -> dict[str, float]:
     rewards = [reward for group in groups for reward in group]
     if not rewards:
         return {}
@@ -122,5 +135,5 @@ def _reward_figures(groups: list[list[float]]) -> dict[str, float]:
         "reward/min": min(rewards),
         "reward/max": max(rewards),
         "groups/scored": len(groups),
-        "groups/mixed": sum(len(set(group)) > 1 for group in groups),
+        "groups/mixed": sum(map(are_mixed, of_groups)),
     }

@@ -7,8 +7,8 @@ from statistics import mean
 from msgspec import Struct
 
 from client_sdk.columns import COLUMNS, as_fields
+from client_sdk.earnings import agent_rewards, rewarded_rows
 from client_sdk.episode import Episode
-from client_sdk.export.credit import agent_rewards, rewarded_rows
 from client_sdk.records import Trajectory
 
 Baseline = str | None
@@ -47,7 +47,9 @@ def choose(group: list[Episode], fit: Fit, *, main_only: bool) -> list[list[Choi
 
 def _offered(episode: Episode, own: set[str], main_only: bool) -> list[Choice]:
     offered = [
-        Choice(row, reward, row.agent if row.agent in own else None) for row, reward in rewarded_rows(episode)
+        Choice(row, reward, row.agent if row.agent in own else None)
+        for row, reward in rewarded_rows(episode)
+        if row.response_ids
     ]
     if main_only:
         return [one for one in offered if one.row.kind == "main"][-1:]

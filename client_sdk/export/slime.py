@@ -3,8 +3,8 @@
 from copy import deepcopy
 from typing import Any, Unpack
 
+from client_sdk.earnings import agent_rewards
 from client_sdk.export.baselines import warn_of_turn_advantages
-from client_sdk.export.credit import agent_rewards
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.rewards import last_reply
 

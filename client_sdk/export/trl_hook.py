@@ -12,9 +12,9 @@ from transformers import TrainerCallback
 from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import DEFAULT_CONCURRENCY
+from client_sdk.earnings import agent_rewards
 from client_sdk.errors import BatchFailed, RolloutError
 from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
-from client_sdk.export.credit import agent_rewards
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
 from client_sdk.export.trl import to_trl
 from client_sdk.export.weights import engine_urls, push_weights

@@ -26,7 +26,7 @@ BOM = b"\xef\xbb\xbf"
 OPTIONAL_FIELDS = frozenset(
     [
         *("stop_reason", "main_guessed", "incidents", "earlier_attempts", "run_id"),
-        *("model_seconds", "other_seconds"),
+        *("model_seconds", "other_seconds", "base_reward"),
         *("metrics", "agent_rewards", "turn_rewards", "final_turn"),
     ]
 )

@@ -4,14 +4,11 @@ from collections.abc import Awaitable, Mapping
 from copy import deepcopy
 from typing import Any, Protocol
 
-from client_sdk.errors import InfrastructureError
-from client_sdk.records import FAULT_HEADER
 from client_sdk.result import TaskResult
 
 Sample = Mapping[str, Any]
 
 OWN_ARGUMENTS = ("session", "sample_index", "repeat_index")
-UNAVAILABLE = (429, 502, 503, 504)
 
 
 class AgentRunner(Protocol):
@@ -69,15 +66,3 @@ def own_copy(sample: Sample) -> dict[str, Any]:
             f"The sample cannot be copied for each episode ({error}). "
             "Bind shared objects to the runner with functools.partial."
         ) from None
-
-
-def is_infrastructure(error: BaseException) -> bool:
-    """Also knows the OpenAI and Anthropic clients' errors, by their shape, since neither is a dependency."""
-    headers = getattr(getattr(error, "response", None), "headers", None)
-    if isinstance(headers, Mapping) and headers.get(FAULT_HEADER) == "agent":
-        return False
-    return (
-        isinstance(error, InfrastructureError | ConnectionError)
-        or getattr(error, "status_code", None) in UNAVAILABLE
-        or any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__)
-    )

@@ -11,7 +11,8 @@ from client_sdk.adapters import RewardAdapter
 from client_sdk.errors import InfrastructureError
 from client_sdk.formats.values import exact_sample, http_url
 from client_sdk.result import MAX_RESULT_BYTES, TaskResult, parse_result
-from client_sdk.runners.base import OWN_ARGUMENTS, UNAVAILABLE
+from client_sdk.runners.base import OWN_ARGUMENTS
+from client_sdk.runners.faults import UNAVAILABLE
 
 
 class HttpRunner:

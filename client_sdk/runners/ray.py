@@ -9,7 +9,8 @@ from typing import Any
 from client_sdk.calling import call, describe, supervised
 from client_sdk.errors import InfrastructureError, excusing, is_excused
 from client_sdk.result import TaskResult, require_result
-from client_sdk.runners.base import AgentRunner, is_infrastructure
+from client_sdk.runners.base import AgentRunner
+from client_sdk.runners.faults import is_infrastructure
 
 POLL_SECONDS = 0.1
 
@@ -70,6 +71,6 @@ async def _until(interrupted: threading.Event, runner: AgentRunner, arguments: d
         return await task
     except Exception as error:
         # The errors of API clients cannot be unpickled, so only their meaning and their text travel.
-        kind = InfrastructureError if is_infrastructure(error) else RuntimeError
+        kind = InfrastructureError if is_infrastructure(error, arguments.get("session")) else RuntimeError
         with excusing(is_excused(error)):
             raise kind(describe(error)) from None

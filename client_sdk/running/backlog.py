@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ class Entry:
     index: int
     sample: dict[str, Any]
     times_stale: int = 0
+    outages: frozenset[int] = frozenset()
+    """Those that it was lost in, each known by how many groups had succeeded before it."""
     begun_step: int | None = None
     begun_at: float = math.inf
     group: Group | None = None
@@ -86,6 +89,11 @@ class Backlog:
     def drop(self, entry: Entry) -> None:
         self.held.remove(entry)
 
+    def requeue(self, entry: Entry, *, stale: bool = False) -> None:
+        self.held.remove(entry)
+        again = Entry(entry.index, entry.sample, entry.times_stale + stale, entry.outages)
+        insort(self.queued, again, key=lambda one: one.index)
+
     def choose(self, k: int) -> list[Entry]:
         """The groups to give out now, or none if it is better to wait."""
         ready = sorted((entry for entry in self.held if entry.group is not None), key=self._urgency)
@@ -107,9 +115,8 @@ class Backlog:
         self._taken_last_step = self._taken_this_step or self._taken_last_step
         self._taken_this_step = 0
         stale = [entry for entry in self.held if self.age_of(entry) > self._max_staleness]
-        self.held.difference_update(stale)
-        self.queued += [Entry(entry.index, entry.sample, entry.times_stale + 1) for entry in stale]
-        self.queued.sort(key=lambda entry: entry.index)
+        for entry in stale:
+            self.requeue(entry, stale=True)
         return stale
 
     def age_of(self, entry: Entry) -> int:

@@ -8,8 +8,8 @@ from client_sdk.calling import OutOfTime
 from client_sdk.episode import Episode, StopReason
 from client_sdk.errors import is_excused
 from client_sdk.formats.values import counted
-from client_sdk.records import INFRASTRUCTURE_CAUSES, SessionRows
-from client_sdk.runners.base import is_infrastructure
+from client_sdk.records import INFRASTRUCTURE_CAUSES, Session, SessionRows
+from client_sdk.runners.faults import is_infrastructure
 
 
 class Ending(Struct):
@@ -17,6 +17,7 @@ class Ending(Struct):
     """What ended the runner, or the attempt."""
     rows: SessionRows | None = None
     """All of the session's. None if they could not be had."""
+    session: Session | None = None
 
     @property
     def outage(self) -> str | None:
@@ -33,15 +34,13 @@ class Ending(Struct):
 
     @property
     def stop_reason(self) -> StopReason:
-        if self.outage or (self.error is not None and is_infrastructure(self.error)):
+        if self.outage or (self.error is not None and is_infrastructure(self.error, self.session)):
             return "infrastructure"
         if self.rows and self.rows.limit:
             return self.rows.limit
-        if isinstance(self.error, OutOfTime):
-            return "timeout"
-        if self.error is not None and not is_excused(self.error):
-            return "error"
-        return "done"
+        if self.error is None or is_excused(self.error):
+            return "done"
+        return "timeout" if isinstance(self.error, OutOfTime) else "error"
 
     @property
     def model_seconds(self) -> float | None:

@@ -8,16 +8,22 @@ from msgspec import Struct
 
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
-from client_sdk.errors import GatewayRefusal, InfrastructureError
+from client_sdk.errors import GatewayRefusal, InfrastructureError, excuse
 from client_sdk.records import Session, SessionRows
 from client_sdk.result import require_result
 from client_sdk.runners import process
 from client_sdk.runners.base import Runners, own_copy, require_runners, runner_for
+from client_sdk.runners.faults import used_another_loop
 from client_sdk.running.backoff import Backoff
 from client_sdk.running.endings import Ending, fail
 from client_sdk.running.options import Plan
 from client_sdk.running.scoring import Scoring
 from client_sdk.running.sessions import Sessions
+
+WRONG_LOOP = (
+    "The runner used an object that belongs to another event loop, such as a shared aiohttp session or "
+    "AsyncOpenAI client. A buffer runs it on a loop of its own, so make that object inside the runner."
+)
 
 
 class Job(Struct, frozen=True):
@@ -32,18 +38,19 @@ class Job(Struct, frozen=True):
 
 
 class Rollout:
-    def __init__(self, sessions: Sessions, runners: Runners, plan: Plan) -> None:
+    def __init__(self, sessions: Sessions, runners: Runners, plan: Plan, *, in_buffer: bool = False) -> None:
         require_runners(runners)
         self.sessions = sessions
         self.runners = runners
         self.plan = plan
+        self._in_buffer = in_buffer
         self._run_id = uuid4().hex
         self._scoring = Scoring(runners, plan)
         self._backoff = Backoff(sessions.control.patience)
         self._has_created = False
 
     async def run(self, job: Job) -> Episode:
-        """Raises only when the gateway refuses the first session, as it would for every episode."""
+        """Raises only for what every episode would meet: a refused first session, or `WRONG_LOOP`."""
         started = time.monotonic()
         earlier = list(job.earlier_attempts)
         for attempt in range(1, self.plan.retries + 2):
@@ -84,7 +91,9 @@ class Rollout:
             async with self.sessions.opened(self.plan.session_for(episode), patience) as session:
                 self._has_created = True
                 episode.session_id = session.session_id
-                return Ending(await self._run_agent(episode, session), await self._take_rows(episode))
+                return Ending(
+                    await self._run_agent(episode, session), await self._take_rows(episode), session
+                )
         except (GatewayRefusal, InfrastructureError) as error:
             if isinstance(error, GatewayRefusal) and self._is_callers_mistake(error):
                 raise
@@ -111,6 +120,10 @@ class Rollout:
             episode.finished = False
             return error
         except Exception as error:
+            if used_another_loop(error):
+                if self._in_buffer:
+                    raise RuntimeError(f"{WRONG_LOOP} It raised {describe(error)}") from error
+                excuse(error)
             fail(episode, describe(error))
             return error
         finally:

@@ -43,8 +43,9 @@ class Scoring:
     async def settle(self, episode: Episode, ending: Ending) -> None:
         if ending.rows is not None:
             self._select_rows(episode, ending.rows)
-            if episode.stop_reason != "infrastructure" and not is_excused(ending.error):
-                await self._score(episode, ending.rows)
+            if episode.stop_reason != "infrastructure":
+                await self._score(episode, ending.rows, ending.error)
+                self._warn_of(episode)
         self._label_rows(episode)
 
     def _select_rows(self, episode: Episode, rows: SessionRows) -> None:
@@ -54,62 +55,56 @@ class Scoring:
             else:
                 _count_dropped(episode, "unselected", row.response_mask.count(1))
 
-    async def _score(self, episode: Episode, rows: SessionRows) -> None:
+    async def _score(self, episode: Episode, rows: SessionRows, error: Exception | None) -> None:
         if episode.main is None:
             _fail_for_no_answer(episode, rows)
-            return
-        if episode.result is None:
-            episode.reward_score = self._option_reward(episode)
+        elif episode.result is None:
+            reward = self._option_reward(episode)
+            if reward is None and episode.status == "timeout" and not is_excused(error):
+                # An agent that is refused for a limit may try until its time is up, and has run out of it.
+                reward = self._plan.timeout_reward
+            _share_out(episode, TaskResult(), rows, reward)
         elif mistake := result_mistake(episode.result, rows, self._plan.session):
             fail(episode, mistake)
-            return
-        elif not await self._score_result(episode, episode.result, episode.main):
-            return
-        self._warn_of(episode)
+            self._score_ungraded(episode, rows, episode.result.reward)
+        else:
+            await self._score_result(episode, episode.result, episode.main, rows)
 
-    async def _score_result(self, episode: Episode, result: TaskResult, main: Trajectory) -> bool:
-        """Whether the adapter and the scorer did their work."""
-        step = "reward adapter"
+    async def _score_result(
+        self, episode: Episode, result: TaskResult, main: Trajectory, rows: SessionRows
+    ) -> None:
+        step, score = "reward adapter", result.reward
         try:
             reward = rewards.runner_reward(result, self._adapter_for(episode.sample))
             if self._plan.scorer:
-                step = "scorer"
+                step, score = "scorer", reward.score
                 scoring = rewards.scorer_reward(
                     self._plan.scorer, own_copy(episode.sample), main, result, reward
                 )
                 reward = await supervised(scoring, self._plan.timeout)
-            step = "sum of the rewards"
-            self._share_out(episode, result, reward.score)
+            step, score = "sum of the rewards", reward.score
+            if _has_reward(episode, score):
+                _share_out(episode, result, rows, score)
+            else:
+                _share_out(episode, result, rows, self._option_reward(episode))
         except Exception as error:
             fail(episode, f"The {step} failed. {describe(error)}")
-            return False
+            self._score_ungraded(episode, rows, score)
+            return
         episode.reward_metrics = reward.metrics
         episode.reward_components = reward.components
-        return True
 
-    def _share_out(self, episode: Episode, result: TaskResult, score: float | None) -> None:
-        if score is None and not result.agent_rewards:
-            if episode.stop_reason == "done" and crash_of(result):
-                episode.stop_reason = "error"
-            score = self._option_reward(episode)
-        if result.turn_rewards:
-            score = finite(sum(result.turn_rewards.values(), score or 0.0), "The episode's reward")
-        trained = [row for row in episode.trajectories if row.kind != "frozen"]
-        for row in trained:
-            row.reward_score = result.agent_rewards.get(row.agent or "", score)
-            for turn in row.turns:
-                turn.reward = result.turn_rewards.get(turn.id)
-        if score is None:
-            # The main row comes first.
-            score = next((row.reward_score for row in trained if row.reward_score is not None), None)
-        episode.reward_score = score
+    def _score_ungraded(self, episode: Episode, rows: SessionRows, score: float | None) -> None:
+        """Grading often fails for want of an answer, and that must be no way out of the policy's failure."""
+        if not _has_reward(episode, score):
+            _share_out(episode, TaskResult(), rows, self._option_reward(episode))
 
     def _option_reward(self, episode: Episode) -> float | None:
+        """For an episode with no other reward. Only then is a graded command's crash an error."""
+        if episode.stop_reason == "done" and crash_of(episode.result):
+            episode.stop_reason = "error"
         option = OPTIONS.get(episode.stop_reason or "")
         reward: float | None = getattr(self._plan, option) if option else None
-        if reward is None and episode.status == "timeout":
-            # An agent that is refused for a limit may try until its time is up, and has still run out of it.
-            return self._plan.timeout_reward
         return reward
 
     def _adapter_for(self, sample: dict[str, Any]) -> RewardAdapter | None:
@@ -128,8 +123,6 @@ class Scoring:
             row.reward_metrics = dict(episode.reward_metrics)
             if row.kind == "frozen":
                 continue
-            if episode.result is None:
-                row.reward_score = episode.reward_score
             if self._plan.mask_unfinished_episode and episode.finished is False:
                 _stop_training(episode, index, "unfinished")
             elif episode.scored and row.reward_score is None:
@@ -152,7 +145,7 @@ class Scoring:
         if not episode.scored and episode.stop_reason in OPTIONS:
             self._warn_once(
                 "The policy's own failure (%s) goes unscored in %s. That flatters the mean reward. "
-                "Set %s to score it; summary() counts these as stop/REASON.",
+                "%s scores those with a main row and no reward; summary() counts all as stop/REASON.",
                 episode.stop_reason,
                 _name_of(episode),
                 OPTIONS[episode.stop_reason],
@@ -162,6 +155,46 @@ class Scoring:
         if template not in self._warned:
             self._warned.add(template)
             logger.warning("%s This is said only once.", printable(template % values))
+
+
+def _has_reward(episode: Episode, score: float | None) -> bool:
+    """One that reaches a trained row. Turn rewards are only added to it."""
+    named = episode.result.agent_rewards if episode.result else {}
+    return score is not None or any(row.agent in named for row in _trained_rows(episode))
+
+
+def _share_out(episode: Episode, result: TaskResult, rows: SessionRows, base: float | None) -> None:
+    score, own, shared = base, result.agent_rewards, base
+    if result.turn_rewards:
+        score = finite(sum(result.turn_rewards.values(), base or 0.0), "The episode's reward")
+        if base is None and result.agent_rewards:
+            own = _turn_rewards_by_agent(result, rows) | own
+        else:
+            shared = score
+    if episode.result and episode.result.turn_rewards:
+        episode.base_reward = base
+    trained = _trained_rows(episode)
+    for row in trained:
+        row.reward_score = own.get(row.agent or "", shared)
+        for turn in row.turns:
+            turn.reward = result.turn_rewards.get(turn.id)
+    if score is None:
+        # The main row comes first.
+        score = next((row.reward_score for row in trained if row.reward_score is not None), None)
+    episode.reward_score = score
+
+
+def _turn_rewards_by_agent(result: TaskResult, rows: SessionRows) -> dict[str, float]:
+    agents = {turn.id: row.agent or "" for row in rows.trajectories for turn in row.turns}
+    sums: dict[str, float] = {}
+    for turn_id, reward in result.turn_rewards.items():
+        agent = agents[turn_id]
+        sums[agent] = finite(sums.get(agent, 0.0) + reward, f"The reward of {agent!r}")
+    return sums
+
+
+def _trained_rows(episode: Episode) -> list[Trajectory]:
+    return [row for row in episode.trajectories if row.kind != "frozen"]
 
 
 def _fail_for_no_answer(episode: Episode, rows: SessionRows) -> None:

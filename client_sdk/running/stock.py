@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from client_sdk.batch import Batch
-from client_sdk.episode import Group
+from client_sdk.episode import Episode, Group
 from client_sdk.errors import BatchFailed, SamplesExhausted
 from client_sdk.formats.values import counted, printable
 from client_sdk.records import Vocabulary
@@ -19,6 +19,9 @@ from client_sdk.running.position import Position
 from client_sdk.running.scheduler import report_failures
 from client_sdk.running.sieve import has_failed
 from client_sdk.running.wakeups import Wakeups
+
+# A sample that is lost this often while others succeed is itself the cause, and would hold a place for ever.
+MOST_OUTAGES = 8
 
 logger = logging.getLogger(__name__)
 
@@ -32,22 +35,36 @@ class Stock:
         self.vocabulary = Vocabulary()
         self.wakeups = Wakeups()
         self._error: BaseException | None = None
-        self._counts = Counter(dict.fromkeys(("given", "not_kept", "failed", "stale"), 0))
+        self._source_error: Exception | None = None
+        self._counts = Counter(dict.fromkeys(("given", "not_kept", "failed", "stale", "lost"), 0))
         self._last_ages = [0]
         self._waited_seconds = 0.0
-        # Samples that were dropped as failed since a group last succeeded: an outage must not use them up.
+        # Dropped as failed since a group last succeeded: a broken runner must not use these samples up.
         self._failing: list[int] = []
         self._last_failed = Group([])
+        self._succeeded = 0
+        self._put_aside: list[int] = []
 
     def finish(self, entry: Entry, group: Group, *, kept: bool) -> None:
         with self.lock:
             if entry not in self.backlog.held:
                 return  # It went stale at the last moment.
+            lost = [episode for episode in group.episodes if episode.stop_reason == "infrastructure"]
+            if lost and not (kept and group.rewards):
+                self._lose(entry, lost[0])
+                return
             self.backlog.finish(entry, group)
             if not has_failed(group):
+                self._succeeded += 1
                 self._failing.clear()
             if not kept:
                 self._drop(entry, group)
+
+    def end_source(self, error: Exception | None = None) -> None:
+        """`take` raises the error once it has given out what was drawn before."""
+        with self.lock:
+            self.backlog.source_has_ended = True
+            self._source_error = error
 
     def end(self, error: BaseException) -> None:
         """From now on `take` raises the first error that came here."""
@@ -115,7 +132,7 @@ class Stock:
 
     def position(self) -> Position:
         with self.lock:
-            return self.backlog.position(also_pending=self._failing)
+            return self.backlog.position(also_pending=self._failing + self._put_aside)
 
     def _take(self, k: int) -> Batch | None:
         if self._error is not None:
@@ -139,25 +156,45 @@ class Stock:
         self.backlog.give(list(groups))
         return batch
 
+    def _lose(self, entry: Entry, lost: Episode) -> None:
+        entry.outages |= {self._succeeded}
+        if len(entry.outages) < MOST_OUTAGES:
+            self.backlog.requeue(entry)
+            self._counts["lost"] += 1
+            logger.warning(
+                "Sample %d was lost to the infrastructure, and runs again: %s", entry.index, _cause(lost)
+            )
+        else:
+            self.backlog.drop(entry)
+            self._counts["failed"] += 1
+            self._put_aside.append(entry.index)
+            logger.warning(
+                "Sample %d is left out, since it is lost while others succeed: %s", entry.index, _cause(lost)
+            )
+
     def _drop(self, entry: Entry, group: Group) -> None:
         self.backlog.drop(entry)
         if has_failed(group):
             self._counts["failed"] += 1
             self._failing.append(entry.index)
             self._last_failed = group
-            cause = printable(str(group.episodes[0].error).partition("\n")[0])
+            cause = _cause(group.episodes[0])
             logger.warning("Sample %d is left out, since all its episodes failed: %s", entry.index, cause)
         else:
             self._counts["not_kept"] += 1
 
     def _last_word(self) -> Exception:
-        """A source that was used up by a broken runner or by an outage has not ended well."""
-        if self._failing:
-            last = self._last_failed.episodes[0]
-            if last.stop_reason == "infrastructure" or not self._counts["given"]:
-                cause = f"The source ended after {counted(len(self._failing), 'group')} that failed"
-                return BatchFailed(f"{cause}. The last: {last.error}", Batch(self._last_failed.episodes))
+        if self._source_error is not None:
+            return self._source_error
+        if self._failing and not self._counts["given"]:
+            episodes = self._last_failed.episodes
+            cause = f"The source ended after {counted(len(self._failing), 'group')} that failed"
+            return BatchFailed(f"{cause}. The last: {episodes[0].error}", Batch(episodes))
         return SamplesExhausted(
             f"The source has ended. This buffer gave out {counted(self._counts['given'], 'group')}; "
             f"{self._counts['not_kept']} were not kept, and {self._counts['failed']} failed."
         )
+
+
+def _cause(episode: Episode) -> str:
+    return printable(str(episode.error).partition("\n")[0])

@@ -45,7 +45,7 @@ class Supplier:
         self._running = asyncio.run_coroutine_threadsafe(self._run(), loop)
 
     async def close(self) -> None:
-        """From any loop. When it returns, so have all runners, and their sessions are gone."""
+        """From any loop. When it returns the sessions are gone, and so are the runners but for threads."""
 
         async def ended() -> None:
             await asyncio.wrap_future(self._running)
@@ -99,11 +99,15 @@ class Supplier:
         async def next_sample() -> tuple[int, dict[str, Any]] | None:
             return await anext(self._samples, None)
 
-        drawn = await supervised(next_sample(), timeout=None)
-        with self.stock.lock:
-            if drawn is None:
-                self.stock.backlog.source_has_ended = True
-            else:
+        try:
+            drawn = await supervised(next_sample(), timeout=None)
+        except Exception as error:
+            self.stock.end_source(error)
+            return
+        if drawn is None:
+            self.stock.end_source()
+        else:
+            with self.stock.lock:
                 self.stock.backlog.add(*drawn)
 
     async def _run_group(self, entry: Entry) -> None:

@@ -8,17 +8,19 @@ import time
 from collections import Counter
 from itertools import count, cycle
 
+import aiohttp
 import pytest
 
 from client_sdk import (
     BatchFailed,
     GatewayClient,
+    InfrastructureError,
     SamplesExhausted,
     SyncGatewayClient,
     TaskResult,
     mixed_rewards,
 )
-from tests.sdk.agents import ADMIN_KEY, REPLY, chat, solve, until
+from tests.sdk.agents import ADMIN_KEY, REPLY, chat, giving, solve, until
 
 
 def numbered(length=None):
@@ -192,15 +194,10 @@ async def test_a_source_that_waits_holds_up_no_episode(client):
 
 
 async def test_errors_of_the_source_and_of_keep_reach_take(client):
-    def broken_source():
-        yield {}
-        raise OSError("The disk is gone")
-
     async def exits(group):
         raise SystemExit(3)
 
     cases = [
-        (broken_source(), {}, OSError, "The disk is gone"),
         (["text"], {}, TypeError, "Sample 0 must be a mapping"),
         ([{}], {"keep": lambda group: 1 / 0}, ZeroDivisionError, "division"),
         ([{}], {"keep": exits}, RuntimeError, "sys.exit"),
@@ -212,6 +209,86 @@ async def test_errors_of_the_source_and_of_keep_reach_take(client):
             for _ in range(2):
                 with pytest.raises(kind, match=message):
                     await buffer.take(2)
+
+
+async def test_what_was_drawn_is_given_out_before_an_error_of_the_source(client):
+    def broken_source():
+        yield from numbered(3)
+        raise OSError("The disk is gone")
+
+    async with client.buffer(broken_source(), solve, max_staleness=None) as buffer:
+        assert sorted(numbers_in(await buffer.take(2)) + numbers_in(await buffer.take(2))) == [0, 1, 2]
+        for _ in range(2):
+            with pytest.raises(OSError, match="The disk is gone"):
+                await buffer.take(2)
+
+
+@pytest.mark.parametrize(("lost", "keep"), [({0, 1}, None), ({1}, mixed_rewards)])
+async def test_a_group_that_an_outage_spoiled_runs_again(gateway, client, lost, keep):
+    tries = Counter()
+
+    async def runner(*, session, number, repeat_index):
+        tries[number, repeat_index] += 1
+        if number == 1 and repeat_index in lost and tries[number, repeat_index] <= 9:
+            raise InfrastructureError
+        return await solve(session=session, repeat_index=repeat_index)
+
+    async with (
+        GatewayClient(gateway.url, ADMIN_KEY, patience=0.01) as hasty,
+        hasty.buffer(numbered(3), runner, n=2, max_staleness=0, keep=keep) as buffer,
+    ):
+        assert await drain(buffer, 1) == [[0], [1], [2]]
+        assert (buffer.stats()["buffer/lost"], buffer.state_dict()["pending"]) == (9, [])
+
+
+async def test_a_sample_that_alone_is_always_lost_is_left_out_and_stays_pending(gateway, client):
+    async def runner(*, session, number):
+        if number == 0:
+            raise ConnectionError
+        return await solve(session=session, repeat_index=0)
+
+    async with (
+        GatewayClient(gateway.url, ADMIN_KEY, patience=0.01) as hasty,
+        hasty.buffer(numbered(), runner, capacity=2, max_staleness=None) as buffer,
+    ):
+        while not buffer.stats()["buffer/failed"]:
+            assert numbers_in(await buffer.take(1)) != [0]
+        assert 0 in buffer.state_dict()["pending"]
+
+
+@pytest.mark.parametrize("shared", ["aiohttp", "future", "wrapped"])
+async def test_an_object_of_the_callers_loop_ends_the_buffer_and_is_never_scored(gateway, client, shared):
+    loop = asyncio.get_running_loop()
+
+    async def wait():
+        await loop.create_future()
+
+    async def runner(*, session):
+        await chat(session)
+        if shared == "aiohttp":
+            await http.get(f"{session.base_url}/models")
+        elif shared == "future":
+            await wait()
+        else:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(wait())
+
+    def run_on_another_loop():
+        with SyncGatewayClient(gateway.url, ADMIN_KEY) as blocking:
+            return blocking.run_episode({}, runner, error_reward=-1)
+
+    async with aiohttp.ClientSession() as http:
+        async with client.buffer([{}], runner, error_reward=-1) as buffer:
+            with pytest.raises(RuntimeError, match=r"another event loop.*make that object inside the runner"):
+                await buffer.take(1)
+        episode = await asyncio.to_thread(run_on_another_loop)
+    assert (buffer.state_dict()["pending"], episode.status, episode.scored) == ([0], "failed", False)
+
+
+async def test_an_error_that_only_quotes_one_of_a_loop_is_the_policys(client):
+    runner = giving(RuntimeError("Its program said: <Lock> is bound to a different event loop"))
+    async with client.buffer([{}], runner, error_reward=-1) as buffer:
+        assert (await buffer.take(1)).groups[0].rewards == [-1]
 
 
 async def test_a_failed_group_comes_only_beside_one_that_did_not(client, caplog):

@@ -8,7 +8,8 @@ import pytest
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
-from client_sdk import Batch, CommandRunner, TaskResult, compute_score
+from client_sdk import Batch, CommandRunner, TaskResult, compute_score, mixed_rewards
+from client_sdk.export import to_arrays, to_slime, to_trl
 from client_sdk.records import METADATA_KEY
 from tests.sdk.agents import REPLY, ask, giving, user
 
@@ -105,6 +106,62 @@ async def test_an_agent_with_no_reward_at_all_is_not_trained(client, caplog, rew
         expected = (1, 0.5, 3) if row.agent == rewarded else (None, None, 0)
         assert (row.reward_score, row.advantage, sum(row.response_mask)) == expected
     assert caplog.text.count("has no reward, so its rows are not trained") == 1
+
+
+@pytest.mark.parametrize(("earner", "critic"), [("solver", (None, None, 0)), ("critic", (0.5, 0.25, 3))])
+async def test_an_agent_that_is_not_named_gets_only_its_own_turns_rewards(client, tmp_path, earner, critic):
+    def result(repeat, ids):
+        turn_rewards = {ids["solver"]: 4 * repeat} | {ids[earner]: repeat / 2}
+        return TaskResult(agent_rewards={"solver": 1}, turn_rewards=turn_rewards, final_turn=ids["solver"])
+
+    (await client.run_batch([{}], debate(result), n=2, agents=AGENTS)).save(tmp_path / "batch.jsonl")
+    batch = Batch.load(tmp_path / "batch.jsonl")
+    rows = batch.episodes[1].trajectories
+    assert [(row.reward_score, row.advantage, sum(row.response_mask)) for row in rows] == [(1, 0, 3), critic]
+    assert set(to_arrays(batch, pad_token_id=0)["rewards"]) == ({1} if earner == "solver" else {0, 0.5, 1})
+
+
+@pytest.mark.parametrize("agents", [None, {"policy": {}}])
+async def test_a_reward_that_the_caller_changes_reaches_every_export(client, agents):
+    runner = giving(TaskResult(1), KeyError())
+    batch = await client.run_batch([{}], runner, n=2, agents=agents, error_reward=0)
+    for episode in batch.episodes:
+        episode.reward_score = 5 - 10 * episode.reward_score
+    batch.groups[0].assign_advantages()
+    arrays = to_arrays(batch, pad_token_id=0)
+    assert arrays["rewards"].tolist() == arrays["advantages"].tolist() == [-5, 5]
+    assert to_trl(batch)["episode_reward"] == [sample["reward"] for sample in to_slime(batch)] == [-5, 5]
+
+
+@pytest.mark.parametrize(
+    ("critic", "advantage", "mixed"),
+    [
+        ([{"critic": 2}, {"critic": 2}], "mean", False),
+        ([{"critic": 2}, {"critic": 3}], "mean", True),
+        ([{"critic": 2}, {}], "mean", True),
+        ([{}, {}], lambda group: [[1, -1], [-1, 1]], True),
+        ([{}, {}], lambda group: [[0, 0], [0, 0]], False),
+    ],
+)
+async def test_one_agent_or_the_turns_can_make_a_group_mixed(client, critic, advantage, mixed):
+    runner = debate(lambda repeat, ids: TaskResult(1, agent_rewards=critic[repeat], final_turn=ids["solver"]))
+    batch = await client.run_batch([{}], runner, n=2, agents=AGENTS, advantage=advantage)
+    assert mixed_rewards(batch.groups[0]) == batch.summary()["groups/mixed"] == mixed
+
+
+@pytest.mark.parametrize(
+    ("fields", "of_turn", "passes"),
+    [
+        ({"reward": 1}, -0.01, 1),
+        ({"reward": 0}, 2, 0),
+        ({}, 2, 0),
+        ({"agent_rewards": {"solver": 1}}, -0.01, 1),
+        ({"reward": 0, "agent_rewards": {"solver": 1}}, 2, 0),
+    ],
+)
+async def test_a_pass_is_judged_before_turn_rewards(client, fields, of_turn, passes):
+    runner = debate(lambda _, ids: TaskResult(**fields, turn_rewards={ids["solver"]: of_turn}))
+    assert (await client.run_batch([{}], runner, agents=AGENTS)).summary()["pass@1"] == passes
 
 
 async def test_turn_rewards_are_added_after_the_scorer_even_where_their_row_is_left_out(client):

@@ -72,7 +72,7 @@ async def test_failures_that_are_scored_do_not_fail_a_batch_or_a_stream(client):
     assert [group.rewards async for group in stream] == [batch.groups[0].rewards] == [[0]]
 
 
-async def test_no_option_scores_an_episode_without_a_row(client):
+async def test_no_option_scores_an_episode_without_a_row(client, caplog):
     async def runner(*, session):
         await chat(session, LONG)
 
@@ -82,6 +82,7 @@ async def test_no_option_scores_an_episode_without_a_row(client):
         ("context_overflow", False),
         ("error", False),
     ]
+    assert "(context_overflow) goes unscored" in caplog.text
 
 
 def command(code, grader=None):
@@ -129,6 +130,43 @@ async def test_a_fault_in_the_grading_is_not_the_policys(client, runner, options
 async def test_a_command_that_fails_gets_its_grade_or_else_the_error_reward(client, grader, expected):
     episode = await client.run_episode({}, command("sys.exit(3)", grader), **REWARDS)
     assert (episode.stop_reason, episode.reward_score) == expected
+
+
+@pytest.mark.parametrize(("agent", "expected"), [("true", ("done", None)), ("false", ("timeout", -3))])
+async def test_a_grader_that_hangs_costs_only_an_agent_that_failed(client, agent, expected):
+    async def hangs():
+        await asyncio.Event().wait()
+
+    async def runner(**arguments):
+        await chat(arguments["session"])
+        return await CommandRunner([agent], grader=hangs, prompt_key=None)(**arguments)
+
+    episode = await client.run_episode({}, runner, timeout=2, **REWARDS)
+    assert (episode.status, episode.stop_reason, episode.reward_score) == ("timeout", *expected)
+    assert Batch([episode]).summary().get("pass@1") == (0 if agent == "false" else None)
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "reward"),
+    [
+        (TaskResult(), {"reward_adapter": BrokenAdapter()}, -1),
+        (TaskResult(), {"scorer": lambda: 1 / 0}, -1),
+        (TaskResult(agent_rewards={"helper": 1}), {}, -1),
+        (TaskResult(final_turn="nope"), {}, -1),
+        (None, {}, -1),
+        (TaskResult(agent_rewards={"policy": 1}), {}, 1),
+        (TaskResult(1), {"scorer": lambda: 1 / 0}, None),
+    ],
+)
+async def test_a_limit_is_paid_for_unless_the_runner_rewards_a_trained_row(client, result, options, reward):
+    async def runner(*, session):
+        await stopping(session=session, how="gives none")
+        return result
+
+    agents = {"policy": {}, "helper": {}}
+    episode = await client.run_episode({}, runner, agents=agents, **options, **LIMITS, **REWARDS)
+    assert episode.stop_reason == "context_overflow"
+    assert episode.reward_score == episode.main.reward_score == reward
 
 
 async def test_earlier_attempts_are_kept_and_counted(client, monkeypatch, tmp_path):
