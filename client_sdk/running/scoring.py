@@ -142,6 +142,15 @@ class Scoring:
                 "or give TaskResult(final_turn=reply.id).",
                 _name_of(episode),
             )
+        named = episode.result.agent_rewards if episode.result else {}
+        for row in episode.trajectories:
+            if row.agent in named and any(turn.reward for turn in row.turns):
+                self._warn_once(
+                    "In %s, the agent %r has turn rewards, which are not added to its entry in agent_rewards "
+                    "but to the episode's reward. If it is to earn them, add them to that entry.",
+                    _name_of(episode),
+                    row.agent,
+                )
         if not episode.scored and episode.stop_reason in OPTIONS:
             self._warn_once(
                 "The policy's own failure (%s) goes unscored in %s. That flatters the mean reward. "

@@ -25,7 +25,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     type=float,
     help="For one that ends at the context's limit or --max-turns, with no reward.",
 )
-@click.option("--error-reward", type=float, help="For one whose agent raises or fails. Else it is unscored.")
+@click.option("--error-reward", type=float, help="For one whose agent raises or fails, with no reward.")
 @click.option(
     "--advantage",
     metavar="NAME",
@@ -68,7 +68,9 @@ def command(
     It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
 
     Run the same line again to go on after an interruption, and to try again what failed with no reward.
-    With another agent, grader or scorer, use another --out.
+    With another agent, grader, scorer, limit or reward flag, use another --out.
+
+    A grader's reward stands however the agent ended. One that writes {} leaves it to the reward flags.
     """
     from client_sdk import GatewayClient
     from client_sdk.commands.run import TaskRun

@@ -14,6 +14,8 @@ from gateway_service.sessions.tree import Tree
 
 UNHEARD = "unheard"
 """No failure of its own: it marks a turn, stored or not, whose agent never got the end of the reply."""
+# These stand for any request, and for any of a trained agent.
+_ANYONE, _TRAINED = b"anyone", b"trained"
 
 
 class Incident(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -62,16 +64,12 @@ class Incidents:
         return dict(sorted(Counter(cause for cause, _ in requests).items()))
 
     def limit(self) -> Limit | None:
-        """The one for which the last request of a trained agent was refused."""
+        """The one for which the last request was refused. A judge that speaks afterwards does not hide it."""
         refusals = [
-            one
-            for one in self._failures
-            if one.cause in get_args(Limit) and is_trained(self._options, one.agent)
+            one for one in self._failures if one.cause in get_args(Limit) and not self._has_later_reply(one)
         ]
         last = max(refusals, key=lambda one: one.began_at, default=None)
-        if last is None or self._has_later_reply(last):
-            return None
-        return cast(Limit, last.cause)
+        return cast(Limit, last.cause) if last else None
 
     def replaced_turns(self) -> set[str]:
         """Those that are stored, though the agent never got them and asked again."""
@@ -92,15 +90,13 @@ class Incidents:
         return latest.began_at > incident.began_at
 
     def _has_later_reply(self, incident: Incident) -> bool:
-        latest = self._replies.get(b"", _Latest())
+        whose = _TRAINED if is_trained(self._options, incident.agent) else _ANYONE
+        latest = self._replies.get(whose, _Latest())
         return latest.position > (incident.known_turns or 0) and latest.began_at >= incident.began_at
 
 
 def _latest_replies(tree: Tree, options: SessionOptions, unheard: Collection[str]) -> dict[bytes, _Latest]:
-    """For each request, the latest reply to it or to one that goes on from it.
-
-    `b""` stands for any request of a trained agent.
-    """
+    """For each request, the latest reply to it or to one that goes on from it."""
     below: dict[str | None, _Latest] = {}
     replies: dict[bytes, _Latest] = {}
     for position, turn in reversed(list(enumerate(tree.turns.values(), 1))):
@@ -109,9 +105,9 @@ def _latest_replies(tree: Tree, options: SessionOptions, unheard: Collection[str
             # An earlier release records no time, so for its turns the position alone decides.
             latest = latest.joined(_Latest(position, turn.began_at or math.inf))
         below[turn.parent_id] = latest.joined(below.get(turn.parent_id, _Latest()))
-        requests = turn.requests()
+        requests = [*turn.requests(), _ANYONE]
         if is_trained(options, turn.agent):
-            requests.append(b"")
+            requests.append(_TRAINED)
         for request in requests:
             replies[request] = latest.joined(replies.get(request, _Latest()))
     return replies

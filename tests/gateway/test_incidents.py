@@ -155,9 +155,10 @@ async def test_a_pause_that_is_long_over_excuses_no_hang_up(gateway, session):
 
 
 @pytest.mark.parametrize(
-    ("refused", "answered", "limit"), [("solver", "judge", "context_overflow"), ("judge", None, None)]
+    ("refused", "answered", "limit"),
+    [("solver", "judge", "context_overflow"), ("judge", None, "context_overflow"), ("judge", "judge", None)],
 )
-async def test_the_limit_is_a_trained_agents(gateway, refused, answered, limit):
+async def test_a_frozen_agents_reply_does_not_hide_the_policys_limit(gateway, refused, answered, limit):
     session = await gateway.session(agents={"solver": {}, "judge": {"train": False}}, max_context_tokens=100)
     await talk(session, HI, "One.", model="solver")
     assert (await session.ask([user("word " * 200)], model=refused)).status == 400

@@ -241,6 +241,15 @@ async def test_finalize_takes_the_reply_id_of_every_protocol(client):
             assert main.messages[0]["content"] == prompt
 
 
+@pytest.mark.parametrize(("earner", "warnings"), [("critic", 1), ("solver", 0)])
+async def test_turn_rewards_that_an_agents_own_reward_leaves_out_are_warned_of(
+    client, caplog, earner, warnings
+):
+    runner = debate(lambda _, ids: TaskResult(1, agent_rewards={"critic": 0}, turn_rewards={ids[earner]: 1}))
+    await client.run_batch([{}], runner, n=2, agents=AGENTS)
+    assert caplog.text.count("'critic' has turn rewards") == warnings
+
+
 async def test_a_guessed_main_row_is_counted_and_warned_of_once(client, caplog):
     batch = await client.run_batch([{}], debate(lambda *_: TaskResult(1)), n=2)
     assert [episode.main_guessed for episode in batch.episodes] == [True, True]
