@@ -45,7 +45,7 @@ def show(name, results):
             if isinstance(value, list):
                 turns = sorted({1, 2, len(value) // 2, len(value)})
                 cells.append(", ".join(f"turn {turn}: {value[turn - 1]:.2f}" for turn in turns))
-            elif value:
+            elif value or isinstance(value, int):
                 ratio = (
                     f" ({value / floor[figure]:.2f}x relay)"
                     if floor.get(figure) and figures is not floor

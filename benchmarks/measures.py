@@ -8,6 +8,7 @@ from statistics import fmean, median, quantiles
 
 import msgspec
 
+from benchmarks.asynchronous import asynchronous
 from benchmarks.load import JSON, Run, run_side_by_side
 from benchmarks.workloads import WORKLOADS, source_text
 
@@ -179,5 +180,5 @@ async def hostile(stack, targets):
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (swe, short, stream, cumulative, latency, first_token, memory, cold, hostile)
+    for measure in (swe, short, stream, cumulative, latency, first_token, memory, cold, hostile, asynchronous)
 }
