@@ -12,7 +12,7 @@ FULL := test test-sglang test-install test-lowest test-viewer check-deploy test-
 	test-redis test-ray test-scale test-harnesses test-trainers
 
 .DEFAULT_GOAL := help
-.PHONY: help demo train bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
+.PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -23,7 +23,10 @@ demo: .venv/local ## Record a batch of episodes from a real model
 train: .venv/dev ## Train that model with GRPO through the gateway
 	$(BIN)/python -m examples.train_grpo $(ARGS)
 
-bench: setup ## CPU, latency and memory, beside a bare relay
+train-dialogue: .venv/dev ## Train it through a buffer, talking to a frozen user
+	$(BIN)/python -m examples.train_dialogue $(ARGS)
+
+bench: setup ## CPU, latency and memory beside a bare relay; how busy the engine stays
 	$(BIN)/python -m benchmarks $(ARGS)
 
 cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes

@@ -3,7 +3,6 @@
 python -m examples.train_grpo [--steps 20] [--out out/train]
 """
 
-import json
 import os
 import time
 from pathlib import Path
@@ -11,10 +10,11 @@ from pathlib import Path
 import click
 
 from examples.train_grpo.curve import draw
-from examples.train_grpo.services import services
+from examples.train_grpo.report import conclude
+from examples.train_grpo.services import MODEL, services
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POSITIVE = click.IntRange(min=1)
+GAP_TITLE = "Largest logprob gap between trainer and rollout (the run fails at 1e-3)"
 
 
 @click.command(context_settings={"show_default": True})
@@ -33,14 +33,7 @@ def main(steps: int, held_out: int, min_gain: float, seed: int, threads: int, ou
 
     with services(MODEL, threads) as (gateway_url, engine_url):
         report = train(MODEL, gateway_url, engine_url, steps, held_out, seed, threads, out)
-    report |= {"wall_seconds": round(time.monotonic() - started), "cpu_seconds": round(sum(os.times()[:4]))}
-    (out / "report.json").write_text(json.dumps(report, indent=1))
-    (out / "curve.svg").write_text(draw(report))
-    before, after = report["before"]["reward"], report["after"]["reward"]
-    click.echo(f"Held-out reward went from {before:.3f} to {after:.3f}. The curve is {out / 'curve.svg'}.")
-    click.echo(f"It took {report['wall_seconds']} s, and {report['cpu_seconds']} s of CPU in all processes.")
-    if after - before < min_gain:
-        raise click.ClickException(f"The gain is under {min_gain}.")
+    conclude(report, draw(report, GAP_TITLE, gap_powers=(-3, -4, -5, -6)), started, min_gain, out)
 
 
 if __name__ == "__main__":

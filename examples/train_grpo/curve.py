@@ -9,7 +9,8 @@ BLUE, ORANGE, GREY = "#1f6feb", "#c2570c", "#d0d7de"
 HEAD = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 440" style="font:13px sans-serif">'
 
 
-def draw(report: dict[str, Any]) -> str:
+def draw(report: dict[str, Any], gap_title: str, gap_powers: tuple[int, ...]) -> str:
+    """`gap_powers` are the powers of ten that the lower panel marks, from its top."""
     steps = report["steps"]
     last = len(steps)
 
@@ -20,7 +21,8 @@ def draw(report: dict[str, Any]) -> str:
         return 240 - 200 * reward
 
     def gap_y(gap: float) -> float:
-        return 300 + 30 * (-3 - math.log10(max(gap, 1e-6)))
+        top, bottom = gap_powers[0], gap_powers[-1]
+        return 300 + 90 * (top - math.log10(max(gap, 10**bottom))) / (top - bottom)
 
     parts = [
         _text(LEFT, 24, "Mean reward of each step's episodes, sampled", fill=BLUE),
@@ -29,10 +31,8 @@ def draw(report: dict[str, Any]) -> str:
         _line([(x(step["step"]), reward_y(step["reward"])) for step in steps], BLUE),
         _mark(x(0), reward_y(report["before"]["reward"]), report["before"]["reward"], "start"),
         _mark(x(last), reward_y(report["after"]["reward"]), report["after"]["reward"], "end"),
-        _text(
-            LEFT, 284, "Largest logprob gap between trainer and rollout (the run fails at 1e-3)", fill=BLUE
-        ),
-        *_grid({f"1e-{power}": 10**-power for power in (3, 4, 5, 6)}, gap_y),
+        _text(LEFT, 284, gap_title, fill=BLUE),
+        *_grid({f"1e{power}": 10**power for power in gap_powers}, gap_y),
         _line([(x(step["step"]), gap_y(step["gap"])) for step in steps], BLUE),
         *(_text(x(step), 410, str(step), "middle") for step in range(0, last + 1, math.ceil(last / 10))),
         _text(x(last / 2), 430, "step", "middle"),

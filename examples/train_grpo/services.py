@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from client_sdk import InfrastructureError, SyncGatewayClient
 from gateway_service.local_engine.process import embedded_engine
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @contextmanager
 def services(model: str, threads: int) -> Iterator[tuple[str, str]]:

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, PrinterCallback
+from transformers import PrinterCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import GRPOConfig, GRPOTrainer
 
 from client_sdk import SyncGatewayClient
 from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
+from examples.train_grpo.policy import load_policy
+from examples.train_grpo.report import held_out_figures
 from examples.train_grpo.task import HELD_OUT, TRAIN, make_tasks, play
-from gateway_service.local_engine.checkpoint import checkpoint_folder
 
 TASKS_A_STEP = 4
 EPISODES_A_TASK = 4
-FROZEN_LAYERS = 10
 MAX_GAP = 1e-3
 
 
@@ -70,7 +70,7 @@ def train(
     dataset = Dataset.from_list([{"prompt": json.dumps(task)} for task in tasks])
     with SyncGatewayClient(gateway_url) as gateway:
         trainer = CheckedTrainer(
-            model=_policy(model),
+            model=load_policy(model),
             args=_config(steps, seed, out),
             train_dataset=dataset,
             rollout_func=TrlRollout(gateway, play, to_sample=json.loads),
@@ -81,14 +81,6 @@ def train(
         trainer.train()
         after = _evaluate(gateway, held_out, out / "after.jsonl")
     return {"before": before, "after": after, "steps": trainer.steps}
-
-
-def _policy(name: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(checkpoint_folder(name), dtype=torch.float32)
-    # Spares the CPU a third of the backward pass.
-    model.model.embed_tokens.requires_grad_(False)
-    model.model.layers[:FROZEN_LAYERS].requires_grad_(False)
-    return model
 
 
 def _config(steps: int, seed: int, out: Path) -> Any:
@@ -114,10 +106,4 @@ def _evaluate(gateway: SyncGatewayClient, count: int, path: Path) -> dict[str, f
     """Greedy, so that a model that only grows surer of its first guess gains nothing."""
     tasks = make_tasks(HELD_OUT, count, seed=0)
     batch = gateway.run_batch(tasks, play, concurrency=32, sampling={"temperature": 0})
-    batch.save(path)
-    summary = batch.summary()
-    if summary["scored"] < count:
-        raise SystemExit(f"Some held-out episodes failed. They are in {path}.")
-    reward, solved = summary["reward/mean"], summary["metrics/acc"]
-    print(f"held out  reward {reward:.3f}  both answers right in {solved:.0%} of {count} tasks", flush=True)
-    return {"reward": reward, "solved": solved}
+    return held_out_figures(batch, path)
