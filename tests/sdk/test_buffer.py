@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from itertools import count, cycle
 
 import aiohttp
@@ -277,11 +278,17 @@ async def test_an_object_of_the_callers_loop_ends_the_buffer_and_is_never_scored
         with SyncGatewayClient(gateway.url, ADMIN_KEY) as blocking:
             return blocking.run_episode({}, runner, error_reward=-1)
 
-    async with aiohttp.ClientSession() as http:
+    async def new_http():
+        return aiohttp.ClientSession()
+
+    # aiohttp notices the wrong loop only while its own runs no task, so that is not the gateway's loop.
+    with closing(asyncio.new_event_loop()) as idle:
+        http = await asyncio.to_thread(idle.run_until_complete, new_http())
         async with client.buffer([{}], runner, error_reward=-1) as buffer:
             with pytest.raises(RuntimeError, match=r"another event loop.*make that object inside the runner"):
                 await buffer.take(1)
         episode = await asyncio.to_thread(run_on_another_loop)
+        await asyncio.to_thread(idle.run_until_complete, http.close())
     assert (buffer.state_dict()["pending"], episode.status, episode.scored) == ([0], "failed", False)
 
 
