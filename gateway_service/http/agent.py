@@ -22,15 +22,12 @@ from gateway_service.sessions.incidents import UNHEARD
 from gateway_service.turn import count_tokens, take_turn
 from gateway_service.turn.prompts import Received, outline
 
-# A request that is refused unread is read after all, to tell later whether it was sent again.
-REFUSED_BODIES_AT_ONCE = 64
 REFUSED_BODY_SECONDS = 5
 
 
 def agent_routes() -> list[Route]:
-    refused_bodies = asyncio.Semaphore(REFUSED_BODIES_AT_ONCE)
     return [
-        Route(root + route.path, Endpoint(protocol, route, refused_bodies), methods=[_method_of(route)])
+        Route(root + route.path, Endpoint(protocol, route), methods=[_method_of(route)])
         for root in ("/sessions/{session_id}", "")
         for protocol in PROTOCOLS
         for route in protocol.routes
@@ -44,10 +41,9 @@ def _method_of(route: AgentRoute) -> str:
 class Endpoint:
     """Answers any failure in the agent's protocol."""
 
-    def __init__(self, protocol: WireProtocol, route: AgentRoute, refused_bodies: asyncio.Semaphore) -> None:
+    def __init__(self, protocol: WireProtocol, route: AgentRoute) -> None:
         self._protocol = protocol
         self._route = route
-        self._refused_bodies = refused_bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope, receive), Answer(send)
@@ -55,7 +51,7 @@ class Endpoint:
         try:
             keys = self._protocol.read_keys(request)
             claim = control.claim_of(gateway, request.path_params.get("session_id"), keys)
-            response = await Call(request, answer, self._route, Attempt(claim), self._refused_bodies).serve()
+            response = await Call(request, answer, self._route, Attempt(claim)).serve()
         except ClientDisconnect:
             gateway.metrics.hang_ups.inc()
         except Exception as error:
@@ -70,17 +66,9 @@ class Endpoint:
 class Call:
     """One request: admits the agent to its session, serves it, and records it there if it fails."""
 
-    def __init__(
-        self,
-        request: Request,
-        answer: Answer,
-        route: AgentRoute,
-        attempt: Attempt,
-        refused_bodies: asyncio.Semaphore,
-    ) -> None:
+    def __init__(self, request: Request, answer: Answer, route: AgentRoute, attempt: Attempt) -> None:
         self._request, self._answer, self._route = request, answer, route
         self._attempt = attempt
-        self._refused_bodies = refused_bodies
         self._gateway = gateway_of(request)
         self._load: Load = request.scope["state"]["load"]
         self._session_id = attempt.claim.session_id
@@ -180,11 +168,12 @@ class Call:
             await incidents.write_soon(self._session_id)
 
     async def _read_refused(self, route: TurnRoute) -> None:
-        if self._refused_bodies.locked():
+        """A request that is refused unread is read after all, to tell later whether it was sent again."""
+        if self._load.refused_bodies.locked():
             return
         request, limit = self._request, self._gateway.settings.max_body_bytes
         with suppress(GatewayError, ClientDisconnect, TimeoutError):
-            async with self._refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
+            async with self._load.refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
                 received = Received(await read_body(request, limit), request.path_params)
                 self._attempt.outline = await outline(self._gateway, route, received)
 

@@ -1,5 +1,6 @@
 """Refuses requests past what may be in flight, and tells a session's own flood from a full replica."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from gateway_service.errors import Busy, Flood
 
 SESSION_SHARE = 256
 FLOOD_REQUESTS = 64
+REFUSED_BODIES_AT_ONCE = 64
 
 
 class Load:
@@ -17,6 +19,7 @@ class Load:
         self._requests: Counter[str] = Counter()
         self._weights: Counter[str] = Counter()
         self._flooding: set[str] = set()
+        self.refused_bodies = asyncio.Semaphore(REFUSED_BODIES_AT_ONCE)
 
     @contextmanager
     def request(self, session_id: str) -> Iterator[None]:
