@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from client_sdk.columns import COLUMNS, ID_DTYPE, as_fields, columns_of
 
@@ -30,6 +30,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 AgentName = Annotated[str, Meta(min_length=1, max_length=256)]
+AdapterName = Annotated[str, Meta(min_length=1, max_length=256)]
 SessionId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$(?!\n)")]
 
 
@@ -68,6 +69,8 @@ class AgentOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     train: bool = True
     sampling: Sampling = Sampling()
     """Laid over the session's."""
+    adapter: AdapterName | UnsetType | None = UNSET
+    """In place of the session's. `None` is the base model."""
 
 
 class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,6 +87,7 @@ class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     metadata: dict[str, Any] = {}
     agents: Mapping[str, AgentOptions] | None = None
     max_turns: Count | None = None
+    adapter: AdapterName | None = None
 
 
 class SamplingRequest(Sampling, frozen=True, forbid_unknown_fields=True):
@@ -99,7 +103,7 @@ class AgentRequest(AgentOptions, frozen=True, kw_only=True, forbid_unknown_field
     sampling: SamplingRequest = SamplingRequest()
 
     def options(self) -> AgentOptions:
-        return AgentOptions(train=self.train, sampling=self.sampling.values())
+        return AgentOptions(train=self.train, sampling=self.sampling.values(), adapter=self.adapter)
 
 
 class SessionRequest(SessionOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -159,7 +163,13 @@ class Fork(Struct, frozen=True):
     after: str = ""
 
 
-class RecordedTurn(Struct):
+class _NamedTurnFields(Struct, kw_only=True):
+    """Given by name, so that the other fields of a turn keep their places."""
+
+    adapter: str | None = None
+
+
+class RecordedTurn(_NamedTurnFields):
     """One model reply. Offsets are within its row's `response_ids`."""
 
     id: str
@@ -233,7 +243,7 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
 
     def unpack(self) -> Trajectory:
         fields = structs.asdict(self) | self.arrays()
-        fields["turns"] = [TurnSpan(*structs.astuple(turn)) for turn in self.turns]
+        fields["turns"] = [TurnSpan(**structs.asdict(turn)) for turn in self.turns]
         return Trajectory(**fields)
 
 

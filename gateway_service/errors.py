@@ -79,6 +79,15 @@ class Conflict(GatewayError):
     incident = "mismatch"
 
 
+class UnknownAdapter(Conflict):
+    """The trainer's set-up is at fault, so the policy does not pay for it."""
+
+    code = "adapter_not_found"
+
+    def __init__(self, name: str, remedy: str = "Load it under that name") -> None:
+        super().__init__(f"The engine has no adapter named {name!r}. {remedy}.")
+
+
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
     incident = "refused"

@@ -32,7 +32,7 @@ OPTIONAL_FIELDS = frozenset(
 )
 OPTIONAL_ROW_FIELDS = frozenset(["columns", "agent", "advantage"])
 OPTIONAL_TURN_FIELDS = frozenset(
-    ["message_index", "began_at", "seconds", "cached_tokens", "reward", "advantage"]
+    ["message_index", "began_at", "seconds", "cached_tokens", "adapter", "reward", "advantage"]
 )
 
 

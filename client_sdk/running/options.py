@@ -32,6 +32,7 @@ class SessionKeywords(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     agents: Mapping[str, Mapping[str, Any]] | None
     max_turns: int | None
+    adapter: str | None
 
 
 class EpisodeOptions(SessionKeywords, total=False):

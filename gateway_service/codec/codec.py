@@ -95,7 +95,7 @@ class Codec:
         self._bridges = BridgeBuilder(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
         self._is_dated = "strftime_now" in template.source
-        self.vocab_size = tokenizer.vocab_size
+        self.vocab_size, self.embedding_size = tokenizer.vocab_size, files.vocab_size
         self.context_length = files.context_length
         self.reply_format = self.style.format.name
         self.fingerprint = digest(

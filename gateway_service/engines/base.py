@@ -21,12 +21,17 @@ Logprob = Annotated[float, Meta(gt=-9999, le=1e-3)]
 class Generation(Struct, frozen=True, kw_only=True):
     prompt: Sequence[bytes]
     """The prompt's ids as ready JSON, in parts such as `b"1,22,3"`, none of them empty."""
+    prompt_tokens: int
     sampling: Sampling
     """Every value is set, except perhaps `stop`, `logit_bias` and `seed`."""
     stop_ids: Sequence[int]
     json_schema: dict[str, Any] | None = None
     top_logprobs: int = 0
     stream: bool = False
+    stream_interval: int = 1
+    """How many tokens an event of the stream may gather, after the first."""
+    adapter: str | None = None
+    embedding_size: int | None = None
     session_id: str = ""
     turn_id: str = ""
     cache_salt: str | None = None
@@ -75,8 +80,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 class Output(ABC):
     """What one request to an engine has answered so far."""
 
-    def __init__(self, top_logprobs: int) -> None:
-        self.top_logprobs = top_logprobs
+    def __init__(self, generation: Generation, request_id: str) -> None:
+        self.generation, self.request_id = generation, request_id
+        self.top_logprobs = generation.top_logprobs
         self.tokens = SampledTokens()
         self.versions: list[VersionSpan] = []
         self.cached_tokens = 0
@@ -86,10 +92,25 @@ class Output(ABC):
     def read(self, event: bytes) -> None:
         """Takes a whole reply, or one event of a stream."""
 
+    def close(self) -> None:  # noqa: B027
+        """The stream has ended, and was not cut."""
+
+    def confirm(self, *, request_id: str | None = None, prompt_tokens: int | None = None) -> None:
+        """Takes what the answer says of its request, where it says so. An engine may add to the id."""
+        if request_id is not None and self.request_id not in request_id:
+            raise EngineFault("The engine gave the answer to another request.")
+        if prompt_tokens not in (None, sent := self.generation.prompt_tokens):
+            raise EngineFault(f"The engine read a prompt of {prompt_tokens} tokens, and was sent {sent}.")
+
     def extend(self, tokens: SampledTokens, scored_ids: list[int]) -> None:
         """`scored_ids` are the ids that the engine names beside its logprobs."""
         if tokens.ids != scored_ids:
             raise EngineFault("The engine's logprobs are not those of the tokens that it sampled.")
+        size, budget = self.generation.embedding_size, self.generation.sampling.max_tokens
+        if size and (largest := max(tokens.ids, default=0)) >= size:
+            raise EngineFault(f"The engine sampled the id {largest}, and the model has only {size} ids.")
+        if budget and len(self.tokens) + len(tokens) > budget:
+            raise EngineFault(f"The engine sampled more than the {budget} tokens that it was asked for.")
         self.tokens.extend(tokens)
 
 
@@ -97,11 +118,10 @@ class EngineApi(Protocol):
     """What differs from one kind of engine to the next."""
 
     path: str
-    ready_path: str
 
-    def request(self, generation: Generation) -> bytes: ...
+    def request(self, generation: Generation, request_id: str) -> bytes: ...
 
-    def output(self, top_logprobs: int) -> Output: ...
+    def output(self, generation: Generation, request_id: str) -> Output: ...
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes: ...
 

@@ -21,7 +21,7 @@ import structlog
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
 from gateway_service.engines.failures import Interrupted, Overloaded, Silent, Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
-from gateway_service.engines.profile import TokenizerProbe
+from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.engines.progress import Progress
 from gateway_service.engines.worker import Worker
 from gateway_service.errors import ContextOverflow, EngineBusy, InvalidRequest, StartupError, Unavailable

@@ -57,7 +57,12 @@ class Progress:
         budget = generation.sampling.max_tokens
         sampling = replace(generation.sampling, max_tokens=budget and budget - len(self.tokens))
         prompt = [*generation.prompt, ids_json(self.tokens.ids)]
-        return replace(generation, prompt=prompt, sampling=sampling)
+        return replace(
+            generation,
+            prompt=prompt,
+            prompt_tokens=generation.prompt_tokens + len(self.tokens),
+            sampling=sampling,
+        )
 
     @property
     def has_news(self) -> bool:

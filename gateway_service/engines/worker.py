@@ -6,14 +6,15 @@ from contextlib import aclosing, contextmanager, suppress
 from time import monotonic
 
 import aiohttp
-import msgspec
 import structlog
 
+from gateway_service.engines import exchange
 from gateway_service.engines.base import Generation, Output, WorkerState, WorkerStatus
-from gateway_service.engines.failures import Interrupted, Silent, Unfit, WorkerFailure
+from gateway_service.engines.failures import Silent, Unfit, WorkerFailure
+from gateway_service.engines.inspection import read_profile
 from gateway_service.engines.link import Link, Unreachable
-from gateway_service.engines.profile import Profile, TokenizerProbe, read_profile
-from gateway_service.errors import EngineFault
+from gateway_service.engines.probe import TokenizerProbe
+from gateway_service.engines.profile import Profile
 
 log = structlog.get_logger()
 
@@ -77,7 +78,7 @@ class Worker:
     async def probe(self) -> None:
         with suppress(WorkerFailure), self._noting_failures():
             profile = await self._known_profile()
-            status, _ = await self._link.call(profile.api.ready_path)
+            status, _ = await self._link.call(profile.ready_path)
             self._misses = self._misses + 1 if status != 200 else 0
             # A router has no /ready, and SGLang's can stay at 503 until some /health has succeeded.
             if status == 404 or (self._misses and self._misses % DEEP_PROBE_EVERY == 0):
@@ -100,32 +101,15 @@ class Worker:
         """Gives the same growing output after each read."""
         with self._request():
             profile = await self._known_profile()
-            profile.refuse_unsupported(generation)
-            api, session = profile.api, generation.session_id
-            body, output = api.request(generation), api.output(generation.top_logprobs)
-            headers = {"X-SMG-Routing-Key": session, "x-session-id": session} if session else {}
-            if generation.stream:
-                async with aclosing(self._link.events(api.path, body, headers)) as reads:
-                    async for events in reads:
-                        for event in events:
-                            output.read(event)
-                        yield output
-            else:
-                output.read(await self._link.fetch(api.path, body, headers))
-                yield output
-            if output.versions:
-                self.weight_version = output.versions[-1].version
-            if output.reason is None:
-                raise Interrupted("ended its answer early")
+            async with aclosing(exchange.generate(self._link, profile, generation)) as outputs:
+                async for output in outputs:
+                    if output.versions:
+                        self.weight_version = output.versions[-1].version
+                    yield output
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
         with self._request():
-            api = (await self._known_profile()).api
-            reply = await self._link.fetch(api.path, api.score_request(ids, start))
-            scores = api.scores(reply, ids, start)
-        if len(scores) != len(ids) - start:
-            raise EngineFault("The engine did not give a logprob for each token of the prompt.")
-        return scores
+            return await exchange.score(self._link, await self._known_profile(), ids, start)
 
     async def _known_profile(self) -> Profile:
         return self.profile if self.profile and self._checked else await self.check()
@@ -137,8 +121,6 @@ class Worker:
         try:
             with self._noting_failures():
                 yield
-        except (msgspec.DecodeError, ValueError) as error:
-            raise EngineFault(f"The engine's answer cannot be trained on ({str(error)[:200]}).") from None
         finally:
             self.in_flight -= 1
 

@@ -1,6 +1,6 @@
 """Which of a session's named agents a request belongs to, and what follows from that."""
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from client_sdk.records import ANY_AGENT, Sampling, SessionOptions
 from gateway_service.errors import InvalidRequest
@@ -26,6 +26,12 @@ def sampling_of(options: SessionOptions, agent: str | None) -> Sampling:
         return options.sampling
     own = structs.asdict(options.agents[agent].sampling)
     return structs.replace(options.sampling, **{name: own[name] for name in own if own[name] is not None})
+
+
+def adapter_of(options: SessionOptions, agent: str | None) -> str | None:
+    if options.agents is None or agent is None or (own := options.agents[agent].adapter) is UNSET:
+        return options.adapter
+    return own
 
 
 def turn_limit(options: SessionOptions, agent: str | None) -> int | None:

@@ -78,6 +78,7 @@ class _RowBuilder:
             finish_reason=turn.finish_reason,
             weight_versions=versions,
             sampling=turn.sampling,
+            adapter=turn.adapter,
             notes=turn.notes,
             fork=self.forks[turn.id],
             message_index=message_index,

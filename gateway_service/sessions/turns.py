@@ -11,7 +11,7 @@ from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -31,6 +31,8 @@ class Header(Struct, frozen=True, kw_only=True):
 
 def format_for(options: SessionOptions) -> int:
     """The lowest whose readers honour all of these options."""
+    if options.adapter or any(agent.adapter for agent in (options.agents or {}).values()):
+        return 3
     return 1 if options.agents is None and options.max_turns is None else 2
 
 
@@ -71,6 +73,7 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     finish_reason: FinishReason
     weight_versions: list[VersionSpan]
     sampling: Sampling
+    adapter: str | None = None
     notes: tuple[str, ...] = ()
     worker: str = ""
     stop_string: str | None = None

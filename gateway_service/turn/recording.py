@@ -53,6 +53,7 @@ def as_turn(
         finish_reason=reply.finish_reason,
         weight_versions=completion.finish.weight_versions,
         sampling=completion.sampling,
+        adapter=completion.adapter,
         notes=tuple(dict.fromkeys(notes)),
         worker=completion.finish.worker,
         stop_string=reply.stop_string,

@@ -14,6 +14,7 @@ from gateway_service.engines.base import Finish, Generation
 from gateway_service.errors import EngineFault
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.agents import adapter_of
 from gateway_service.turn.prompts import Prompt
 
 Alternatives = Sequence[tuple[int, float]]
@@ -22,6 +23,7 @@ Alternatives = Sequence[tuple[int, float]]
 class Completion(Struct, frozen=True):
     tokens: SampledTokens
     sampling: Sampling
+    adapter: str | None
     finish: Finish
     seconds: float
 
@@ -35,7 +37,10 @@ class Sampler:
         self._parser = codec.parser(prompt.conversation, prompt.context, sampling.stop or ())
         self._generation = Generation(
             prompt=prompt.json_parts,
+            prompt_tokens=prompt.length,
             sampling=sampling,
+            adapter=adapter_of(options, prompt.match.agent),
+            embedding_size=codec.embedding_size,
             stop_ids=codec.stop_ids,
             json_schema=prompt.context.json_schema,
             top_logprobs=request.top_logprobs or 0,
@@ -58,8 +63,10 @@ class Sampler:
                 await emit(self._parser.feed(chunk.tokens.ids))
         if finish is None:
             raise EngineFault("The engine ended a generation without finishing it.")
-        sampling = self._generation.sampling
-        return Completion(tokens, sampling, finish, time.perf_counter() - began)
+        generation = self._generation
+        return Completion(
+            tokens, generation.sampling, generation.adapter, finish, time.perf_counter() - began
+        )
 
     def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""

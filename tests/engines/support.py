@@ -34,7 +34,10 @@ def generation(prompt=(1, 3, 4), **options):
     sampling = {name: options.pop(name) for name in Sampling.__struct_fields__ if name in options}
     parts = [",".join(map(str, part)).encode() for part in (prompt[:1], prompt[1:]) if part]
     return Generation(
-        prompt=parts, sampling=Sampling(**NEUTRAL | sampling), **{"stop_ids": [STOP_ID]} | options
+        prompt=parts,
+        prompt_tokens=len(prompt),
+        sampling=Sampling(**NEUTRAL | sampling),
+        **{"stop_ids": [STOP_ID]} | options,
     )
 
 

@@ -7,7 +7,7 @@ from client_sdk import GatewayClient
 from client_sdk.columns import COLUMNS, Column
 from client_sdk.records import SessionRows
 from gateway_service.core.tokens import SampledTokens
-from gateway_service.engines.sglang import SGLang, SGLangOutput
+from gateway_service.engines.sglang.api import SGLang, SGLangOutput
 from tests.gateway.agents import talk
 from tools.support.gateway import user
 
@@ -26,9 +26,9 @@ def columns(monkeypatch, gateway):
     given, prompt = [PLAIN, RAGGED, COVERING], []
     request, extend = SGLang.request, SGLangOutput.extend
 
-    def ask(self, generation):
+    def ask(self, generation, request_id):
         prompt[:] = map(int, b",".join(generation.prompt).split(b","))
-        return request(self, generation)
+        return request(self, generation, request_id)
 
     def read(self, tokens, scored_ids):
         more = {column.name: [item(column, token) for token in tokens.ids] for column in given}

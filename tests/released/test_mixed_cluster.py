@@ -49,11 +49,21 @@ async def test_a_worker_that_one_adds_is_known_to_the_other(released, current):
         assert worker.url not in await urls(released)
 
 
-@pytest.mark.parametrize("options", [{"agents": {"policy": {"train": False}}}, {"max_turns": 1}])
-async def test_the_release_refuses_a_session_with_options_that_it_would_ignore(released, current, options):
+@pytest.mark.parametrize(
+    ("options", "stored_as"),
+    [
+        ({"agents": {"policy": {"train": False}}}, "format 2"),
+        ({"max_turns": 1}, "format 2"),
+        ({"adapter": "policy"}, "format 3"),
+        ({"agents": {"judge": {}, "solver": {"adapter": "policy"}}}, "format 3"),
+    ],
+)
+async def test_the_release_refuses_a_session_with_options_that_it_would_ignore(
+    released, current, options, stored_as
+):
     session = (await current.session(**options)).on(released)
     for response in (await session.ask([user("Hi.")]), await released.request("GET", f"{session.path}/rows")):
-        assert (response.status, "format 2" in response.error["message"]) == (409, True)
+        assert (response.status, stored_as in response.error["message"]) == (409, True)
 
 
 async def test_a_reply_from_the_release_clears_an_incident(released, current):

@@ -1,6 +1,5 @@
 """SGLang's native route, which the embedded engine serves too."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -72,8 +71,8 @@ class _Array(Generic[T]):
 
 
 class SGLangOutput(Output):
-    def __init__(self, top_logprobs: int) -> None:
-        super().__init__(top_logprobs)
+    def __init__(self, generation: Generation, request_id: str) -> None:
+        super().__init__(generation, request_id)
         self._ids, self._logprobs, self._top = _Array(_IDS), _Array(_LOGPROBS), _Array(_TOP_LOGPROBS)
 
     def read(self, event: bytes) -> None:
@@ -127,15 +126,13 @@ class SGLangOutput(Output):
 
 class SGLang:
     path = "/generate"
-    ready_path = "/ready"
 
-    def request(self, generation: Generation) -> bytes:
+    def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling, max_tokens="max_new_tokens", seed="sampling_seed")
         sampling["stop_token_ids"] = list(generation.stop_ids)
         if generation.json_schema is not None:
             sampling["json_schema"] = msgspec.json.encode(generation.json_schema).decode()
-        # An abort by id also takes ids that start with it, and lingers: so each is new, and of one length.
-        body = {"rid": os.urandom(16).hex(), "sampling_params": sampling, "return_logprob": True}
+        body = {"rid": request_id, "sampling_params": sampling, "return_logprob": True}
         body["stream"] = generation.stream
         if generation.top_logprobs:
             body["top_logprobs_num"] = generation.top_logprobs
@@ -144,8 +141,8 @@ class SGLang:
             body["cache_salt"] = body["extra_key"] = generation.cache_salt
         return splice(b"input_ids", generation.prompt, body)
 
-    def output(self, top_logprobs: int) -> Output:
-        return SGLangOutput(top_logprobs)
+    def output(self, generation: Generation, request_id: str) -> Output:
+        return SGLangOutput(generation, request_id)
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes:
         # The first position that is asked for comes back without a logprob.

@@ -1,6 +1,5 @@
 """vLLM's route for ids in and ids out."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,22 +105,21 @@ class VllmOutput(Output):
 
 class Vllm:
     path = "/inference/v1/generate"
-    ready_path = "/health"
 
-    def request(self, generation: Generation) -> bytes:
+    def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling)
         sampling |= {"stop_token_ids": list(generation.stop_ids), "logprobs": generation.top_logprobs}
         if generation.json_schema is not None:
             sampling["structured_outputs"] = {"json": generation.json_schema}
-        body = {"request_id": os.urandom(16).hex(), "sampling_params": sampling, "stream": generation.stream}
+        body = {"request_id": request_id, "sampling_params": sampling, "stream": generation.stream}
         if generation.stream:
             body["stream_options"] = {"include_usage": True}
         if generation.cache_salt:
             body["cache_salt"] = generation.cache_salt
         return splice(b"token_ids", generation.prompt, body)
 
-    def output(self, top_logprobs: int) -> Output:
-        return VllmOutput(top_logprobs)
+    def output(self, generation: Generation, request_id: str) -> Output:
+        return VllmOutput(generation, request_id)
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes:
         sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}

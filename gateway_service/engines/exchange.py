@@ -1,0 +1,53 @@
+"""One request to one worker, and its answer."""
+
+import os
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+
+import msgspec
+
+from gateway_service.engines.base import Generation, Output
+from gateway_service.engines.failures import Interrupted
+from gateway_service.engines.link import Link
+from gateway_service.engines.profile import Profile
+from gateway_service.errors import EngineFault
+
+
+async def generate(link: Link, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
+    """Gives the same growing output after each read."""
+    profile.refuse_unsupported(generation)
+    api, session = profile.api, generation.session_id
+    # An abort by id also takes ids that start with it, and lingers: so each is new, and of one length.
+    request_id = os.urandom(16).hex()
+    body, output = api.request(generation, request_id), api.output(generation, request_id)
+    headers = {"X-SMG-Routing-Key": session, "x-session-id": session} if session else {}
+    with _unreadable_as_fault():
+        if generation.stream:
+            async with aclosing(link.events(api.path, body, headers)) as reads:
+                async for events in reads:
+                    for event in events:
+                        output.read(event)
+                    yield output
+            output.close()
+        else:
+            output.read(await link.fetch(api.path, body, headers))
+    yield output
+    if output.reason is None:
+        raise Interrupted("ended its answer early")
+
+
+async def score(link: Link, profile: Profile, ids: Sequence[int], start: int) -> list[float]:
+    api = profile.api
+    with _unreadable_as_fault():
+        scores = api.scores(await link.fetch(api.path, api.score_request(ids, start)), ids, start)
+    if len(scores) != len(ids) - start:
+        raise EngineFault("The engine did not give a logprob for each token of the prompt.")
+    return scores
+
+
+@contextmanager
+def _unreadable_as_fault() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, ValueError) as error:
+        raise EngineFault(f"The engine's answer cannot be trained on ({str(error)[:200]}).") from None
