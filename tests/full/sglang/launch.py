@@ -5,6 +5,7 @@ SGLang's worker processes import this file again, and need the same stand-ins.
 
 import runpy
 import sys
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -24,12 +25,27 @@ class MissingKernels(ModuleType):
         return missing
 
 
-kernels = sys.modules["sgl_kernel"] = MissingKernels("sgl_kernel")
-kernels.__spec__ = ModuleSpec("sgl_kernel", loader=None)
+def without_pinning(make_tensor):
+    @wraps(make_tensor)
+    def make(*arguments, **options):
+        return make_tensor(*arguments, **options | {"pin_memory": False})
+
+    return make
+
+
+for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
+    kernels = sys.modules[name] = MissingKernels(name)
+    kernels.__spec__ = ModuleSpec(name, loader=None)
 
 # Beside a CPU torch, torchvision fails to import unless these operators have been declared.
 torch.library.define("torchvision::nms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 torch.library.define("torchvision::qnms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
+
+if "--enable-lora" in sys.argv:
+    # Only a GPU's driver can pin memory.
+    torch.tensor = without_pinning(torch.tensor)
+    torch.zeros = without_pinning(torch.zeros)
+    torch.Tensor.pin_memory = torch.Tensor.contiguous
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -10,15 +10,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.engines.support import CONTEXT_LENGTH, real_model
-from tests.full.sglang.install import HERE, PYTHON, install
+from tests.full.sglang.install import HERE, NEWEST, PYTHON, install
 from tools.support.processes import free_port
 
 START_SECONDS = 900
 ON_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
-    "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16 "
-    "--load-snapshot-publish-interval 1"
+    "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16"
 )
+WITH_LORA = "--enable-lora --max-lora-rank 8 --lora-target-modules all --lora-backend torch_native"
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -32,9 +32,13 @@ ENVIRONMENT = {
 }
 
 
-def sglang(*flags):
-    command = [HERE / "launch.py", "--model-path", real_model(), "--context-length", CONTEXT_LENGTH]
-    return _serving([*command, *ON_CPU.split(), *flags], "/health")
+def sglang(*flags, version=NEWEST, model=None):
+    """`version` may also be one of `install.OLDER_RELEASES`. The model is a folder, by default SmolLM2's."""
+    model = model or real_model()
+    command = [HERE / "launch.py", "--model-path", model, "--context-length", CONTEXT_LENGTH, *ON_CPU.split()]
+    if version == NEWEST:
+        command += ["--load-snapshot-publish-interval", 1]
+    return _serving([*command, *flags], "/health", version)
 
 
 def router(worker_url):
@@ -44,14 +48,14 @@ def router(worker_url):
 
 
 @contextmanager
-def _serving(arguments, ready_path):
-    install()
+def _serving(arguments, ready_path, version=NEWEST):
+    packages = {"PYTHONPATH": install(version)}
     port = free_port()
     command = [PYTHON, *map(str, [*arguments, "--host", "127.0.0.1", "--port", port])]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
         # By default, torch's processes would meet on a port of every interface.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/meeting"}
-        environment = os.environ | ENVIRONMENT | meeting
+        environment = os.environ | ENVIRONMENT | meeting | packages
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
         try:
             url = f"http://127.0.0.1:{port}"
