@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gateway_service.codec.tokens.added import with_added_tokens
 from gateway_service.errors import StartupError
 from gateway_service.hub import ModelFolder, open_model
 
@@ -16,7 +17,7 @@ LENGTH_KEYS = ["max_position_embeddings", "n_positions", "max_sequence_length", 
 
 class ModelFiles(Struct, frozen=True, kw_only=True):
     tokenizer: str
-    """The text of `tokenizer.json`."""
+    """The text of `tokenizer.json`, with any tokens that `tokenizer_config.json` adds."""
     template: str
     tool_template: str | None
     """Some models have a second template, for conversations with tools."""
@@ -45,11 +46,14 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
         raise StartupError(
             f"{model} has no chat template. Use an instruct model, or pass --chat-template FILE."
         )
+    definition, named_tokens = _text(tokenizer), _named_tokens(tokens) | _named_tokens(settings)
+    if listed := settings.get("added_tokens_decoder"):
+        definition = with_added_tokens(definition, listed, named_tokens.values())
     return ModelFiles(
-        tokenizer=_text(tokenizer),
+        tokenizer=definition,
         template=templates["default"],
         tool_template=templates.get("tool_use"),
-        named_tokens=_named_tokens(tokens) | _named_tokens(settings),
+        named_tokens=named_tokens,
         eos_ids=eos_ids,
         vocab_size=config.get("vocab_size"),
         context_length=next((config[key] for key in LENGTH_KEYS if config.get(key)), None),
