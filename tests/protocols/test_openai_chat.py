@@ -88,6 +88,16 @@ async def test_null_and_switched_off_parameters_are_as_good_as_absent(gateway, s
     assert (await session.ask([user("Hi.")], **nulls, functions=[], stop=[], n=1, store=False)).status == 200
 
 
+async def test_what_harbor_adds_to_a_request_is_accepted(gateway, session):
+    sampled = gateway.say("Hi.")
+    added = {"session_id": "trial-7", "return_token_ids": True}
+    await session.openai.chat.completions.create(
+        model="m", messages=[user("Hi.")], logprobs=True, extra_body=added
+    )
+    [row] = await session.rows()
+    assert trained_ids(row) == sampled
+
+
 async def test_the_echoes_of_chat_harnesses_stay_in_one_row(gateway, session):
     """Text in parts, JSON spelled anew, trimmed reasoning, a client's own fields, `user` after `tool`."""
     sampled = gateway.say(thinking("Look.") + call_text("read", path="a", lines=1)) + gateway.say("Done.")

@@ -64,6 +64,7 @@ PARAMETERS = Parameters(
         *("reasoning_effort", "reasoning", "thinking", "enable_thinking", "verbosity"),
         *("metadata", "user", "safety_identifier", "store", "service_tier", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("session_id", "return_token_ids"),
     ),
     refused={
         "functions": "Use `tools`.",
