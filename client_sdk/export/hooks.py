@@ -39,6 +39,17 @@ class HookOptions:
                 "Use the trainer's own settings, or train on to_arrays."
             )
         self.advantage = advantage
+        of_trained = [agent.adapter for agent in (plan.session.agents or {}).values() if agent.train]
+        self._adapters = {name for name in (plan.session.adapter, *of_trained) if name}
+
+    def require_adapter(self, trained: str | None) -> None:
+        """`trained` is the name that the trainer loads its adapter under, if it has one."""
+        if others := self._adapters - {trained}:
+            raise ValueError(
+                f"The trainer updates {f'the adapter {trained!r}' if trained else 'the base model'}, so "
+                f"trained tokens cannot come from adapter={min(others)!r}. Leave the option out, "
+                'or give it to an agent with {"train": False}.'
+            )
 
     def require_advantage(self, computed: str | None, settings: Mapping[str, str]) -> None:
         """`computed` is our name for what the trainer is set to. `settings` says how to set it to each."""
@@ -50,9 +61,19 @@ class HookOptions:
             )
 
     def joined(self, sampling: Mapping[str, Any], **defaults: Any) -> EpisodeOptions:
-        """`sampling` and `defaults` come from the trainer's settings. The hook's own options win."""
+        """`sampling` and `defaults` come from the trainer's settings. The hook's own options win.
+
+        `sampling` and `template_kwargs` are joined key by key. The trainer's `adapter` cannot be overruled.
+        """
+        options = {**defaults, **self.options}
         given = {name: value for name, value in sampling.items() if value is not None}
-        return cast(EpisodeOptions, {**defaults, **self.options, "sampling": given | self.sampling})
+        options["sampling"] = given | self.sampling
+        if kwargs := defaults.get("template_kwargs"):
+            options["template_kwargs"] = {**kwargs, **(self.options.get("template_kwargs") or {})}
+        if adapter := defaults.get("adapter"):
+            self.require_adapter(adapter)
+            options["adapter"] = adapter
+        return cast(EpisodeOptions, options)
 
 
 def require_neutral_sampling(settings: Mapping[str, Any]) -> None:

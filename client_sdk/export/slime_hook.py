@@ -6,84 +6,99 @@ from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, Unpack
 
+from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode, failed_unscored
-from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
+from client_sdk.export.hooks import AsyncHook
 from client_sdk.export.rows import Limits, training_rows
 from client_sdk.export.slime import METADATA_KEY, sample_fields
+from client_sdk.export.slime_calls import ADVANTAGE_FLAGS, Call, MilesCall, SlimeCall, advantage_of
 from client_sdk.formats.values import printable
+from client_sdk.runners.base import Runners
+from client_sdk.running.options import EpisodeOptions
 
 __all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards"]
 
 POLL_SECONDS = 0.25
-SCALED_ESTIMATORS = ("grpo", "gspo", "cispo")
-CENTERED_ESTIMATORS = (*SCALED_ESTIMATORS, "reinforce_plus_plus_baseline")
-SETTINGS = {
-    "mean": "Set --advantage-estimator grpo and --disable-grpo-std-normalization",
-    "grpo": "Set --advantage-estimator grpo, with no --disable-*-normalization",
-}
-REFUSED_FLAGS = {
-    "apply_chat_template": "the agent needs the plain prompt, and the gateway applies the template",
-    "group_rm": "it would replace the episodes' rewards",
-    "reward_key": "an episode's reward is a number",
-    "use_rollout_routing_replay": "rows do not hold the routed experts",
-}
 
-Baseline = tuple[int, str | None]
+Group = tuple[str | None, int]
+"""With several adapters, miles counts each one's groups from 0. So this is an adapter, and its count."""
+Baseline = tuple[Group, str | None]
 """A group, and the agent if it has rewards of its own there."""
 
 logger = logging.getLogger(__name__)
 
 
 class _Generate(AsyncHook):
-    async def _generate(
-        self, args: Any, state: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool
-    ) -> Any:
-        if not evaluation:
-            _check(args, sampling_params)
-            self._options.require_advantage(_advantage_of(args), SETTINGS)
-        await self._use_engines([f"{args.sglang_router_ip}:{args.sglang_router_port}"])
-        task = asyncio.create_task(self._episode(args, sample, sampling_params, evaluation))
+    def __init__(self, gateway: GatewayClient, runner: Runners, **options: Unpack[EpisodeOptions]) -> None:
+        super().__init__(gateway, runner, **options)
+        self._router: str | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._has_warned = False
+
+    async def _generate(self, call: Call) -> Any:
+        """A client belongs to one loop, and slime's fully asynchronous rollout evaluates in a second."""
+        if self._loop is None or not self._loop.is_running():
+            self._loop = asyncio.get_running_loop()
+        if self._loop is asyncio.get_running_loop():
+            return await self._samples(call)
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._samples(call), self._loop))
+
+    async def _samples(self, call: Call) -> Any:
+        call.check()
+        if not call.evaluation:
+            self._options.require_advantage(advantage_of(call.args), ADVANTAGE_FLAGS)
+            self._options.require_adapter(call.adapter())
+        await self._use_router(call.router())
+        task = asyncio.create_task(self._episode(call))
         try:
             # With enough groups, the trainer aborts its workers and waits. The gateway would resume.
-            while not task.done() and not state.aborted:
+            while not task.done() and not call.state.aborted:
                 await asyncio.wait([task], timeout=POLL_SECONDS)
         finally:
             task.cancel()
             await asyncio.wait([task])
-        episode = _cancelled() if task.cancelled() else task.result()
-        # Evaluation averages over samples, and the buffer of partial rollouts takes no lists.
-        main_only = evaluation or args.partial_rollout
-        rows = training_rows([episode], Limits(), main_only=main_only)
-        samples = [_filled(sample, sample_fields(row)) for row in rows]
-        return samples[0] if main_only else samples
+        return self._samples_of(_cancelled() if task.cancelled() else task.result(), call)
 
-    async def _episode(
-        self, args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool
-    ) -> Episode:
-        sampling = {name: sampling_params.get(name) for name in ("stop", *NEUTRAL)}
-        sampling["max_tokens"] = sampling_params.get("max_new_tokens")
-        sampling["seed"] = sampling_params.get("sampling_seed")
+    async def _use_router(self, address: str) -> None:
+        self._router = self._router or address
+        if address != self._router:
+            raise ValueError(
+                f"The trainer samples through two routers, {self._router} and {address}, and a gateway has "
+                "one pool of workers. Give the second a hook and a gateway of its own."
+            )
+        await self._use_engines([address])
+
+    async def _episode(self, call: Call) -> Episode:
+        sample = call.sample
         metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
         fields = {"raw_prompt": sample.prompt, "ground_truth": sample.label, "extra_info": metadata}
-        context = args.eval_max_context_len if evaluation else args.rollout_max_context_len
         if sample.group_index is None:
             sample_index, repeat_index = sample.index, 0
         else:
-            sample_index, repeat_index = sample.group_index, sample.index % args.n_samples_per_prompt
+            sample_index, repeat_index = sample.group_index, sample.index % call.args.n_samples_per_prompt
         episode = await self._gateway.run_episode(
             fields | {"data_source": metadata.get("data_source")},
             self._runner,
             sample_index=sample_index,
             repeat_index=repeat_index,
-            **self._options.joined(sampling, max_context_tokens=context),
+            **call.episode_options(self._options),
         )
         if failed_unscored(episode):
             logger.warning(
                 "The episode of sample %s failed. %s", sample.index, printable(episode.error or "")
             )
         return episode
+
+    def _samples_of(self, episode: Episode, call: Call) -> Any:
+        cause = call.one_row_cause()
+        rows = training_rows([episode], Limits(), main_only=call.evaluation or cause is not None)
+        if cause and rows[0].counts and rows[0].left_out and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s, the trainer takes one row an episode. Only main rows are trained.", cause)
+        samples = [_filled(call, sample_fields(row)) for row in rows]
+        return samples if call.takes_lists() else samples[0]
 
 
 class SlimeGenerate(_Generate):
@@ -94,7 +109,16 @@ class SlimeGenerate(_Generate):
     ) -> Any:
         from slime.rollout.sglang_rollout import GenerateState
 
-        return await self._generate(args, GenerateState(args), sample, sampling_params, evaluation)
+        call = SlimeCall(args, GenerateState(args), sample, sampling_params, evaluation)
+        try:
+            return await self._generate(call)
+        except Exception as error:
+            if evaluation or not call.is_fully_async():
+                raise
+            # That rollout's thread logs errors and goes on. The trainer's sorts its batch by `int(index)`.
+            refused = _filled(call, {"status": "failed", "reward": 0.0, "metadata": {}})
+            refused.index = _Unreadable(error)
+            return refused
 
 
 class MilesGenerate(_Generate):
@@ -103,10 +127,31 @@ class MilesGenerate(_Generate):
     async def __call__(self, input: Any) -> Any:
         from miles.rollout.base_types import GenerateFnOutput
 
-        samples = await self._generate(
-            input.args, input.state, input.sample, input.sampling_params, input.evaluation
-        )
-        return GenerateFnOutput(samples=samples)
+        call = MilesCall(input.args, input.state, input.sample, input.sampling_params, input.evaluation)
+        try:
+            return GenerateFnOutput(samples=await self._generate(call))
+        except Exception as error:
+            # An episode's own failure is in its status. What is raised, every episode would meet.
+            if call.rolls_out_with("miles.rollout.multi_lora.async_rollout"):
+                from miles.rollout.multi_lora.async_rollout import AsyncMultiLoRAWorker
+
+                # Its thread is started again if it dies with no failure on record.
+                AsyncMultiLoRAWorker.global_worker.failure = error
+            raise _RunRefused(str(error)) from error
+
+
+class _RunRefused(BaseException):
+    """miles logs any `Exception` and draws more prompts, for ever."""
+
+
+class _Unreadable:
+    """A number that raises `error` in whoever reads it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __int__(self) -> int:
+        raise self._error
 
 
 def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
@@ -118,7 +163,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
         sample.reward if _is_scored(sample) else means.get(baseline, 0.0)
         for sample, baseline in zip(samples, baselines, strict=True)
     ]
-    advantage = _advantage_of(args)
+    advantage = advantage_of(args)
     if advantage is None:
         return raw, list(raw)
     scales = {
@@ -141,20 +186,11 @@ def keep_group(args: Any, group: list[Any], **_: Any) -> bool:
     return any(len(set(rewards[baseline])) > 1 for baseline in trained)
 
 
-def _advantage_of(args: Any) -> str | None:
-    """Our name for the trainer's setting, or `None` where it takes the raw rewards."""
-    if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
-        return None
-    return "grpo" if args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization else "mean"
-
-
 def _baselines(samples: list[Any]) -> list[Baseline]:
     own = {
-        (sample.group_index, agent)
-        for sample in samples
-        for agent in _labels(sample).get("agent_rewards", ())
+        (_group(sample), agent) for sample in samples for agent in _labels(sample).get("agent_rewards", ())
     }
-    named = [(sample.group_index, _labels(sample).get("agent")) for sample in samples]
+    named = [(_group(sample), _labels(sample).get("agent")) for sample in samples]
     return [(group, agent if (group, agent) in own else None) for group, agent in named]
 
 
@@ -167,8 +203,13 @@ def _rewards_at(baselines: list[Baseline], samples: list[Any]) -> dict[Baseline,
             labels = _labels(sample)
             for agent, reward in {None: labels.get("reward"), **labels.get("agent_rewards", {})}.items():
                 if reward is not None:
-                    by_episode[sample.group_index, agent].setdefault(sample.index, reward)
+                    by_episode[_group(sample), agent].setdefault(sample.index, reward)
     return {baseline: list(rewards.values()) for baseline, rewards in by_episode.items()}
+
+
+def _group(sample: Any) -> Group:
+    adapter = getattr(sample, "adapter", None)
+    return adapter.name if adapter else None, sample.group_index
 
 
 def _labels(sample: Any) -> Mapping[str, Any]:
@@ -181,26 +222,14 @@ def _is_scored(sample: Any) -> bool:
     return bool(sample.status.value != "aborted")
 
 
-def _check(args: Any, sampling_params: Mapping[str, Any]) -> None:
-    require_neutral_sampling(sampling_params)
-    for name, reason in REFUSED_FLAGS.items():
-        if getattr(args, name, None):
-            raise ValueError(f"Leave out --{name.replace('_', '-')}: {reason}.")
-    if not args.custom_reward_post_process_path:
-        raise ValueError(
-            f"Add --custom-reward-post-process-path {__name__}.post_process_rewards. Without it, a failed "
-            "episode counts in its group's baseline, and slime takes one baseline for the whole batch."
-        )
-
-
 def _cancelled() -> Episode:
     error = "The trainer had enough groups, and aborted the rollout."
     return Episode(group_id="", sample_index=0, repeat_index=0, status="failed", error=error)
 
 
-def _filled(sample: Any, fields: dict[str, Any]) -> Any:
-    filled = deepcopy(sample)
+def _filled(call: Call, fields: dict[str, Any]) -> Any:
+    filled = deepcopy(call.sample)
     metadata = (filled.metadata or {}) | fields["metadata"]
-    status = type(sample).Status(fields["status"])
-    vars(filled).update(fields, rollout_id=sample.index, status=status, metadata=metadata)
+    status = type(filled).Status(fields["status"])
+    vars(filled).update(fields, rollout_id=call.rollout_id(), status=status, metadata=metadata)
     return filled

@@ -1,4 +1,4 @@
-"""Neither slime nor miles can be installed from an index, so their few classes are stood in for."""
+"""The trainers' few classes are stood in for. tests/full/slime runs their own code, from checkouts."""
 
 import asyncio
 import sys
@@ -13,7 +13,7 @@ import pytest
 from client_sdk import GatewayClient
 from client_sdk.export.slime_hook import MilesGenerate, SlimeGenerate, keep_group, post_process_rewards
 from tests.export.sharing import assert_shares_nothing
-from tests.export.support import AGENTS, agent, debate
+from tests.export.support import AGENTS, agent, debate, episode
 
 SAMPLING = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "max_new_tokens": 32, "stop": None}
 
@@ -28,6 +28,7 @@ class Sample:
     label: str | None = None
     metadata: dict = field(default_factory=dict)
     status: Enum = Status.PENDING
+    adapter: SimpleNamespace | None = None
 
 
 @pytest.fixture
@@ -58,21 +59,30 @@ async def slime(start_gateway, monkeypatch):
         def run(prompt, index=0, sampling=SAMPLING, **options):
             return generate(args, Sample(prompt, index, index // 3, metadata={"a": 1}), sampling, **options)
 
+        async def run_miles(prompt, index=0, adapter=None, evaluation=False, hook=None):
+            sample = Sample(prompt, index, index // 3, adapter=adapter)
+            call = SimpleNamespace(
+                args=args, state=state, sample=sample, sampling_params=SAMPLING, evaluation=evaluation
+            )
+            return (await (hook or MilesGenerate(client, agent))(call)).samples
+
         yield SimpleNamespace(
             run=run,
+            run_miles=run_miles,
             generate=generate,
             args=args,
             state=state,
             client=client,
             engine=gateway.engine,
             reply=reply,
+            decode=gateway.decode,
         )
 
 
 async def test_an_episode_counts_once_in_its_own_group_and_a_failure_not_at_all(slime):
     prompts = ["fork 0 fail"] * 3 + ["4 none 4"] * 3
     episodes = await asyncio.gather(*(slime.run(prompt, index) for index, prompt in enumerate(prompts)))
-    samples = [sample for episode in episodes for sample in episode]
+    samples = [sample for found in episodes for sample in found]
     assert [sample.rollout_id for sample in samples] == [0, 0, 1, 2, 3, 4, 5]
     assert [sample.remove_sample for sample in samples] == [False, False, False, True, False, True, False]
     raw, advantages = post_process_rewards(slime.args, samples)
@@ -94,7 +104,7 @@ async def episodes_of(slime, generate, prompt):
 async def test_each_agent_has_its_own_baseline_and_a_frozen_one_its_own_sampling(slime):
     generate = SlimeGenerate(slime.client, debate, agents=AGENTS, select="all", advantage="mean")
     episodes = await episodes_of(slime, generate, "1,10 0,14 fail")
-    samples = [sample for episode in episodes for sample in episode]
+    samples = [sample for found in episodes for sample in found]
     labels = [sample.metadata["episode"] for sample in samples]
     assert [found["agent"] for found in labels] == ["critic", "solver", "critic", "solver", None]
     assert [found["stop_reason"] for found in labels] == ["done"] * 4 + ["error"]
@@ -168,15 +178,91 @@ async def test_evaluation_gets_one_sample_an_episode_and_may_cut_the_distributio
 
 
 async def test_miles_takes_one_input(slime):
-    call = SimpleNamespace(
-        args=slime.args,
-        state=slime.state,
-        sample=Sample("fork", 2),
-        sampling_params=SAMPLING,
-        evaluation=False,
-    )
-    output = await MilesGenerate(slime.client, agent)(call)
-    assert [(sample.rollout_id, sample.reward) for sample in output.samples] == [(2, 1), (2, 1)]
+    samples = await slime.run_miles("fork", 2)
+    assert [(sample.rollout_id, sample.reward) for sample in samples] == [(2, 1), (2, 1)]
+
+
+async def test_a_trainer_that_counts_rows_gets_the_main_one_and_a_warning(slime, monkeypatch, caplog):
+    for run, name, value, flag in [
+        (slime.run, "use_dynamic_batch_size", False, "Without --use-dynamic-batch-size"),
+        (slime.run_miles, "train_backend", "fsdp", "With --train-backend fsdp"),
+        (slime.run_miles, "indep_dp", True, "With --indep-dp"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(slime.args, name, value, raising=False)
+            [sample] = await run("fork")
+            await slime.run("fork")
+        assert sample.metadata["episode"]["left_out_tokens"] == len(slime.reply)
+        assert caplog.text.count(flag) == 1
+
+
+async def test_miles_cannot_swallow_a_refusal(slime):
+    slime.args.eval_num_gpus = 1
+    for evaluation in (False, True):
+        with pytest.raises(BaseException, match="--eval-num-gpus") as raised:
+            await slime.run_miles("1", evaluation=evaluation)
+        assert not isinstance(raised.value, Exception)
+    assert await slime.client.list_engines() == []
+
+
+async def test_a_second_router_never_joins_the_pool(slime):
+    await slime.run("1")
+    slime.args.sglang_router_ip = "localhost"
+    with pytest.raises(ValueError, match="two routers"):
+        await slime.run("1", evaluation=True)
+    assert [engine["url"] for engine in await slime.client.list_engines()] == [slime.engine.url]
+
+
+async def test_the_trainers_template_kwargs_reach_the_template_under_the_hooks_own(slime):
+    slime.args.apply_chat_template_kwargs = {"enable_thinking": False}
+    prompts = []
+    for own in ({}, {"other": 1}, {"enable_thinking": True}):
+        generate = SlimeGenerate(slime.client, agent, template_kwargs=own)
+        sample = await generate(slime.args, Sample("1", 0), SAMPLING, evaluation=True)
+        prompts.append(slime.decode(sample.tokens[: -sample.response_length]))
+    assert [prompt.endswith("</think>\n\n") for prompt in prompts] == [True, True, False]
+
+
+async def test_sessions_sample_from_the_adapter_that_miles_trains(slime, monkeypatch):
+    asked = []
+
+    async def run_episode(*_, adapter, cache_salt=None, **options):
+        asked.append((adapter, cache_salt))
+        return episode(1.0)
+
+    monkeypatch.setattr(slime.client, "run_episode", run_episode)
+    await slime.run_miles("1")
+    slime.args.lora_rank = 8
+    await slime.run_miles("1")
+    await slime.run_miles("1", evaluation=True)
+    for _ in range(2):
+        await slime.run_miles("1", adapter=SimpleNamespace(name="math", slot=0))
+    slime.args.lora_train_only = True
+    await slime.run_miles("1")
+    names, salts = zip(*asked, strict=True)
+    assert names == (None, "miles_lora", "miles_lora", "__miles_slot_0", "__miles_slot_0", None)
+    assert len({None, *salts[3:5]}) == 3
+
+
+@pytest.mark.parametrize("options", [{"adapter": "mine"}, {"agents": {"*": {"adapter": "mine"}}}])
+async def test_trained_tokens_come_from_no_other_adapter(slime, options):
+    for slime.args.lora_rank in (0, 8):
+        with pytest.raises(BaseException, match="cannot come from adapter='mine'"):
+            await slime.run_miles("1", hook=MilesGenerate(slime.client, agent, **options))
+
+
+async def test_two_adapters_groups_of_one_number_have_a_baseline_each(slime):
+    samples = [*await slime.run("1", 0), *await slime.run("0", 1)]
+    samples += [*await slime.run("10", 0), *await slime.run("14", 1)]
+    for sample, name in zip(samples, "aabb", strict=True):
+        sample.adapter = SimpleNamespace(name=name)
+    assert post_process_rewards(slime.args, samples)[1] == [0.5, -0.5, -2, 2]
+
+
+async def test_a_call_from_a_second_event_loop_gets_its_sample(slime):
+    await slime.run("1")
+    sample = await asyncio.to_thread(asyncio.run, slime.run("4", evaluation=True))
+    assert sample.reward == 4
 
 
 async def test_a_change_to_one_sample_changes_nothing_else(slime):
@@ -195,8 +281,17 @@ async def test_rewards_that_are_their_own_advantages_come_in_two_lists(slime):
 async def test_settings_that_would_train_wrongly_are_refused(slime, monkeypatch):
     with pytest.raises(ValueError, match=r"top_p=0\.9"):
         await slime.run("1", sampling=SAMPLING | {"top_p": 0.9})
+    with pytest.raises(ValueError, match="--rollout-stop-token-ids"):
+        await slime.run("1", sampling=SAMPLING | {"stop_token_ids": [5]})
+    with pytest.raises(ValueError, match="--eval-min-new-tokens"):
+        await slime.run("1", sampling=SAMPLING | {"min_new_tokens": 5}, evaluation=True)
+    slime.args.use_opd = True
     for name, value in [
         ("apply_chat_template", True),
+        ("chat_template_path", "fixed.jinja"),
+        ("eval_reward_key", "score"),
+        ("use_rollout_indexer_replay", True),
+        ("opd_type", "sglang"),
         ("group_rm", True),
         ("custom_reward_post_process_path", None),
     ]:
