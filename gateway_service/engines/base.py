@@ -11,7 +11,7 @@ from client_sdk.records import Sampling, VersionSpan
 from gateway_service.core.tokens import SampledTokens
 from gateway_service.errors import EngineFault
 
-WorkerState = Literal["ready", "paused", "silent", "down", "unfit"]
+WorkerState = Literal["ready", "paused", "silent", "failing", "down", "unfit"]
 StopReason = Literal["stop_token", "stop_string", "length"]
 TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 # vLLM writes -9999 for NaN, and rounding can leave a certain token just above 0.

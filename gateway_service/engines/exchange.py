@@ -31,6 +31,8 @@ async def generate(link: Link, profile: Profile, generation: Generation) -> Asyn
             output.close()
         else:
             output.read(await link.fetch(api.path, body, headers))
+    if output.reason not in (None, "abort") and not output.tokens.ids:
+        raise EngineFault("The engine finished without a token.")
     yield output
     if output.reason is None:
         raise Interrupted("ended its answer early")

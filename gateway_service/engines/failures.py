@@ -24,10 +24,6 @@ class Overloaded(Interrupted):
     """It has no room for the request, or a balancer in front of it says so."""
 
 
-class Silent(WorkerFailure):
-    """The time that a request may wait has run out."""
-
-
 class Unfit(WorkerFailure):
     """The worker runs, but with settings that the gateway cannot work with."""
 

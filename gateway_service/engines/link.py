@@ -10,7 +10,7 @@ from typing import TypeVar
 import aiohttp
 from yarl import URL
 
-from gateway_service.engines.failures import Interrupted, Silent, WorkerFailure, message_in, refusal
+from gateway_service.engines.failures import Interrupted, WorkerFailure, message_in, refusal
 from gateway_service.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -23,6 +23,20 @@ KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 class Unreachable(WorkerFailure):
     """No connection can be made."""
+
+
+class CalledOff(WorkerFailure):
+    """The gateway has stopped waiting."""
+
+
+class TimedOut(CalledOff):
+    def __init__(self) -> None:
+        super().__init__("has been paused or silent for too long")
+
+
+class Removed(CalledOff):
+    def __init__(self) -> None:
+        super().__init__("was removed before it answered")
 
 
 def worker_url(text: str) -> str:
@@ -70,6 +84,7 @@ class Link:
         self._client = client
         self._url_of = cache(lambda path: URL(url + path))
         self._waits: dict[asyncio.Timeout, tuple[float, bool]] = {}
+        self._called_off: dict[asyncio.Timeout, type[CalledOff]] = {}
 
     async def call(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
@@ -95,10 +110,11 @@ class Link:
                     pieces = [unfinished]
                     yield [line[5:] for line in lines if line.startswith((b"data: {", b"data:{"))]
 
-    def give_up(self, *, before: float, whole_replies: bool) -> None:
+    def give_up(self, reason: type[CalledOff], *, before: float, whole_replies: bool) -> None:
         """Ends the waits that began before a time. One timer for each would cost every token some CPU."""
         for timeout, (since, stream) in self._waits.items():
             if since < before and (stream or whole_replies) and not timeout.expired():
+                self._called_off[timeout] = reason
                 timeout.reschedule(0)
 
     async def _call(self, path: str, body: bytes | None, headers: dict[str, str] | None) -> tuple[int, bytes]:
@@ -122,7 +138,8 @@ class Link:
             raise Unreachable("cannot be reached") from None
         except (aiohttp.ClientError, OSError):
             if timeout.expired():
-                raise Silent("has been paused or silent for too long") from None
+                raise self._called_off[timeout] from None
             raise Interrupted("closed the connection before the end of its answer") from None
         finally:
             del self._waits[timeout]
+            self._called_off.pop(timeout, None)

@@ -1,7 +1,6 @@
-"""All the workers, as one engine: which gets a request next, and when to stop trying."""
+"""All the workers, as one engine."""
 
 import asyncio
-from collections import Counter
 from collections.abc import (
     AsyncGenerator,
     Awaitable,
@@ -9,7 +8,6 @@ from collections.abc import (
     Collection,
     Coroutine,
     Iterator,
-    Mapping,
     Sequence,
 )
 from contextlib import aclosing, contextmanager, suppress
@@ -17,23 +15,30 @@ from time import monotonic
 from typing import Any, Self
 
 import structlog
+from msgspec.structs import replace
 
+from client_sdk.records import NEUTRAL_SAMPLING
+from gateway_service.core.tokens import ids_json
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
-from gateway_service.engines.failures import Interrupted, Overloaded, Silent, Unfit, WorkerFailure
+from gateway_service.engines.failover import SETBACKS, Failover
+from gateway_service.engines.failures import Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
 from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.engines.progress import Progress
 from gateway_service.engines.worker import Worker
-from gateway_service.errors import ContextOverflow, EngineBusy, InvalidRequest, StartupError, Unavailable
+from gateway_service.errors import (
+    ContextOverflow,
+    EngineFault,
+    GatewayError,
+    InvalidRequest,
+    StartupError,
+    Unavailable,
+)
 
 log = structlog.get_logger()
 
 POLL_SECONDS = 2.0
 CHECK_SECONDS = 20
-RANKS = {"ready": 0, "paused": 1, "silent": 2, "down": 3, "unfit": 4}
-TRIES_A_WORKER = 3
-# A request that crashes an engine must not go on to crash them all.
-MAX_INTERRUPTIONS = 4
 
 
 async def _none_added() -> Collection[str]:
@@ -58,6 +63,8 @@ class EnginePool:
         self._interval = min(POLL_SECONDS, wait_seconds / 4)
         self._probe: TokenizerProbe | None = None
         self._workers: dict[str, Worker] = {}
+        self._retired: list[Worker] = []
+        self.on_failure: Callable[[], None] = lambda: None
         self._under_way: dict[str, Failover] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -65,6 +72,7 @@ class EnginePool:
         self._client = open_client(self._api_key)
         self._enlist(self._given)
         self._spawn(self._poll())
+        self._spawn(self._relieve_retired())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -137,7 +145,13 @@ class EnginePool:
                     await worker.probe()
                     if worker.healthy:
                         break
-        return any(worker.healthy for worker in self._workers.values())
+        if any(worker.healthy for worker in self._workers.values()):
+            return True
+        # A balancer that heeds this answer sends no request by which a failing worker could come back.
+        for worker in self._workers.values():
+            if worker.health.is_due_a_trial and not worker.in_flight:
+                self._spawn(self._try_out(worker))
+        return False
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
@@ -147,21 +161,29 @@ class EnginePool:
             while not progress.reason:
                 rest, sampled = progress.rest(), len(progress.tokens)
                 worker = await failover.next()
-                try:
-                    async with aclosing(worker.generate(rest)) as outputs:
-                        async for output in outputs:
-                            progress.note(output)
-                            if generation.stream and not output.reason and progress.has_news:
-                                yield progress.chunk()
-                except ContextOverflow:
-                    if not sampled:
-                        raise
-                    # An engine takes a slightly shorter prompt than it can sample up to.
-                    progress.reason = "length"
-                except WorkerFailure as failure:
-                    failover.failed(failure)
-                else:
-                    failover.answered(progressed=len(progress.tokens) > sampled)
+                # What an agent has been given cannot be taken back and asked of another worker.
+                passes_on = generation.stream and not worker.health.is_suspect
+                with worker.taken():
+                    if not (profile := await failover.profile_of(worker)):
+                        continue
+                    try:
+                        async with aclosing(worker.generate(profile, rest)) as outputs:
+                            async for output in outputs:
+                                progress.note(output)
+                                if passes_on and not output.reason and progress.has_news:
+                                    yield progress.chunk()
+                    except ContextOverflow:
+                        if not sampled:
+                            raise
+                        # An engine takes a slightly shorter prompt than it can sample up to.
+                        progress.reason = "length"
+                    except SETBACKS as setback:
+                        self.on_failure()
+                        if isinstance(setback, EngineFault) and not progress.take_back():
+                            raise
+                        failover.failed(setback)
+                    else:
+                        failover.answered(progressed=len(progress.tokens) > sampled)
                 progress.settle()
         yield progress.chunk(progress.finish(progress.reason, worker.url))
 
@@ -173,13 +195,24 @@ class EnginePool:
         """The engine's logprob of each of `ids[start:]`, at temperature 1. `start` is at least 1."""
         failover = await self._failover(None)
         while True:
-            try:
-                return await (await failover.next()).score(ids, start)
-            except WorkerFailure as failure:
-                failover.failed(failure)
+            worker = await failover.next()
+            with worker.taken():
+                if profile := await failover.profile_of(worker):
+                    try:
+                        return await worker.score(profile, ids, start)
+                    except SETBACKS as setback:
+                        failover.failed(setback)
+
+    async def _try_out(self, worker: Worker) -> None:
+        ids = self._probe.ids if self._probe else [0]
+        sampling = replace(NEUTRAL_SAMPLING, max_tokens=2)
+        trial = Generation(prompt=[ids_json(ids)], prompt_tokens=len(ids), sampling=sampling, stop_ids=[])
+        with worker.taken(), suppress(WorkerFailure, GatewayError):
+            async for _ in worker.generate(await worker.known_profile(), trial):
+                pass
 
     @contextmanager
-    def _tracking(self, turn_id: str, failover: "Failover") -> Iterator[None]:
+    def _tracking(self, turn_id: str, failover: Failover) -> Iterator[None]:
         if turn_id:
             self._under_way[turn_id] = failover
         try:
@@ -187,7 +220,7 @@ class EnginePool:
         finally:
             self._under_way.pop(turn_id, None)
 
-    async def _failover(self, preferred: str | None) -> "Failover":
+    async def _failover(self, preferred: str | None) -> Failover:
         if not self._workers:
             await self.refresh()
         return Failover(self._workers, preferred, self._wait_seconds)
@@ -196,9 +229,10 @@ class EnginePool:
         return Worker(url, self._client, self._wait_seconds, self._probe)
 
     def _enlist(self, urls: Sequence[str]) -> list[Worker]:
-        """Gives the workers that are new. One that is removed finishes the requests that it has."""
+        """Gives the workers that are new."""
         for url in self._workers.keys() - urls:
-            self._workers.pop(url).retired = True
+            self._retired.append(self._workers.pop(url))
+            self._retired[-1].retired_at = monotonic()
         new = {url: self._worker(url) for url in urls if url not in self._workers}
         self._workers.update(new)
         for worker in new.values():
@@ -213,6 +247,15 @@ class EnginePool:
             except Exception:
                 log.exception("engine_list_failed")
 
+    async def _relieve_retired(self) -> None:
+        """With nowhere else to go, a reply waits for the worker that it has."""
+        while True:
+            await asyncio.sleep(self._interval / 4)
+            self._retired = [worker for worker in self._retired if worker.in_flight]
+            if any(worker.health.state == "ready" for worker in self._workers.values()):
+                for worker in self._retired:
+                    worker.hand_over()
+
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -224,66 +267,7 @@ async def _failure_of(worker: Worker) -> tuple[Worker, WorkerFailure] | None:
         async with asyncio.timeout(CHECK_SECONDS):
             await worker.check()
     except TimeoutError:
-        return worker, Silent("does not answer")
+        return worker, WorkerFailure("does not answer")
     except WorkerFailure as failure:
         return worker, failure
     return None
-
-
-class Failover:
-    """The way of one generation through the workers."""
-
-    def __init__(self, workers: Mapping[str, Worker], preferred: str | None, wait_seconds: float) -> None:
-        self._workers, self._wait_seconds = workers, wait_seconds
-        self._current = preferred or ""
-        self._strikes: Counter[str] = Counter()
-        self._interruptions = 0
-        self._failure = WorkerFailure("pool is empty: add a worker")
-        self._pause = 0.0
-        self._progressed_at = monotonic()
-
-    @property
-    def is_held_up(self) -> bool:
-        worker = self._workers.get(self._current)
-        return worker is not None and worker.state != "ready"
-
-    async def next(self) -> Worker:
-        if self._pause:
-            await asyncio.sleep(self._pause)
-        worker = self._workers.get(self._current)
-        if not worker or not worker.keeps_sessions or self._strikes[worker.url] > 1:
-            worker = self._least_loaded()
-        self._current = worker.url
-        return worker
-
-    def answered(self, *, progressed: bool) -> None:
-        if progressed:
-            self._pause, self._progressed_at = 0.0, monotonic()
-        elif monotonic() - self._progressed_at > self._wait_seconds:
-            raise Unavailable("The engine keeps aborting the generation.")
-        else:
-            self._pause = min(1.0, self._pause * 2 + 0.02)
-
-    def failed(self, failure: WorkerFailure) -> None:
-        self._failure = failure
-        if isinstance(failure, Silent):
-            raise self._unavailable()
-        if isinstance(failure, Interrupted):
-            self._strikes[self._current] += 1
-            self._interruptions += 1
-            self._pause = 0.1 * self._interruptions
-        else:
-            self._strikes[self._current] += TRIES_A_WORKER
-            self._pause = 0.0
-
-    def _least_loaded(self) -> Worker:
-        """One that is down is tried last rather than never, so its return is seen at once."""
-        left = [worker for worker in self._workers.values() if self._strikes[worker.url] < TRIES_A_WORKER]
-        if not left or self._interruptions >= MAX_INTERRUPTIONS:
-            raise self._unavailable()
-        return min(left, key=lambda w: (self._strikes[w.url], RANKS[w.state], w.in_flight, w.chosen_at))
-
-    def _unavailable(self) -> Unavailable:
-        is_busy = isinstance(self._failure, Overloaded) and not self.is_held_up
-        kind = EngineBusy if is_busy else Unavailable
-        return kind(f"The engine {self._failure}.")

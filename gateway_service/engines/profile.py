@@ -33,6 +33,7 @@ class Profile(Struct, frozen=True):
 
 
 class ListedModel(Struct):
+    id: str | None = None
     owned_by: str | None = None
     root: str | None = None
     max_model_len: int | None = None

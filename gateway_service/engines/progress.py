@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from client_sdk.records import VersionSpan
 from gateway_service.core.tokens import SampledTokens, ids_json
 from gateway_service.engines.base import Chunk, Finish, Generation, Output, StopReason
-from gateway_service.errors import EngineFault, Unavailable
+from gateway_service.errors import Unavailable
 
 
 class Progress:
@@ -30,6 +30,14 @@ class Progress:
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 
+    def take_back(self) -> bool:
+        """Drops what the current request has answered, unless some of it has been given out."""
+        if self._given > self._offset:
+            return False
+        self.tokens = self.tokens[: self._offset] if self._offset else SampledTokens()
+        self.reason = self._output = None
+        return True
+
     def settle(self) -> None:
         """Closes the current request, however it ended, and sees whether anything is left to sample."""
         if (output := self._output) is None:
@@ -41,8 +49,6 @@ class Progress:
         self._resumed, self._offset = self._offset, len(self.tokens)
         if output.reason == "abort" and not self._generation.resume:
             raise Unavailable("The engine aborted the generation, and this session has on_abort=fail.")
-        if self.reason and not self.tokens.ids:
-            raise EngineFault("The engine finished without a token.")
         if self.tokens.ids and not self.reason:
             self.reason = self._reached_end()
 

@@ -1,26 +1,28 @@
-"""One engine process, or one router: its health, and one request to it."""
+"""One engine process, or one router: the probes of it, and what its answers say of its health."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from itertools import count
 from time import monotonic
 
 import aiohttp
-import structlog
 
 from gateway_service.engines import exchange
-from gateway_service.engines.base import Generation, Output, WorkerState, WorkerStatus
-from gateway_service.engines.failures import Silent, Unfit, WorkerFailure
+from gateway_service.engines.base import Generation, Output, WorkerStatus
+from gateway_service.engines.failures import Overloaded, Unfit, WorkerFailure, refusal
+from gateway_service.engines.health import Health
 from gateway_service.engines.inspection import read_profile
-from gateway_service.engines.link import Link, Unreachable
-from gateway_service.engines.probe import TokenizerProbe
+from gateway_service.engines.lineage import Lineage, read_weights
+from gateway_service.engines.link import CalledOff, Link, Removed, TimedOut, Unreachable
+from gateway_service.engines.probe import TokenizerProbe, compare_tokenizers
 from gateway_service.engines.profile import Profile
-
-log = structlog.get_logger()
+from gateway_service.errors import EngineFault
 
 PROBE_SECONDS = 5
 DEEP_PROBE_EVERY = 10
-UNASKED = "has not been asked yet"
+TOKENIZER_PROBE_EVERY = 3
+HAND_OVER_SECONDS = 1.5
 
 
 class Worker:
@@ -28,117 +30,162 @@ class Worker:
         self, url: str, client: aiohttp.ClientSession, wait_seconds: float, probe: TokenizerProbe | None
     ) -> None:
         self.url, self.tokenizer_probe = url, probe
-        self.state: WorkerState = "down"
-        self.problem: str | None = UNASKED
+        self.health = Health(url, wait_seconds)
         self.profile: Profile | None = None
         self.weight_version: str | None = None
         self.in_flight = 0
         self.chosen_at = 0.0
-        self.retired = False
+        self.retired_at: float | None = None
         self._link, self._wait_seconds = Link(url, client), wait_seconds
-        self._ready_at = monotonic()
+        self._lineage = Lineage()
         self._misses = 0
         self._checked = False
+        self._checking = asyncio.Lock()
 
     @property
     def healthy(self) -> bool:
         """Whether a request is worth sending. A weight update can silence an engine for a while."""
-        silenced = self.state == "silent" and self._checked and not self._overdue
-        return self.state in ("ready", "paused") or silenced
+        state = self.health.state
+        silenced = state == "silent" and self._checked and not self.health.is_overdue
+        return state in ("ready", "paused") or silenced
 
     @property
     def keeps_sessions(self) -> bool:
         """A paused worker does, for a while: the others are about to pause too."""
-        return self.state in ("ready", "paused") and not self._overdue
-
-    @property
-    def _overdue(self) -> bool:
-        return self.state != "ready" and monotonic() - self._ready_at > self._wait_seconds
+        return self.health.state in ("ready", "paused") and not self.health.is_overdue
 
     def status(self) -> WorkerStatus:
         return WorkerStatus(
             url=self.url,
             healthy=self.healthy,
-            state=self.state,
+            state=self.health.state,
             in_flight=self.in_flight,
             context_length=self.profile.info.context_length if self.profile else None,
             weight_version=self.weight_version,
-            problem=self.problem and f"The engine {self.problem}.",
+            problem=self.health.problem,
         )
 
     async def check(self) -> Profile:
         """Reads the worker's settings, anew after each outage: another model may have taken the port."""
         self._checked = False
-        with self._noting_failures():
-            self.profile = await read_profile(self._link, self.tokenizer_probe)
-        self._checked = True
-        self._become("ready")
-        return self.profile
+        with self._noting_outages():
+            profile = await read_profile(self._link, self.tokenizer_probe)
+            await self._recognise(profile)
+        self.profile, self._checked = profile, True
+        self.health.probed("ready")
+        return profile
 
-    async def probe(self) -> None:
-        with suppress(WorkerFailure), self._noting_failures():
-            profile = await self._known_profile()
-            status, _ = await self._link.call(profile.ready_path)
-            self._misses = self._misses + 1 if status != 200 else 0
-            # A router has no /ready, and SGLang's can stay at 503 until some /health has succeeded.
-            if status == 404 or (self._misses and self._misses % DEEP_PROBE_EVERY == 0):
-                status, _ = await self._link.call("/health")
-            self._become("ready" if status == 200 else "paused")
+    async def known_profile(self) -> Profile:
+        if self.profile and self._checked:
+            return self.profile
+        # Requests that come together wait for one check, and check for themselves only if that fails.
+        was_first = not self._checking.locked()
+        async with self._checking:
+            if was_first:
+                return await self.check()
+        return self.profile if self.profile and self._checked else await self.check()
+
+    async def probe(self, *, tokenizer: bool = False) -> None:
+        """A port that is forwarded stays open while its worker is dead or is replaced."""
+        with suppress(WorkerFailure), self._noting_outages():
+            profile = await self.known_profile()
+            await self._recognise(profile)
+            if tokenizer and self.tokenizer_probe and profile.has_tokenizer:
+                await compare_tokenizers(self._link, self.tokenizer_probe)
+            self.health.probed("ready" if await self._is_ready(profile) else "paused")
 
     async def watch(self, interval: float) -> None:
-        while self.in_flight or not self.retired:
+        for number in count(1):
             await asyncio.sleep(interval)
+            if self.retired_at and not self.in_flight:
+                return
             try:
                 async with asyncio.timeout(min(PROBE_SECONDS, self._wait_seconds)):
-                    await self.probe()
+                    await self.probe(tokenizer=number % TOKENIZER_PROBE_EVERY == 0)
             except TimeoutError:
                 if not self._misses or self._misses % DEEP_PROBE_EVERY:
-                    self._become("silent", "does not answer")
-            # A whole reply is silent for as long as it takes, so only the worker's health can tell.
-            self._link.give_up(before=monotonic() - self._wait_seconds, whole_replies=self._overdue)
+                    self.health.probed("silent", "does not answer")
+            # A whole reply is silent for as long as it takes, so only the worker's standing can tell.
+            limit = monotonic() - self._wait_seconds
+            is_overdue = self.health.is_overdue or (self.retired_at is not None and self.retired_at < limit)
+            self._link.give_up(TimedOut, before=limit, whole_replies=is_overdue)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Output]:
+    def hand_over(self) -> None:
+        """Ends the waits on a removed worker, which may never answer: trainers put theirs to sleep."""
+        if self.retired_at and self.retired_at < (limit := monotonic() - HAND_OVER_SECONDS):
+            self._link.give_up(Removed, before=limit, whole_replies=True)
+
+    async def generate(self, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
         """Gives the same growing output after each read."""
-        with self._request():
-            profile = await self._known_profile()
+        with self._judging():
             async with aclosing(exchange.generate(self._link, profile, generation)) as outputs:
                 async for output in outputs:
                     if output.versions:
                         self.weight_version = output.versions[-1].version
                     yield output
+        if output.tokens.ids:
+            self.health.succeeded()
 
-    async def score(self, ids: Sequence[int], start: int) -> list[float]:
-        with self._request():
-            return await exchange.score(self._link, await self._known_profile(), ids, start)
-
-    async def _known_profile(self) -> Profile:
-        return self.profile if self.profile and self._checked else await self.check()
+    async def score(self, profile: Profile, ids: Sequence[int], start: int) -> list[float]:
+        with self._judging():
+            return await exchange.score(self._link, profile, ids, start)
 
     @contextmanager
-    def _request(self) -> Iterator[None]:
+    def taken(self) -> Iterator[None]:
         self.in_flight += 1
         self.chosen_at = monotonic()
+        self.health.chosen()
         try:
-            with self._noting_failures():
-                yield
+            yield
         finally:
             self.in_flight -= 1
 
+    async def _recognise(self, profile: Profile) -> None:
+        if not profile.is_router:
+            self._lineage.admit(await read_weights(self._link))
+
+    async def _is_ready(self, profile: Profile) -> bool:
+        status, _ = await self._link.call(profile.ready_path)
+        if status in (502, 504):
+            raise refusal(status, "")
+        self._misses = self._misses + 1 if status != 200 else 0
+        # SGLang's /ready can stay at 503 until some /health has succeeded.
+        if profile.ready_path == "/ready" and (status == 404 or (self._misses or 1) % DEEP_PROBE_EVERY == 0):
+            status, _ = await self._link.call("/health")
+        return status == 200
+
     @contextmanager
-    def _noting_failures(self) -> Iterator[None]:
+    def _judging(self) -> Iterator[None]:
+        """One that is only slow or busy has done nothing wrong."""
         try:
             yield
-        except Silent:
+        except (CalledOff, Overloaded):
+            raise
+        except (Unreachable, Unfit) as failure:
+            self._note_outage(failure)
             raise
         except WorkerFailure as failure:
-            if isinstance(failure, Unreachable | Unfit) or not self._checked:
-                self._checked = False
-                self._become("unfit" if isinstance(failure, Unfit) else "down", str(failure))
+            self._checked = False
+            self.health.failed(f"The engine {failure}.")
+            raise
+        except EngineFault as fault:
+            self.health.failed(str(fault))
             raise
 
-    def _become(self, state: WorkerState, problem: str | None = None) -> None:
-        if state == "ready":
-            self._ready_at = monotonic()
-        if problem != self.problem and self.problem != UNASKED:
-            log.warning("engine_state", url=self.url, state=state, problem=problem)
-        self.state, self.problem = state, problem
+    @contextmanager
+    def _noting_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except CalledOff:
+            raise
+        except WorkerFailure as failure:
+            self._note_outage(failure)
+            raise
+
+    def _note_outage(self, failure: WorkerFailure) -> None:
+        self._checked = False
+        if isinstance(failure, Unfit):
+            self.health.probed("unfit", str(failure))
+        else:
+            self._lineage.lost_sight()
+            self.health.probed("down", str(failure))

@@ -47,6 +47,7 @@ class Gateway:
         )
         self.watch = Watch(self.store, self.sessions, self.engines, self.incidents)
         self.metrics = Metrics()
+        self.engines.on_failure = self.metrics.engine_failures.inc
 
     @property
     def context_length(self) -> int:

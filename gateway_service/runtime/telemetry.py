@@ -30,6 +30,7 @@ class Metrics:
         self.notes = self._counter("notes", "Turns in which what the agent sent was changed", "note")
         self.errors = self._counter("errors", "Requests that failed", "code")
         self.hang_ups = self._counter("hang_ups", "Turns whose agent left before the reply")
+        self.engine_failures = self._counter("engine_failures", "Requests to a worker that came to nothing")
         self.healthy_engines = Gauge(
             "gateway_healthy_engines",
             "Usable workers",

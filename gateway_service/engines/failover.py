@@ -1,0 +1,102 @@
+"""The way of one request through the workers: which is tried next, and when to stop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from time import monotonic
+
+from gateway_service.engines.failures import Interrupted, Overloaded, WorkerFailure
+from gateway_service.engines.link import Removed, TimedOut
+from gateway_service.engines.profile import Profile
+from gateway_service.engines.worker import Worker
+from gateway_service.errors import Conflict, EngineBusy, EngineFault, GatewayError, Unavailable
+
+TRIES_A_WORKER = 3
+# A request that crashes an engine must not go on to crash them all.
+MAX_INTERRUPTIONS = 4
+MAX_PAUSE_SECONDS = 0.4
+
+Setback = WorkerFailure | EngineFault | Conflict
+SETBACKS = (WorkerFailure, EngineFault, Conflict)
+"""What another worker may not meet. A conflict is with the worker's adapters or flags."""
+
+
+class Failover:
+    def __init__(self, workers: Mapping[str, Worker], preferred: str | None, wait_seconds: float) -> None:
+        self._workers, self._wait_seconds = workers, wait_seconds
+        self._current = workers.get(preferred or "")
+        self._strikes: Counter[Worker | None] = Counter()
+        self._interruptions = 0
+        self._setbacks: list[Setback] = []
+        self._pause = 0.0
+        self._progressed_at = monotonic()
+
+    @property
+    def is_held_up(self) -> bool:
+        worker = self._current
+        return worker is not None and (worker.health.state != "ready" or worker.retired_at is not None)
+
+    async def next(self) -> Worker:
+        if self._pause:
+            await asyncio.sleep(self._pause)
+        worker = self._current
+        if not worker or worker.retired_at or not worker.keeps_sessions or self._strikes[worker] > 1:
+            worker = self._current = self._least_loaded()
+        return worker
+
+    async def profile_of(self, worker: Worker) -> Profile | None:
+        """None if it fails its check, for which this request is not to blame."""
+        try:
+            return await worker.known_profile()
+        except WorkerFailure as failure:
+            self._note(failure, strikes=TRIES_A_WORKER)
+            return None
+
+    def answered(self, *, progressed: bool) -> None:
+        if progressed:
+            self._pause, self._progressed_at = 0.0, monotonic()
+        elif monotonic() - self._progressed_at > self._wait_seconds:
+            raise Unavailable("The engine keeps aborting the generation.")
+        else:
+            self._pause = min(1.0, self._pause * 2 + 0.02)
+
+    def failed(self, setback: Setback) -> None:
+        if not isinstance(setback, Interrupted):
+            self._note(setback, strikes=TRIES_A_WORKER)
+            return
+        self._note(setback, strikes=1)
+        self._pause = min(0.1 * len(self._setbacks), MAX_PAUSE_SECONDS)
+        # A worker's first refusal for want of room has done no harm, and there may be many such workers.
+        if not isinstance(setback, Overloaded) or self._strikes[self._current] > 1:
+            self._interruptions += 1
+        else:
+            self._current = None
+
+    def _note(self, setback: Setback, *, strikes: int) -> None:
+        if isinstance(setback, TimedOut):
+            raise Unavailable(f"The engine {setback}.")
+        if not isinstance(setback, Removed):
+            self._setbacks.append(setback)
+            self._strikes[self._current] += strikes
+        self._pause = 0.0
+
+    def _least_loaded(self) -> Worker:
+        """One that is down or failing is tried last rather than never, so its return is seen at once."""
+        left = [worker for worker in self._workers.values() if self._strikes[worker] < TRIES_A_WORKER]
+        if not left or self._interruptions >= MAX_INTERRUPTIONS:
+            raise self._verdict()
+        return min(left, key=lambda w: (self._strikes[w], w.health.rank, w.in_flight, w.chosen_at))
+
+    def _verdict(self) -> GatewayError:
+        """A fault tells most. A conflict is final only if every worker has it: else a retry may work."""
+        if not self._setbacks:
+            return Unavailable("The engine pool is empty: add a worker.")
+        if faults := [one for one in self._setbacks if isinstance(one, EngineFault)]:
+            return faults[-1]
+        failures = [one for one in self._setbacks if isinstance(one, WorkerFailure)]
+        conflicts = [one for one in self._setbacks if isinstance(one, Conflict)]
+        if not failures:
+            return conflicts[-1]
+        is_busy = isinstance(failures[-1], Overloaded) and not self.is_held_up
+        kind = EngineBusy if is_busy else Unavailable
+        return kind(" ".join([f"The engine {failures[-1]}.", *map(str, conflicts[-1:])]))
