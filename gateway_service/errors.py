@@ -137,5 +137,9 @@ class EngineFault(GatewayError):
     incident = "engine"
 
 
+class Breakdown(EngineFault):
+    """Its sampling met a NaN. Unlike with other faults, the tokens of its earlier events are sound."""
+
+
 class StartupError(Exception):
     """A command cannot start. The message is one line that says what to do."""

@@ -32,10 +32,6 @@ class Health:
         return self._probed[0] != "ready" and monotonic() - self._ready_at > self._wait_seconds
 
     @property
-    def is_suspect(self) -> bool:
-        return self._failures > 0
-
-    @property
     def is_due_a_trial(self) -> bool:
         return self.state == "failing" and self._probed[0] == "ready" and monotonic() >= self._rests_until
 

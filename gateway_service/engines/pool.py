@@ -161,8 +161,8 @@ class EnginePool:
             while not progress.reason:
                 rest, sampled = progress.rest(), len(progress.tokens)
                 worker = await failover.next()
-                # What an agent has been given cannot be taken back and asked of another worker.
-                passes_on = generation.stream and not worker.health.is_suspect
+                # What an agent has been given cannot be taken back, so a trial is not streamed to it.
+                passes_on = generation.stream and worker.health.state != "failing"
                 with worker.taken():
                     if not (profile := await failover.profile_of(worker)):
                         continue
@@ -179,8 +179,8 @@ class EnginePool:
                         progress.reason = "length"
                     except SETBACKS as setback:
                         self.on_failure()
-                        if isinstance(setback, EngineFault) and not progress.take_back():
-                            raise
+                        if isinstance(setback, EngineFault):
+                            progress.take_back(setback)
                         failover.failed(setback)
                     else:
                         failover.answered(progressed=len(progress.tokens) > sampled)

@@ -1,5 +1,6 @@
 """One generation, joined from as many requests as aborts and crashes make of it."""
 
+from gateway_service.errors import Breakdown, EngineFault
 from msgspec.structs import replace
 
 from client_sdk.records import VersionSpan
@@ -30,13 +31,13 @@ class Progress:
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 
-    def take_back(self) -> bool:
-        """Drops what the current request has answered, unless some of it has been given out."""
-        if self._given > self._offset:
-            return False
-        self.tokens = self.tokens[: self._offset] if self._offset else SampledTokens()
-        self.reason = self._output = None
-        return True
+    def take_back(self, fault: EngineFault) -> None:
+        """Drops what the current request has answered. What has been given out must be sound."""
+        if self._given <= self._offset:
+            self.tokens = self.tokens[: self._offset] if self._offset else SampledTokens()
+            self.reason = self._output = None
+        elif not isinstance(fault, Breakdown):
+            raise fault
 
     def settle(self) -> None:
         """Closes the current request, however it ended, and sees whether anything is left to sample."""

@@ -1,5 +1,6 @@
 """SGLang's native route, which the embedded engine serves too."""
 
+from gateway_service.errors import Breakdown
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -111,7 +112,7 @@ class SGLangOutput(Output):
         self.cached_tokens = meta.cached_tokens or 0
         match finish.type, finish.matched:
             case "stop", "NaN happened":
-                raise EngineFault("The engine's sampling broke down: it met a NaN.")
+                raise Breakdown("The engine's sampling broke down: it met a NaN.")
             case "stop", str():
                 self.reason = "stop_string"
             case "stop", token if self.tokens.ids[-1:] == [token]:
