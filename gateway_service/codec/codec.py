@@ -32,6 +32,8 @@ from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest, StartupError
 
 CACHE_BYTES = 32 * 2**20
+# Where config.json does not tell: embeddings are padded past the last token, and the padding can be sampled.
+MAX_PADDING_IDS = 2048
 ENTRY_OVERHEAD = 256
 
 
@@ -95,7 +97,8 @@ class Codec:
         self._bridges = BridgeBuilder(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
         self._is_dated = "strftime_now" in template.source
-        self.vocab_size, self.embedding_size = tokenizer.vocab_size, files.vocab_size
+        self.vocab_size = tokenizer.vocab_size
+        self.embedding_size = files.vocab_size or self.vocab_size + MAX_PADDING_IDS
         self.context_length = files.context_length
         self.reply_format = self.style.format.name
         self.fingerprint = digest(

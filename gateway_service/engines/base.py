@@ -108,7 +108,7 @@ class Output(ABC):
             raise EngineFault("The engine's logprobs are not those of the tokens that it sampled.")
         size, budget = self.generation.embedding_size, self.generation.sampling.max_tokens
         if size and (largest := max(tokens.ids, default=0)) >= size:
-            raise EngineFault(f"The engine sampled the id {largest}, and the model has only {size} ids.")
+            raise EngineFault(f"The engine sampled the id {largest}, which the model does not have.")
         if budget and len(self.tokens) + len(tokens) > budget:
             raise EngineFault(f"The engine sampled more than the {budget} tokens that it was asked for.")
         self.tokens.extend(tokens)
