@@ -1,12 +1,11 @@
 """One generation, joined from as many requests as aborts and crashes make of it."""
 
-from gateway_service.errors import Breakdown, EngineFault
 from msgspec.structs import replace
 
 from client_sdk.records import VersionSpan
 from gateway_service.core.tokens import SampledTokens, ids_json
 from gateway_service.engines.base import Chunk, Finish, Generation, Output, StopReason
-from gateway_service.errors import Unavailable
+from gateway_service.errors import Breakdown, EngineFault, Unavailable
 
 
 class Progress:

@@ -70,7 +70,9 @@ def nan():
 
 async def test_no_session_fails_beside_a_worker_with_nan_weights(start):
     bad, *good = [await start(Worker(nan())) for _ in range(4)]
-    gateway = await start(start_gateway("smollm2", engine=bad, engines=tuple(one.url for one in (bad, *good))))
+    gateway = await start(
+        start_gateway("smollm2", engine=bad, engines=tuple(one.url for one in (bad, *good)))
+    )
     hello = gateway.encode("Hello<|im_end|>")
     for one in good:
         one.reply = Scripted(hello, delay=0.01)

@@ -1,6 +1,5 @@
 """SGLang's native route, which the embedded engine serves too."""
 
-from gateway_service.errors import Breakdown
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +12,7 @@ from client_sdk.records import VersionSpan
 from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import message_in, refusal
-from gateway_service.errors import EngineFault
+from gateway_service.errors import Breakdown, EngineFault
 
 T = TypeVar("T")
 _EMPTY = Raw(b"[]")
