@@ -4,12 +4,19 @@ import re
 
 import msgspec
 
-from gateway_service.errors import ContextOverflow, InvalidRequest
+from gateway_service.errors import ContextOverflow, InvalidRequest, UnknownAdapter
 
 _OVERFLOWS = (
-    r"context length is (?P<limit>\d+) tokens.*(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
+    r"context length (?:is|of) (?P<limit>\d+) tokens.*(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
     r"[(\s](?P<tokens>\d+)(?: tokens)?\) (?:exceeds|is longer than) the \D+(?P<limit>\d+)",
 )
+_LORA_IS_OFF = r"LoRA adapter '(.*)' was requested, but LoRA is not enabled"
+_MISSING_ADAPTERS = (
+    r"LoRA adapters? (?:that has never been|are not) loaded: (.*)",
+    r"LoRA adapter (.*) was loaded from tensors and is no longer loaded",
+    r"Failed to implicitly load LoRA adapter (.*?): ",
+)
+ENABLE_LORA = "Start SGLang with --enable-lora"
 
 
 class WorkerFailure(Exception):
@@ -30,7 +37,7 @@ class Unfit(WorkerFailure):
 
 def refusal(status: int, message: str) -> Exception:
     if status in (400, 413, 422):
-        return _invalid(message)
+        return _missing_adapter(message[:1000]) or _invalid(message[:1000])
     if status == 401:
         return Unfit(
             "refuses the gateway's key. Set --engine-api-key to the engine's --api-key, "
@@ -52,8 +59,16 @@ def message_in(body: bytes) -> str:
     return str(value)
 
 
+def _missing_adapter(message: str) -> UnknownAdapter | None:
+    if match := re.search(_LORA_IS_OFF, message):
+        return UnknownAdapter(match[1], ENABLE_LORA)
+    for pattern in _MISSING_ADAPTERS:
+        if match := re.search(pattern, message):
+            return UnknownAdapter(match[1])
+    return None
+
+
 def _invalid(message: str) -> InvalidRequest:
-    message = message[:1000]
     for pattern in _OVERFLOWS:
         if match := re.search(pattern, message):
             return ContextOverflow(int(match["tokens"]), int(match["limit"]))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from gateway_service.engines.base import EngineApi, EngineInfo, Generation
 from gateway_service.engines.failures import refusal
 from gateway_service.engines.link import Link
-from gateway_service.errors import InvalidRequest
+from gateway_service.errors import InvalidRequest, UnknownAdapter
 
 T = TypeVar("T")
 
@@ -20,8 +20,16 @@ class Profile(Struct, frozen=True):
     """A route that samples nothing, and gives 200 unless the worker is paused."""
     has_tokenizer: bool = True
     is_router: bool = False
+    takes_min_p: bool = True
+    adapter_remedy: str | None = None
+    """Set where the worker can sample from no adapter at all: what to do about that."""
 
     def refuse_unsupported(self, generation: Generation) -> None:
+        if generation.adapter is not None and self.adapter_remedy:
+            raise UnknownAdapter(generation.adapter, self.adapter_remedy)
+        if generation.sampling.min_p and not self.takes_min_p:
+            cause = "it stops this version of SGLang under --enable-deterministic-inference"
+            raise InvalidRequest(f"`min_p` cannot be used: {cause}.", "min_p")
         if not self.has_tokenizer:
             cause = "the engine runs with --skip-tokenizer-init"
             if generation.sampling.stop:
@@ -50,11 +58,19 @@ async def listed_models(link: Link) -> list[ListedModel]:
 
 
 async def ask(link: Link, path: str, shape: type[T], body: bytes | None = None) -> T | None:
-    """None where the worker has no such route. One that cannot answer now must be asked again."""
-    status, reply = await link.call(path, body)
-    if status in (401, 408, 429) or status >= 500:
-        raise refusal(status, "")
+    """None where the worker has no such route."""
+    return parse(*await link.call(path, body), shape)
+
+
+def parse(status: int, reply: bytes, shape: type[T]) -> T | None:
+    raise_unless_answered(status)
     try:
         return msgspec.json.decode(reply, type=shape) if status == 200 else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def raise_unless_answered(status: int) -> None:
+    """A worker that cannot answer now must be asked again, and not be judged by that."""
+    if status in (401, 408, 429) or status >= 500:
+        raise refusal(status, "")

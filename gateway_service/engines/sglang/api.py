@@ -1,5 +1,6 @@
 """SGLang's native route, which the embedded engine serves too."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,8 @@ class _FinishReason(Struct):
 
 
 class _MetaInfo(Struct, gc=False):
+    id: str | None = None
+    prompt_tokens: int | None = None
     completion_tokens: int = 0
     finish_reason: _FinishReason | None = None
     output_token_logprobs: Raw = _EMPTY
@@ -34,6 +37,11 @@ class _MetaInfo(Struct, gc=False):
     cached_tokens: int | None = None
     weight_version: str | None = None
     weight_versions: list[VersionSpan] | None = None
+
+    @property
+    def is_abort_in_queue(self) -> bool:
+        finish = self.finish_reason
+        return finish is not None and finish.type == "abort" and self.prompt_tokens is None
 
 
 class _Event(Struct, gc=False):
@@ -55,19 +63,29 @@ class _Array(Generic[T]):
     def __init__(self, decoder: Decoder[list[T]]) -> None:
         self._decode = decoder.decode
         self._opening = b"?"
+        self._items: list[T] = []
         self.length = 0
+        """Of the array in the last event."""
 
-    def last(self, raw: Raw, count: int, total: int) -> list[T]:
-        text, known = bytes(raw), self._opening
+    def news(self, raw: Raw, total: int) -> list[T] | None:
+        """The items that make `total` of those known so far. None where the array does not hold them."""
+        text, known = bytes(raw), len(self._items)
         # Only an array that held every item so far can be the opening of the next.
-        if self.length == total - count and text.startswith(known):
-            items = self._decode(b"[" + text[len(known) :])
-            if len(items) == count:
-                self._opening, self.length = text[:-1] + b",", total
-                return items
+        if self.length == known and text.startswith(self._opening):
+            items = self._decode(b"[" + text[len(self._opening) :])
+            if known + len(items) == total:
+                return self._take(items, text, total)
         items = self._decode(text)
-        self._opening, self.length = text[:-1] + b",", len(items)
-        return items[-count:]
+        if known + len(items) == total:
+            return self._take(items, text, len(items))
+        if len(items) == total and items[:known] == self._items:
+            return self._take(items[known:], text, total)
+        return None
+
+    def _take(self, news: list[T], text: bytes, length: int) -> list[T]:
+        self._opening, self.length = text[:-1] + b",", length
+        self._items += news
+        return news
 
 
 class SGLangOutput(Output):
@@ -78,33 +96,37 @@ class SGLangOutput(Output):
     def read(self, event: bytes) -> None:
         parsed = _EVENT.decode(event)
         if (meta := parsed.meta_info) is None:
-            status = parsed.error.get("code") if isinstance(parsed.error, dict) else None
-            raise refusal(status if isinstance(status, int) else 500, message_in(event))
+            raise refusal(_status_of(parsed.error), message_in(event))
         finish = meta.finish_reason
         if finish and finish.status_code:
             raise refusal(finish.status_code, finish.message or "")
-        if count := meta.completion_tokens - len(self.tokens):
-            self._add(parsed.output_ids, meta, count)
+        self.confirm(request_id=meta.id, prompt_tokens=meta.prompt_tokens)
+        self._add(parsed.output_ids, meta)
         if finish:
             self._end(finish, meta)
 
-    def _add(self, raw_ids: Raw, meta: _MetaInfo, count: int) -> None:
-        total = meta.completion_tokens
-        ids = self._ids.last(raw_ids, count, total)
-        scored = self._logprobs.last(meta.output_token_logprobs, count, total)
-        if len(ids) != count or self._logprobs.length not in (self._ids.length, total):
+    def _add(self, raw_ids: Raw, meta: _MetaInfo) -> None:
+        known, total = len(self.tokens), meta.completion_tokens
+        ids = self._ids.news(raw_ids, total)
+        scored = self._logprobs.news(meta.output_token_logprobs, total)
+        if ids is None or scored is None or self._logprobs.length not in (self._ids.length, total):
+            if meta.is_abort_in_queue:
+                # It repeats the last id, and may have swallowed the event before it. Those are sampled anew.
+                return
             raise EngineFault("The engine's counts of tokens and of logprobs do not agree.")
+        if not ids:
+            return
         columns: dict[str, list[Any]] = {LOGPROBS.name: [entry[0] for entry in scored]}
         if self.top_logprobs:
             columns[TOP_LOGPROBS] = [
                 [(token, value) for value, token, _ in top if value is not None]
-                for top in self._top.last(meta.output_top_logprobs, count, total)
+                for top in self._top.news(meta.output_top_logprobs, total) or []
             ]
         self.extend(SampledTokens(ids, columns), [entry[1] for entry in scored])
         # The engine's own spans come with the last event, which a crash takes away.
         label = meta.weight_version
         if label is not None and not (self.versions and self.versions[-1].version == label):
-            self.versions.append(VersionSpan(label, total - count, total))
+            self.versions.append(VersionSpan(label, known, total))
 
     def _end(self, finish: _FinishReason, meta: _MetaInfo) -> None:
         self.versions = meta.weight_versions or self.versions
@@ -124,16 +146,32 @@ class SGLangOutput(Output):
                 raise EngineFault("The engine's finish reason does not fit its tokens.")
 
 
+def _status_of(error: Any) -> int:
+    """Versions 0.5 give no code in a stream, where they report only what they refuse."""
+    status = error.get("code", 400) if isinstance(error, dict) else None
+    return status if isinstance(status, int) else 500
+
+
 class SGLang:
     path = "/generate"
+
+    def __init__(self, *, needs_seeds: bool = False) -> None:
+        """Deterministic inference gives all requests without a seed the same one, and so equal replies."""
+        self.needs_seeds = needs_seeds
 
     def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling, max_tokens="max_new_tokens", seed="sampling_seed")
         sampling["stop_token_ids"] = list(generation.stop_ids)
         if generation.json_schema is not None:
             sampling["json_schema"] = msgspec.json.encode(generation.json_schema).decode()
+        if self.needs_seeds:
+            sampling.setdefault("sampling_seed", secrets.randbits(31))
+        if generation.stream_interval > 1:
+            sampling["stream_interval"] = generation.stream_interval
         body = {"rid": request_id, "sampling_params": sampling, "return_logprob": True}
         body["stream"] = generation.stream
+        if generation.adapter is not None:
+            body["lora_path"] = generation.adapter
         if generation.top_logprobs:
             body["top_logprobs_num"] = generation.top_logprobs
         if generation.cache_salt:

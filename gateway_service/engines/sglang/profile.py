@@ -1,65 +1,103 @@
-"""What an SGLang worker, or a router before some, says of itself."""
+"""What is known of an SGLang worker, or of a router before some."""
 
-import re
-from contextlib import aclosing
-
-import msgspec
-from msgspec import Struct
+import asyncio
 
 from gateway_service.engines.base import EngineInfo
-from gateway_service.engines.failures import Unfit
+from gateway_service.engines.failures import ENABLE_LORA, Unfit, refusal
 from gateway_service.engines.link import Link
-from gateway_service.engines.profile import ListedModel, Profile, ask
+from gateway_service.engines.profile import ListedModel, Profile, ask, parse, raise_unless_answered
+from gateway_service.engines.sglang import trials
 from gateway_service.engines.sglang.api import SGLang
-from gateway_service.errors import InvalidRequest
+from gateway_service.engines.sglang.settings import Settings
 
-TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
-
-
-class _Settings(Struct):
-    tokenizer_path: str | None = None
-    model_path: str | None = None
-    max_req_input_len: int | None = None
-    allow_auto_truncate: bool | None = None
-    skip_tokenizer_init: bool | None = None
+BROKEN, PAUSED = 500, 503
+SECONDS_BEFORE_ASKING_AGAIN = (0.05, 0.2)
+DROPS_ADAPTERS = "Its router drops `lora_path`: give the gateway the workers' own URLs"
 
 
 async def read_sglang(link: Link, model: ListedModel | None) -> Profile:
-    server = await ask(link, "/server_info", _Settings)
-    settings = server or await ask(link, "/get_model_info", _Settings)
-    if settings is None and model is None:
-        raise Unfit("does not answer as SGLang or vLLM does. Check the URL")
-    settings = settings or _Settings()
-    if settings.allow_auto_truncate:
-        raise Unfit(TRUNCATES)
-    room = model.max_model_len if model else None
-    if settings.max_req_input_len:
-        # Unlike the model's own limit, this one counts the size of the KV cache.
-        room = settings.max_req_input_len + 6
-    room = room or await _limit_by_asking_too_much(link)
-    info = EngineInfo(model=settings.tokenizer_path or settings.model_path, context_length=room)
+    status, reply = await _call_until_sure(link, "/server_info")
+    if status == BROKEN:
+        return await _read_without_settings(link, model)
+    if settings := parse(status, reply, Settings):
+        return await _read_worker(link, model, settings)
+    return await _read_router(link, model)
+
+
+async def _read_worker(link: Link, model: ListedModel | None, settings: Settings) -> Profile:
+    settings.refuse_unfit()
+    room = settings.context_length(model.max_model_len if model else None)
+    # Adaptive drafts can be longer than the flags say.
+    if room is None or settings.speculative_adaptive:
+        room = _least(room, (await trials.find_limit(link)).context_length)
+    ready_path, is_deterministic = await _ready_path(link, model), settings.enable_deterministic_inference
     return Profile(
-        SGLang(),
-        info,
-        ready_path="/ready" if server else "/health",
+        SGLang(needs_seeds=bool(is_deterministic)),
+        _info(settings, room),
+        ready_path=ready_path,
         has_tokenizer=not settings.skip_tokenizer_init,
-        is_router=server is None,
+        takes_min_p=not (is_deterministic and (settings.version or "").startswith("0.")),
+        adapter_remedy=None if settings.enable_lora else ENABLE_LORA,
     )
 
 
-async def _limit_by_asking_too_much(link: Link) -> int | None:
-    """A router hides its workers' settings, but passes on their refusals."""
-    body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 2**30}, "stream": True}
-    answer = ""
-    try:
-        async with aclosing(link.events(SGLang.path, msgspec.json.encode(body), {})) as reads:
-            async for events in reads:
-                if answer := b"".join(events).decode(errors="replace"):
-                    break
-    except InvalidRequest as refused:
-        answer = str(refused)
-    if limit := re.search(r"context length is (\d+)", answer):
-        return int(limit[1])
-    if re.search(r'"output_ids": ?\[\d', answer):
-        raise Unfit(TRUNCATES)
-    return None
+async def _read_without_settings(link: Link, model: ListedModel | None) -> Profile:
+    """verl starts SGLang in a way that breaks /server_info, and by default with no tokenizer."""
+    settings = await ask(link, "/get_model_info", Settings)
+    if settings is None or model is None:
+        raise refusal(BROKEN, "")
+    settings.refuse_unfit()
+    status, _ = await _call_until_sure(link, "/tokenize", b'{"prompt":"Hello"}')
+    if status != BROKEN:
+        raise_unless_answered(status)
+    room = _least(model.max_model_len, (await trials.find_limit(link)).context_length)
+    return Profile(
+        SGLang(needs_seeds=True),
+        _info(settings, room),
+        ready_path=await _ready_path(link, model),
+        has_tokenizer=status != BROKEN,
+    )
+
+
+async def _read_router(link: Link, model: ListedModel | None) -> Profile:
+    settings = await ask(link, "/get_model_info", Settings)
+    if settings is None and model is None:
+        raise Unfit("does not answer as SGLang or vLLM does. Check the URL")
+    settings = settings or Settings()
+    settings.refuse_unfit()
+    limit = await trials.find_limit(link)
+    # Versions 0.5 ignore a seed that they do not need. From 1.0, it puts the batch on a slower sampler.
+    needs_seeds = not (limit.has_new_wording and await trials.samples_at_random(link))
+    return Profile(
+        SGLang(needs_seeds=needs_seeds),
+        _info(settings, _least(model.max_model_len if model else None, limit.context_length)),
+        ready_path="/v1/models" if model else "/health",
+        is_router=True,
+        adapter_remedy=None if await trials.passes_adapters_on(link) else DROPS_ADAPTERS,
+    )
+
+
+async def _ready_path(link: Link, model: ListedModel | None) -> str:
+    """Versions 0.5 have no /ready. Their /health samples, which kills a worker that has freed its memory."""
+    status, _ = await link.call("/ready")
+    if status != PAUSED:
+        raise_unless_answered(status)
+    return "/v1/models" if status == 404 and model else "/ready"
+
+
+async def _call_until_sure(link: Link, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+    """Tells a route that is broken from one that fails for a moment."""
+    for seconds in SECONDS_BEFORE_ASKING_AGAIN:
+        status, reply = await link.call(path, body)
+        if status != BROKEN:
+            return status, reply
+        await asyncio.sleep(seconds)
+    return await link.call(path, body)
+
+
+def _info(settings: Settings, context_length: int | None) -> EngineInfo:
+    return EngineInfo(model=settings.tokenizer_path or settings.model_path, context_length=context_length)
+
+
+def _least(*lengths: int | None) -> int | None:
+    return min(filter(None, lengths), default=None)

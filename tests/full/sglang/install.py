@@ -21,6 +21,8 @@ NEWEST = _PIN.removeprefix("sglang==")
 OLDEST = "0.5.12"
 OLDER_RELEASES = {
     OLDEST: ["transformers==5.6.0", "tokenizers==0.22.2"],
+    "0.5.15.post1": ["transformers==5.12.1", "tokenizers==0.22.2"],
+    "0.5.16": ["transformers==5.12.1", "tokenizers==0.22.2"],
 }
 
 

@@ -5,6 +5,7 @@ SGLang's worker processes import this file again, and need the same stand-ins.
 
 import runpy
 import sys
+from dataclasses import replace
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -47,5 +48,17 @@ if "--enable-lora" in sys.argv:
     torch.zeros = without_pinning(torch.zeros)
     torch.Tensor.pin_memory = torch.Tensor.contiguous
 
+
+def break_server_info_as_verl_does():
+    """verl 0.9.1 stores SGLang's port settings, which are no mapping, in place of the scheduler's info."""
+    from sglang.srt.entrypoints import http_server
+
+    set_state = http_server.set_global_state
+    http_server.set_global_state = lambda state: set_state(replace(state, scheduler_info=object()))
+
+
 if __name__ == "__main__":
+    if "--as-verl" in sys.argv:
+        sys.argv.remove("--as-verl")
+        break_server_info_as_verl_does()
     runpy.run_module("sglang.launch_server", run_name="__main__")

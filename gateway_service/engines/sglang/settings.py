@@ -1,0 +1,80 @@
+"""The flags that an SGLang worker was started with, and those of them that the gateway refuses."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gateway_service.engines.failures import Unfit
+
+TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
+# Each of these is in every request, or changes no id.
+HARMLESS_PREFERENCES = {
+    *("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim", "stream_interval"),
+}
+EAGLES = ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
+# The longest prompt is this much shorter than the longest prompt with its reply.
+INPUT_MARGIN = 6
+
+
+class Settings(Struct):
+    """From /server_info. /get_model_info has the first three."""
+
+    model_path: str | None = None
+    tokenizer_path: str | None = None
+    preferred_sampling_params: dict[str, Any] | None = None
+    version: str | None = None
+    max_req_input_len: int | None = None
+    allow_auto_truncate: bool | None = None
+    skip_tokenizer_init: bool | None = None
+    enable_lora: bool | None = None
+    enable_deterministic_inference: bool | None = None
+    speculative_algorithm: str | None = None
+    speculative_adaptive: bool | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_steps: int | None = None
+    speculative_num_draft_tokens: int | None = None
+    speculative_accept_threshold_single: float | None = None
+    speculative_accept_threshold_acc: float | None = None
+    watermark_default_enabled: bool | None = None
+    watermark_enforce_all: bool | None = None
+
+    def refuse_unfit(self) -> None:
+        if self.allow_auto_truncate:
+            raise Unfit(TRUNCATES)
+        thresholds = {
+            "--speculative-accept-threshold-single": self.speculative_accept_threshold_single,
+            "--speculative-accept-threshold-acc": self.speculative_accept_threshold_acc,
+        }
+        for flag, value in thresholds.items():
+            if value is not None and value < 1:
+                raise Unfit(
+                    f"runs with {flag} {value}, which takes draft tokens more often than the model would. "
+                    "Start it without"
+                )
+        if self.watermark_enforce_all or self.watermark_default_enabled:
+            key = "enforce_all" if self.watermark_enforce_all else "default_enabled"
+            raise Unfit(
+                f"runs with {key} in --watermark-config, which changes what is sampled. Start it without"
+            )
+        if keys := sorted((self.preferred_sampling_params or {}).keys() - HARMLESS_PREFERENCES):
+            raise Unfit(
+                f"runs with {', '.join(keys)} in --preferred-sampling-params, "
+                "which would apply to turns that do not record it. Start it without"
+            )
+
+    def context_length(self, models_own: int | None) -> int | None:
+        # Unlike the model's own limit, this one counts the size of the KV cache.
+        schedulers = self.max_req_input_len and self.max_req_input_len + INPUT_MARGIN
+        if models_own is None:
+            return schedulers and schedulers - self._draft_tokens
+        return min(schedulers or models_own, models_own - self._draft_tokens)
+
+    @property
+    def _draft_tokens(self) -> int:
+        """EAGLE counts these as part of each prompt. Only from 1.0 are they off `max_req_input_len`."""
+        if self.speculative_algorithm not in EAGLES:
+            return 0
+        tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
+        return max(tree, self.speculative_num_draft_tokens or 0)
