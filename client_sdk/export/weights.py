@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPException
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
@@ -14,7 +14,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 from msgspec import Struct
 
 from client_sdk.errors import RolloutError
+from client_sdk.export.checkpoints import require_weights, share_weights
 from client_sdk.formats.values import http_url
+
+KEY_HINT = "Start SGLang with --admin-api-key, and pass that key as admin_key."
 
 
 def push_weights(
@@ -24,19 +27,30 @@ def push_weights(
     *,
     admin_key: str | None = None,
     timeout: float = 1800,
+    worker_folder: str | PathLike[str] | None = None,
+    adapter: str | None = None,
 ) -> None:
-    """Pause, flush the cache, load, continue. Each worker must see `folder` at the same path.
+    """Pause, flush the cache, load, continue. `worker_folder` is `folder` as the workers see it.
 
     No worker continues until all have loaded, so an episode never goes back to older weights. If a step
     fails, it raises and leaves none paused; the workers may then differ, so push again before sampling.
-    `admin_key` is SGLang's `--admin-api-key`, or else its `--api-key`.
+    With `adapter`, the folder holds a LoRA adapter, which takes the place of any other of that name.
+    `admin_key` is the key that SGLang was started with as `--admin-api-key`.
     """
     workers = [_Worker(url, admin_key, timeout) for url in engine_urls(engines)]
-    update = {"model_path": str(Path(folder).absolute()), "weight_version": version}
+    local = Path(folder).absolute()
+    path = str(local) if worker_folder is None else fspath(worker_folder)
+    # It may exist only where the workers run.
+    if local.is_dir():
+        require_weights(local, is_adapter=adapter is not None)
+        share_weights(local)
     try:
         _on_all(workers, lambda worker: worker.post("/pause_generation", {"mode": "abort"}))
         _on_all(workers, lambda worker: worker.post("/flush_cache", {}))
-        _on_all(workers, lambda worker: worker.post("/update_weights_from_disk", update))
+        if adapter is None:
+            _on_all(workers, lambda worker: worker.load_model(path, version))
+        else:
+            _on_all(workers, lambda worker: worker.load_adapter(adapter, path, version))
     except BaseException:
         with suppress(RolloutError):
             _resume(workers)
@@ -56,6 +70,16 @@ class _Worker(Struct):
     admin_key: str | None
     timeout: float
 
+    def load_model(self, path: str, version: str) -> None:
+        self.post("/update_weights_from_disk", {"model_path": path, "weight_version": version})
+
+    def load_adapter(self, name: str, path: str, version: str) -> None:
+        # The first push has nothing to unload. If an old one stays for another reason, the load fails.
+        with suppress(RolloutError):
+            self.post("/unload_lora_adapter", {"lora_name": name})
+        self.post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        self.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})
+
     def post(self, path: str, body: dict[str, Any]) -> None:
         request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
         if self.admin_key:
@@ -67,7 +91,7 @@ class _Worker(Struct):
         except HTTPError as error:
             with error:
                 answer = error.read(500).decode(errors="replace")
-            hint = " Pass the worker's key as admin_key." if error.code in (401, 403) else ""
+            hint = f" {KEY_HINT}" if error.code in (401, 403) else ""
             raise RolloutError(f"{self.url}{path} answered {error.code}: {answer!r}.{hint}") from None
         except (OSError, HTTPException) as error:
             raise RolloutError(f"Cannot reach the worker at {self.url}{path} ({error}).") from None
