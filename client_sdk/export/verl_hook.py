@@ -14,12 +14,14 @@ from client_sdk.errors import BatchFailed
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
 from client_sdk.export.rows import Limits, TrainingRow, by_episode, training_rows
 from client_sdk.export.verl import QueueRecords, add_session, extra_fields, num_turns, scores, sessions_of
+from client_sdk.export.verl_workers import WorkerWatch
 from client_sdk.runners.base import Runners
 from client_sdk.running.options import EpisodeOptions
 from client_sdk.running.scheduler import report_failures
 
 __all__ = ["VerlLoop"]
 
+ADAPTER = "verl_actor_lora_name"
 SETTINGS = {
     "mean": "Set algorithm.adv_estimator=grpo and algorithm.norm_adv_by_std_in_grpo=False",
     "grpo": "Set algorithm.adv_estimator=grpo and algorithm.norm_adv_by_std_in_grpo=True",
@@ -45,6 +47,7 @@ class VerlLoop(AsyncHook):
     def __init__(self, gateway: GatewayClient, runner: Runners, **options: Unpack[EpisodeOptions]) -> None:
         super().__init__(gateway, runner, **options)
         self._groups: dict[str, _Group] = {}
+        self._workers = WorkerWatch(self._use_engines)
 
     def __call__(self, *, trainer_config: Any, server_manager: Any, **_: Any) -> AgentLoop:
         config = trainer_config.config
@@ -55,6 +58,7 @@ class VerlLoop(AsyncHook):
             raise ValueError(f"VerlLoop needs actor_rollout_ref.rollout.name=sglang, not {rollout.name}.")
         require_neutral_sampling(rollout)
         self._options.require_advantage(_advantage_of(config.algorithm), SETTINGS)
+        self._options.require_adapter(_adapter_of(config.actor_rollout_ref.model))
         return AgentLoop(partial(self._run, config, server_manager))
 
     async def _run(
@@ -99,12 +103,13 @@ class VerlLoop(AsyncHook):
         self, config: Any, servers: Any, sampling_params: Mapping[str, Any], fields: dict[str, Any]
     ) -> Episode:
         # An agent loop has no public way to learn the workers' addresses.
-        await self._use_engines(await servers._load_balancer.get_all_servers.remote())
+        await self._workers.follow(servers._load_balancer)
         rollout = config.actor_rollout_ref.rollout
         options = self._options.joined(
             {name: sampling_params.get(name) for name in NEUTRAL},
             max_context_tokens=rollout.prompt_length + rollout.response_length,
             template_kwargs=dict(config.data.get("apply_chat_template_kwargs") or {}),
+            adapter=_adapter_of(config.actor_rollout_ref.model),
         )
         sample = dict(fields)
         repeat_index = sample.pop("session_id")
@@ -117,6 +122,13 @@ class VerlLoop(AsyncHook):
             repeat_index=repeat_index,
             **options,
         )
+
+
+def _adapter_of(model: Any) -> str | None:
+    """FSDP has its rank in `lora_rank`, and Megatron in `lora.rank`."""
+    lora = model.get("lora") or {}
+    has_lora = model.get("lora_rank") or lora.get("rank")
+    return ADAPTER if has_lora and not lora.get("merge") else None
 
 
 def _advantage_of(algorithm: Any) -> str:
