@@ -3,10 +3,10 @@
 import shutil
 from collections.abc import Callable, Sequence
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Unpack
 
-from accelerate.utils import gather_object, is_peft_model  # type: ignore[import-untyped]
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
 from client_sdk.batch import Batch
@@ -17,12 +17,14 @@ from client_sdk.errors import BatchFailed, RolloutError
 from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
 from client_sdk.export.trl import to_trl
+from client_sdk.export.trl_models import has_adapter, require_pushable
 from client_sdk.export.weights import engine_urls, push_weights
 from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
 
 __all__ = ["TrlRollout", "WeightSync", "episode_reward"]
 
+ADAPTER = "trl-policy"
 ADVANTAGES = {"none": "mean", "group": "grpo"}
 SETTINGS = {name: f'Set scale_rewards="{scale}"' for scale, name in ADVANTAGES.items()}
 
@@ -56,8 +58,10 @@ class TrlRollout:
         config = trainer.args
         require_neutral_sampling(vars(config))
         self._options.require_advantage(ADVANTAGES.get(config.scale_rewards), SETTINGS)
+        adapter = self._adapter_for(trainer)
+        self._options.require_adapter(adapter)
         options = self._options.joined(
-            {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs
+            {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs, adapter=adapter
         )
         # The prompts come already repeated `num_generations` times, so each gets one episode.
         batch = self._run([self._to_sample(prompt) for prompt in prompts], options)
@@ -65,6 +69,20 @@ class TrlRollout:
             _require_version(batch, str(trainer.state.global_step))
         _require_one_main_agent(prompts, batch)
         return to_trl(batch)
+
+    def _adapter_for(self, trainer: Any) -> str | None:
+        # With `use_vllm`, TRL merges the adapter into the weights that it sends.
+        if not has_adapter(trainer.model) or trainer.args.use_vllm:
+            return None
+        if any(isinstance(callback, WeightSync) for callback in trainer.callback_handler.callbacks):
+            return ADAPTER
+        if "adapter" not in self._options.options:
+            raise ValueError(
+                "The trainer has a PEFT adapter, which the workers lack. Call "
+                "trainer.add_callback(WeightSync(trainer, urls)). If you push it yourself, give TrlRollout "
+                "adapter=NAME, or adapter=None if you push merged weights."
+            )
+        return self._options.options["adapter"]
 
     def _run(self, samples: list[Sample], options: EpisodeOptions) -> Batch:
         """A process may hold only a few episodes of the batch, so it has failed only if all have."""
@@ -98,7 +116,8 @@ def episode_reward(
 class WeightSync(TrainerCallback):
     """Gives the SGLang workers the trainer's weights when training begins, and after each step.
 
-    The workers must see `folder` (default: `weights` in the trainer's `output_dir`) at the same path.
+    It saves them in `folder` (default: `weights` in the trainer's `output_dir`), which the workers see as
+    `worker_folder` (default: the same path). Of a PEFT model it pushes the adapter, as "trl-policy".
     """
 
     def __init__(
@@ -108,13 +127,14 @@ class WeightSync(TrainerCallback):
         *,
         admin_key: str | None = None,
         folder: str | PathLike[str] | None = None,
+        worker_folder: str | PathLike[str] | None = None,
     ) -> None:
-        if is_peft_model(trainer.model):
-            raise ValueError("WeightSync pushes whole models, and a PEFT model saves only its adapter.")
+        require_pushable(trainer)
         self._trainer = trainer
         self._engines = engine_urls(engines)
         self._admin_key = admin_key
         self._folder = Path(folder or Path(trainer.args.output_dir, "weights"))
+        self._worker_folder = PurePosixPath(worker_folder or self._folder.absolute())
         self._loaded: Path | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -129,10 +149,20 @@ class WeightSync(TrainerCallback):
         version = str(trainer.state.global_step)
         # A new folder each time, since a worker may still have the last one's files mapped.
         folder = self._folder / f"step-{version}"
+        if trainer.accelerator.is_main_process and folder.exists():
+            # What an earlier run left there would be loaded too.
+            shutil.rmtree(folder)
         # Without the flag, `push_to_hub=True` would upload every step.
         trainer.save_model(str(folder), _internal_call=True)
         if trainer.accelerator.is_main_process:
-            push_weights(self._engines, folder, version, admin_key=self._admin_key)
+            push_weights(
+                self._engines,
+                folder,
+                version,
+                admin_key=self._admin_key,
+                worker_folder=self._worker_folder / folder.name,
+                adapter=ADAPTER if has_adapter(trainer.model) else None,
+            )
             if self._loaded and self._loaded != folder:
                 shutil.rmtree(self._loaded)
             self._loaded = folder
