@@ -1,6 +1,6 @@
 """Episodes in the shape that each trainer takes. Importing this needs no trainer, and no torch.
 
-The hooks that plug a runner into a trainer are in `verl_hook`, `trl_hook` and `slime_hook`.
+The hooks that plug a runner into a trainer are in the modules whose names end in `_hook`.
 """
 
 from client_sdk.export.arrays import to_arrays
