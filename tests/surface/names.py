@@ -12,7 +12,9 @@ from client_sdk.records import PackedRow
 
 PACKAGES = ["client_sdk", "client_sdk.export", "client_sdk.runners", "client_sdk.viewer"]
 NAMES = {
+    "client_sdk.export.skyrl_hook": "SkyRLGenerator",
     "client_sdk.export.slime_hook": "MilesGenerate SlimeGenerate keep_group post_process_rewards",
+    "client_sdk.export.trl_async_hook": "AsyncTrlRollout",
     "client_sdk.export.trl_hook": "TrlRollout WeightSync episode_reward",
     "client_sdk.export.verl_hook": "VerlLoop",
     "client_sdk.export.verl": "QueueRecords",

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-import torch
+from accelerate import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from datasets import Dataset
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.async_grpo_trainer import _chain_to_sequences
 
@@ -17,26 +17,11 @@ from client_sdk.export import push_weights, to_trl_rollout
 from client_sdk.export.trl_hook import TrlRollout, WeightSync, episode_reward
 from examples.train_grpo.services import services
 from examples.train_grpo.training import CheckedTrainer
-from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.sharing import assert_shares_nothing, nested_batch
 from tests.export.support import AGENTS, agent, ask, debate, debate_batch, mixed_batch
-from tools.support.models import SMOLLM2
 from tools.support.processes import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint_folder(SMOLLM2))
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=2, initializer_range=0.3, **sizes)
-    LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +135,43 @@ def test_a_group_may_span_processes_and_one_may_hold_only_failures(model, urls, 
             rank.kill()
     logs = json.loads((tmp_path / "0.json").read_text())
     assert [(step["reward"], step["episodes/unscored"]) for step in logs] == [(0.5, 0), (1, 0.5)]
+
+
+def sharding(make_trainer, **plugin):
+    """Neither library trains on a CPU, so only their settings are real."""
+    trainer = make_trainer("1 0")
+    trainer.accelerator = SimpleNamespace(state=SimpleNamespace(**plugin))
+    trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled = (
+        "fsdp_plugin" in plugin,
+        "deepspeed_plugin" in plugin,
+    )
+    return trainer
+
+
+def test_fsdp_must_save_whole_weights(make_trainer, urls):
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+    trainer = sharding(make_trainer, fsdp_plugin=plugin)
+    with pytest.raises(ValueError, match=r"fsdp_state_dict_type.*FULL_STATE_DICT"):
+        WeightSync(trainer, urls[1])
+    plugin.set_state_dict_type("FULL_STATE_DICT")
+    WeightSync(trainer, urls[1])
+
+
+def test_zero_3_must_save_whole_weights(make_trainer, urls):
+    def zero_3(gathers):
+        plugin = DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False, zero3_save_16bit_model=gathers)
+        return sharding(make_trainer, deepspeed_plugin=plugin)
+
+    WeightSync(zero_3(True), urls[1])
+    with pytest.raises(ValueError, match="stage3_gather_16bit_weights_on_model_save"):
+        WeightSync(zero_3(False), urls[1])
+
+
+def test_workers_are_sent_to_the_folder_as_they_see_it(make_trainer, urls, tmp_path):
+    trainer = make_trainer("1 0")
+    trainer.add_callback(WeightSync(trainer, urls[1], worker_folder=tmp_path / "mount"))
+    with pytest.raises(RolloutError, match="mount/step-0"):
+        trainer.train()
 
 
 def test_forgetting_to_push_weights_is_an_error(make_trainer):

@@ -1,6 +1,7 @@
-"""verl's own worker, load balancer, queue, replay buffer and estimator. Only SGLang is scripted."""
+"""verl's own worker, load balancer, queue, replay buffer and estimator. SGLang is scripted, or real."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from copy import deepcopy
 from pathlib import Path
 from uuid import uuid4
@@ -22,6 +23,7 @@ from verl.utils import tensordict_utils
 from verl.utils.model import compute_position_id_with_mask
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.router import get_router_handle
+from verl.workers.rollout.sglang_rollout.utils import SGLANG_LORA_NAME
 
 from client_sdk import GatewayClient
 from client_sdk.export import to_verl, to_verl_queue
@@ -29,10 +31,11 @@ from client_sdk.export.verl_hook import VerlLoop
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tests.export.sharing import assert_shares_nothing, nested_batch
 from tests.export.support import AGENTS, agent, batch_of, debate, debate_batch, debated, episode, mixed_batch
+from tests.full.trainers.conftest import MAIN_PYTHON
+from tests.full.trainers.models import MODEL, adapted_model, assert_sampled_from, random_model
 from tools.support.processes import ServeProcess, free_port
-from tools.support.scripted_engine import ScriptedEngine
+from tools.support.scripted_engine import Scripted, ScriptedEngine
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY = [504, 2988, 2]
 PORT = free_port()
 GRPO = {"adv_estimator": AdvantageEstimator.GRPO, "norm_adv_by_std_in_grpo": False}
@@ -46,9 +49,8 @@ strict = VerlLoop(client, agent, error_reward=-1)
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     loops = tmp_path_factory.mktemp("verl") / "loops.yaml"
-    loops.write_text(
-        "".join(f"- name: {name}\n  _target_: {__name__}.{name}\n" for name in ("loop", "debating", "strict"))
-    )
+    names = ("loop", "debating", "strict", "on_sglang")
+    loops.write_text("".join(f"- name: {name}\n  _target_: {__name__}.{name}\n" for name in names))
     rollout = {
         "name": "sglang",
         "n": 3,
@@ -78,14 +80,30 @@ def cluster(config):
 @pytest.fixture(scope="module")
 async def engine():
     gateway = ServeProcess("--model", MODEL, "--engine", "none", "--admin-key", "secret", port=PORT)
-    gateway.command[0] = str(Path(__file__).parents[3] / ".venv/bin/python")
+    gateway.command[0] = MAIN_PYTHON
     async with gateway, client, ScriptedEngine(script=lambda _: REPLY, skip_tokenizer=True) as engine:
         yield engine
 
 
+@asynccontextmanager
+async def balancing(url):
+    balancer = get_router_handle({url.removeprefix("http://"): None})
+    await balancer.get_all_servers.remote()
+    others = watches()
+    yield balancer
+    # A loop watches a balancer until that dies. If it outlived the cluster, its next call would start one.
+    ray.kill(balancer)
+    await asyncio.wait_for(asyncio.gather(*watches() - others), 60)
+
+
+def watches():
+    return {task for task in asyncio.all_tasks() if task.get_coro().__qualname__ == "WorkerWatch._watch"}
+
+
 @pytest.fixture(scope="module")
-def balancer(cluster, engine):
-    return get_router_handle({f"127.0.0.1:{engine.port}": None})
+async def balancer(cluster, engine):
+    async with balancing(engine.url) as balancer:
+        yield balancer
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +248,81 @@ async def test_the_gateway_follows_verls_workers(worker, balancer, engine):
         assert (len(engine.log), len(other.log), len(advantages_of(2))) == (0, 6, 6)
         await balancer.add_servers.remote({f"127.0.0.1:{engine.port}": None})
         await balancer.remove_servers.remote([f"127.0.0.1:{other.port}"])
+
+
+async def test_a_reply_leaves_a_worker_that_verl_takes_back_while_no_episode_starts(worker, balancer, engine):
+    async def hand_over(old, new):
+        await balancer.add_servers.remote({f"127.0.0.1:{new.port}": None})
+        await balancer.remove_servers.remote([f"127.0.0.1:{old.port}"])
+        async with asyncio.timeout(60):
+            while [found["url"] for found in await client.list_engines()] != [new.url]:
+                await asyncio.sleep(0.05)
+
+    async with ScriptedEngine(script=lambda _: REPLY) as hybrid:
+        await roll_out(worker, "1")
+        await hand_over(engine, hybrid)
+        paused = asyncio.Event()
+        hybrid.script = lambda _: Scripted(REPLY, hold=paused, hold_after=1)
+        engine.log.clear()
+        running = asyncio.create_task(roll_out(worker, "1 0 0.5"))
+        await hybrid.asked(3)
+        hybrid.pause()
+        paused.set()
+        await hand_over(hybrid, engine)
+        (uid,) = await asyncio.wait_for(running, 60)
+    assert len(engine.log) == 6
+    found = advantages_of(2)
+    assert [found[f"{uid}_{session}_0"] for session in range(3)] == [0.5, -0.5, 0]
+
+
+@pytest.fixture(scope="module")
+async def sample_on_sglang(config, cluster, model, sglang_url, sglang_gateway):
+    """Gives the rows that verl's worker puts in the queue, under further settings of its model."""
+
+    async def sample(**settings):
+        changed = with_model(config, path=model, **settings)
+        worker = AgentLoopWorkerTQ.__ray_actor_class__(changed, LLMServerClient(changed, balancer))
+        (uid,) = await roll_out(worker, "1 0", name="on_sglang")
+        assert tq.kv_list("train")["train"][uid]["status"] == "finished"
+        data = tq.kv_batch_get([f"{uid}_{session}_0" for session in range(3)], "train")
+        advantages_of(1)
+        columns = (data[name].unbind() for name in ("input_ids", "response_mask", "rollout_log_probs"))
+        return list(zip(*columns, strict=True))
+
+    async with GatewayClient(sglang_gateway) as gateway, balancing(sglang_url) as balancer:
+        globals()["on_sglang"] = VerlLoop(gateway, agent, sampling={"max_tokens": 4})
+        yield sample
+
+
+def with_model(config, **settings):
+    changed = deepcopy(config)
+    changed.actor_rollout_ref.model.merge_with(settings)
+    return changed
+
+
+async def test_rows_come_from_the_weights_that_were_pushed(sample_on_sglang, push):
+    old, new = random_model(0), random_model(1)
+    assert_sampled_from(old, await sample_on_sglang(), temperature=0.7, and_not=[new])
+    push(new, "1")
+    assert_sampled_from(new, await sample_on_sglang(), temperature=0.7, and_not=[old])
+
+
+async def test_rows_come_from_the_adapter_that_was_pushed_unless_verl_merges_it(sample_on_sglang, push):
+    base, old, new = random_model(0), adapted_model(1), adapted_model(2)
+    push(old, "1", adapter=SGLANG_LORA_NAME)
+    assert_sampled_from(old, await sample_on_sglang(lora_rank=4), temperature=0.7, and_not=[base, new])
+    push(new, "2", adapter=SGLANG_LORA_NAME)
+    assert_sampled_from(new, await sample_on_sglang(lora={"rank": 4}), temperature=0.7, and_not=[base, old])
+    merging = await sample_on_sglang(lora_rank=4, lora={"merge": True})
+    assert_sampled_from(base, merging, temperature=0.7, and_not=[old, new])
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}])
+def test_an_adapter_that_verl_does_not_train_is_refused(config, settings):
+    with pytest.raises(ValueError, match="adapter='mine'"):
+        VerlLoop(client, agent, adapter="mine")(
+            trainer_config=DictConfigWrap(with_model(config, **settings)), server_manager=None
+        )
 
 
 @pytest.mark.parametrize(
