@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import structlog
 import uvloop
@@ -25,6 +26,8 @@ from gateway_service.settings import Settings
 log = structlog.get_logger()
 
 IN_MEMORY = "in memory: lost when this process ends (see --redis)"
+# An agent with a turn in flight takes its own connection and one to an engine. Redis takes most of the spare.
+FILES_AN_AGENT, SPARE_FILES = 2, 128
 
 
 @asynccontextmanager
@@ -69,6 +72,7 @@ def _work(settings: Settings, listener: socket.socket) -> None:
     async def main() -> None:
         async with open_gateway(settings) as gateway:
             stop = serving.stop_signal()
+            asyncio.get_running_loop().set_exception_handler(_unless_cancelled)
             _announce(gateway, serving.url_of(listener))
             # What start-up built stays for good; the collector need not walk it again.
             gc.freeze()
@@ -82,7 +86,14 @@ def _work(settings: Settings, listener: socket.socket) -> None:
     uvloop.run(main())
 
 
+def _unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Some releases of Python print a traceback for each connection that the end of a drain cuts off."""
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
+
+
 def _announce(gateway: Gateway, url: str) -> None:
+    open_files = serving.allow_open_files()
     log.info(
         "serving",
         url=url,
@@ -92,5 +103,7 @@ def _announce(gateway: Gateway, url: str) -> None:
         engines=len(gateway.engines.workers()),
         sessions="in Redis" if gateway.settings.redis else IN_MEMORY,
         authentication=gateway.settings.admin_key is not None,
+        open_files=open_files,
+        max_agents=max(0, open_files - SPARE_FILES) // FILES_AN_AGENT,
         remarks=gateway.codec.remarks,
     )

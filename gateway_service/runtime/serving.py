@@ -1,14 +1,17 @@
 """Puts an ASGI app on a port, in one process or in several that start and stop together."""
 
 import asyncio
+import math
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -16,9 +19,20 @@ import hypercorn.asyncio
 from hypercorn.config import Config
 
 from gateway_service.errors import StartupError
+from gateway_service.runtime.draining import InFlight
 from gateway_service.runtime.telemetry import SHARED_FOLDER_VARIABLE
 
-CLOSING_SECONDS = 5
+CLOSING_SECONDS = 1
+MACOS_OPEN_FILES = 10_240
+
+
+def allow_open_files() -> int:
+    """Raises the soft limit, which is 1,024 as a rule, and gives it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, and has one.
+    most = max(soft, MACOS_OPEN_FILES) if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    return most
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -45,25 +59,44 @@ def stop_signal() -> asyncio.Event:
 
 async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain_seconds: float) -> None:
     """Serves until `stop` is set, then lets the requests in flight finish. It closes the listener."""
+    allow_open_files()
     config = Config()
     config.bind = [f"fd://{listener.detach()}"]
     config.backlog = 4096
-    config.graceful_timeout = drain_seconds
+    # Hypercorn waits for connections, even idle and stalled ones, so the drain is timed here.
+    config.graceful_timeout = math.inf
     # Longer than clients and balancers keep an idle connection, so that they are the ones to close it.
     config.keep_alive_timeout = 120
     config.keep_alive_max_requests = 2**31
     config.include_server_header = config.include_date_header = False
     config.loglevel = "WARNING"
-    server = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=stop.wait))
+    requests: Any = InFlight(app)
+    server = asyncio.create_task(hypercorn.asyncio.serve(requests, config, shutdown_trigger=stop.wait))
     stopping = asyncio.create_task(stop.wait())
     try:
         await asyncio.wait((server, stopping), return_when=asyncio.FIRST_COMPLETED)
-        # Hypercorn waits with no limit for a connection that outlives its cancellation.
-        if (await asyncio.wait((server,), timeout=drain_seconds + CLOSING_SECONDS))[0]:
-            server.result()
+        await _drain(server, requests, drain_seconds)
     finally:
         server.cancel()
         stopping.cancel()
+
+
+async def _drain(server: asyncio.Task[None], requests: InFlight, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            # A request that arrived with the signal is in flight only a moment later.
+            await asyncio.wait((server,), timeout=CLOSING_SECONDS)
+            await requests.finished_or_stalled()
+            await asyncio.wait((server,), timeout=CLOSING_SECONDS)
+    if server.done():
+        server.result()
+        return
+    server.cancel()
+    await requests.cut_off()
+    await asyncio.wait((server,), timeout=CLOSING_SECONDS)
+    # Hypercorn waits with no limit for a connection that outlives its cancellation.
+    server.cancel()
+    await asyncio.gather(server, return_exceptions=True)
 
 
 def run_processes(count: int, work: Callable[[socket.socket], None], listener: socket.socket) -> None:

@@ -1,6 +1,7 @@
 """The `serve` command, as real processes."""
 
 import asyncio
+import resource
 import shutil
 import signal
 import socket
@@ -60,6 +61,19 @@ async def test_sigterm_lets_a_turn_finish(engine):
         hold.set()
         assert (await asking)["content"] == "One."
         assert await process.ended() == 0
+
+
+async def test_the_usual_limit_of_open_files_is_raised(engine):
+    process, (_, hard) = replica(engine), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    process.command[:0] = ["sh", "-c", 'ulimit -Sn 1024 && ulimit -Hn 2048 && exec "$@"', "sh"]
+    async with process, connect(process.url, engine, "smollm2") as gateway:
+        for _ in range(1100):
+            gateway.cleanups.enter_context(socket.create_connection(("127.0.0.1", process.port)))
+        async with asyncio.timeout(60):
+            await talk(await gateway.session(), [user("Hi.")], "One.")
+        serving = process.events()[0]
+        assert (serving["open_files"], serving["max_agents"]) == (2048, 960)
 
 
 async def test_metrics_add_up_over_workers_and_all_drain_together(engine, redis_url):
