@@ -50,6 +50,13 @@ class Unauthorized(GatewayError):
     incident = None
 
 
+class WrongKey(Unauthorized):
+    def __init__(self) -> None:
+        super().__init__(
+            "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."
+        )
+
+
 class NotFound(GatewayError):
     code = "not_found"
     incident = None

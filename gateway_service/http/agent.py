@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from client_sdk.records import ANY_AGENT, INFRASTRUCTURE_CAUSES
 from gateway_service.errors import EngineBusy, GatewayError, SessionClosed, Unavailable
 from gateway_service.http.answer import Answer
-from gateway_service.http.exchange import JSON, Refusal, gateway_of, most_body_bytes, read_body, report
+from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body, report
 from gateway_service.http.load import Load
 from gateway_service.protocols.base import AgentRoute, CountRoute, ModelsRoute, TurnRoute, WireProtocol
 from gateway_service.protocols.registry import PROTOCOLS
@@ -75,15 +76,12 @@ class Call:
 
     async def serve(self) -> Response | None:
         """None where the answer has been sent."""
-        incidents, attempt = self._gateway.incidents, self._attempt
         try:
             with self._load.request(self._session_id):
                 if isinstance(self._route, TurnRoute):
-                    with self._gateway.watch.over(attempt):
+                    with self._gateway.watch.over(self._attempt):
                         return await self._admit()
-                response = await self._admit()
-                incidents.withdraw(attempt.claim, self._route.path)
-                return response
+                return await self._admit()
         except Exception as error:
             await self._record(error)
             raise
@@ -95,8 +93,8 @@ class Call:
         self._attempt.known_turns = len(session.tree.turns)
         request.scope["session_id"] = session.id
         limit = gateway.settings.max_body_bytes
-        with self._load.share(session.id, most_body_bytes(request, limit)):
-            received = Received(await read_body(request, limit), request.path_params)
+        with self._load.share(session.id) as charge:
+            received = Received(await read_body(request, limit, charge), request.path_params)
             if isinstance(route, TurnRoute):
                 await self._turn(session, route, received)
                 return None
@@ -104,6 +102,8 @@ class Call:
                 body = route.body(await count_tokens(gateway, session, route, received))
             else:
                 body = self._models(session, route)
+            if session.has_incidents or gateway.incidents.has_unwritten(session.id):
+                gateway.incidents.withdraw(self._attempt.claim, route.path)
             return Response(body, media_type=JSON)
 
     def _models(self, session: SessionCopy, route: ModelsRoute) -> bytes:
@@ -119,29 +119,34 @@ class Call:
         interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
         turn = asyncio.create_task(take_turn(gateway, session, route, received, answer, self._attempt))
         hang_up = asyncio.ensure_future(self._request.receive())
+        called_off = self._attempt.called_off
+        # These are tasks, since neither a store nor a reader that stalls may hide the end of the turn.
         check: asyncio.Task[None] | None = None
+        keep_alive: asyncio.Task[None] | None = None
         try:
             while True:
-                waits = {turn, hang_up, check} if check else {turn, hang_up}
+                waits: list[asyncio.Future[Any]] = [turn, hang_up, called_off, *filter(None, [check])]
                 await asyncio.wait(waits, timeout=interval, return_when=asyncio.FIRST_COMPLETED)
                 if turn.done() or answer.replied:
                     return await turn
                 if hang_up.done():
                     gateway.watch.review(self._attempt)
                     raise ClientDisconnect
+                if called_off.done():
+                    raise called_off.result()
                 if check and check.done():
                     check.result()
                     check = None
                     continue
-                await answer.keep_alive()
-                # In a task, since a store that stalls must not hide a hang-up.
+                if keep_alive is None or keep_alive.done():
+                    keep_alive = asyncio.create_task(answer.keep_alive())
                 check = check or asyncio.create_task(self._check_still_open(session))
         except EngineBusy as error:
             if self._load.is_flooding(session.id):
                 error.incident = "flood"
             raise
         finally:
-            for task in filter(None, (turn, hang_up, check)):
+            for task in filter(None, (turn, hang_up, check, keep_alive)):
                 task.cancel()
 
     async def _check_still_open(self, session: SessionCopy) -> None:

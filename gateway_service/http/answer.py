@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 from starlette.types import Send
 
@@ -49,10 +48,7 @@ class Answer:
     async def keep_alive(self) -> None:
         if self._stream:
             await self._begin()
-            # An agent that has stopped reading must not hold up whoever watches over its turn.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._write(b"" if self.replied else self._writer.keep_alive())
+            await self._write(b"" if self.replied else self._writer.keep_alive())
 
     async def fail(self, error: GatewayError, status: int) -> None:
         await self._write(self._writer.failure(error, status), last=True)

@@ -1,6 +1,7 @@
 """Reading a request and refusing one, the same way on every route."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -39,16 +40,16 @@ def gateway_of(request: Request) -> Gateway:
     return gateway
 
 
-def most_body_bytes(request: Request, limit: int) -> int:
-    """How large the body can be, by its headers."""
+async def read_body(request: Request, limit: int, charge: Callable[[int], None] = lambda size: None) -> bytes:
+    """`charge` may refuse it. It is told the size that the headers state, and then how much has arrived."""
+
+    def admit(size: int) -> None:
+        if size > limit:
+            raise errors.BodyTooLarge(limit)
+        charge(size)
+
     headers = request.headers
-    size = limit if "transfer-encoding" in headers else int(headers.get("content-length", 0))
-    if size > limit:
-        raise errors.BodyTooLarge(limit)
-    return size
-
-
-async def read_body(request: Request, limit: int) -> bytes:
+    admit(0 if "transfer-encoding" in headers else int(headers.get("content-length", 0)))
     chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -58,8 +59,8 @@ async def read_body(request: Request, limit: int) -> bytes:
                     raise ClientDisconnect
                 request.scope["body_read"] = not message.get("more_body")
                 chunks.append(message["body"])
-                if (size := size + len(message["body"])) > limit:
-                    raise errors.BodyTooLarge(limit)
+                size += len(message["body"])
+                admit(size)
     except TimeoutError:
         raise errors.BodyTooSlow(f"The request body did not arrive within {BODY_SECONDS} seconds.") from None
     return await gateway_of(request).compute(lambda: b"".join(chunks), large=size > LARGE_BODY_BYTES)

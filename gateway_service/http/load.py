@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gateway_service.errors import Busy, Flood
@@ -29,23 +29,35 @@ class Load:
                 raise Flood(f"{full}, and this session has more than its share. Try again.")
             raise Busy(f"{full}. Try again.")
         self._total += 1
+        self._requests[session_id] += 1
+        if self._requests[session_id] >= FLOOD_REQUESTS:
+            self._flooding.add(session_id)
         try:
-            with _counted(self._requests, session_id, 1):
-                if self._requests[session_id] >= FLOOD_REQUESTS:
-                    self._flooding.add(session_id)
-                yield
+            yield
         finally:
             self._total -= 1
+            _take_off(self._requests, session_id, 1)
             if session_id not in self._requests:
                 self._flooding.discard(session_id)
 
     @contextmanager
-    def share(self, session_id: str, body_bytes: int) -> Iterator[None]:
-        """A request counts once more for each MiB of its body."""
-        if self._weights[session_id] >= SESSION_SHARE:
-            raise Flood("This session has too many requests in flight, or too large ones. Try again.")
-        with _counted(self._weights, session_id, 1 + body_bytes // 2**20):
-            yield
+    def share(self, session_id: str) -> Iterator[Callable[[int], None]]:
+        """Gives a function to call with the body's size so far. A request counts once more for each MiB."""
+        weights, own = self._weights, 0
+
+        def charge(body_bytes: int) -> None:
+            nonlocal own
+            if (more := 1 + body_bytes // 2**20 - own) <= 0:
+                return
+            if weights[session_id] - own >= SESSION_SHARE:
+                raise Flood("This session has too many requests in flight, or too large ones. Try again.")
+            weights[session_id] += more
+            own += more
+
+        try:
+            yield charge
+        finally:
+            _take_off(weights, session_id, own)
 
     def is_flooding(self, session_id: str) -> bool:
         """It stays so until the last of its requests has ended."""
@@ -59,12 +71,7 @@ class Load:
         return own > 1 and own * others >= 2 * (self._total - own)
 
 
-@contextmanager
-def _counted(counts: Counter[str], key: str, amount: int) -> Iterator[None]:
-    counts[key] += amount
-    try:
-        yield
-    finally:
-        counts[key] -= amount
-        if not counts[key]:
-            del counts[key]
+def _take_off(counts: Counter[str], key: str, amount: int) -> None:
+    counts[key] -= amount
+    if not counts[key]:
+        del counts[key]

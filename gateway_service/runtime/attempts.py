@@ -1,5 +1,6 @@
 """One request of an agent: which session it claims, and how far it has got."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from msgspec import Struct
 
 from client_sdk.records import SessionOptions
 from gateway_service.core.conversation import DIGEST_BYTES, TurnRequest
+from gateway_service.errors import GatewayError
 from gateway_service.sessions.agents import agent_of
 from gateway_service.sessions.matching import request_chain
 from gateway_service.sessions.turns import Header, split_digests
@@ -77,6 +79,7 @@ class Attempt:
     stage: Literal["under way", "committing", "stored"] = "under way"
     hold: Hold = field(default_factory=Hold)
     store_wait_began: float | None = None
+    called_off: asyncio.Future[GatewayError] = field(default_factory=asyncio.Future)
     # The rest is filled in as it becomes known.
     known_turns: int | None = None
     request: bytes = b""

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from client_sdk.records import (
     SCHEMA_VERSION,
@@ -16,7 +17,7 @@ from client_sdk.records import (
 )
 from gateway_service.core.conversation import Conversation, Message, check_logit_bias
 from gateway_service.core.decoding import limit_depth
-from gateway_service.errors import Conflict, SessionClosed, Unauthorized, UnknownSession
+from gateway_service.errors import Conflict, SessionClosed, UnknownSession, WrongKey
 from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
@@ -26,7 +27,6 @@ from gateway_service.sessions.rows import build_rows
 from gateway_service.sessions.turns import Header, decode_header, encode_header, format_for
 
 KEY_PREFIX = "rg-"
-WRONG_KEY = "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."
 LARGE_ROWS_TOKENS = 200_000
 LARGE_SESSION_BYTES = 4 * 2**20
 
@@ -72,14 +72,12 @@ def claim_of(gateway: Gateway, session_id: str | None, keys: Sequence[str]) -> C
     named = (key.removeprefix(KEY_PREFIX).rpartition(".")[0] for key in keys if key.startswith(KEY_PREFIX))
     session_id = session_id or next(named, "")
     if not session_id or (must_prove and not keys):
-        raise Unauthorized(WRONG_KEY)
+        raise WrongKey
     return Claim(session_id, tuple(keys) if must_prove else None)
 
 
 async def open_for_agent(gateway: Gateway, claim: Claim) -> SessionCopy:
     def admit(header: Header, status: Status) -> None:
-        if not claim.holds_for(header):
-            raise Unauthorized(WRONG_KEY)
         if status != "active":
             raise SessionClosed(status)
         if header.fingerprint != gateway.codec.fingerprint:
@@ -87,11 +85,12 @@ async def open_for_agent(gateway: Gateway, claim: Claim) -> SessionCopy:
                 "The session was made with another tokenizer or chat template than this replica has."
             )
 
-    return await gateway.sessions.open(claim.session_id, admit)
+    return await gateway.sessions.open(claim.session_id, admit, claim.keys)
 
 
 async def abort(gateway: Gateway, session_id: str) -> None:
     await _close(gateway, session_id, "aborted")
+    gateway.watch.call_off(session_id, partial(SessionClosed, "aborted"))
     gateway.sessions.forget(session_id)
 
 
@@ -148,6 +147,7 @@ def _rows_of(session: SessionCopy, stored_incidents: Sequence[bytes], final_turn
 
 async def delete(gateway: Gateway, session_id: str) -> None:
     await gateway.store.delete(session_id)
+    gateway.watch.call_off(session_id, UnknownSession)
     gateway.sessions.forget(session_id)
 
 

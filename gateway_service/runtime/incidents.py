@@ -79,6 +79,9 @@ class IncidentLog:
         incident = Incident(cause="store", began_at=turn.began_at or 0.0, request=turn.request)
         self._keep(_Change(Claim(session_id), incident))
 
+    def has_unwritten(self, session_id: str) -> bool:
+        return session_id in self._unwritten
+
     def unwritten_sessions(self) -> list[str]:
         return list(self._unwritten)
 

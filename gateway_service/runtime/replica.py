@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, takewhile
@@ -35,6 +35,8 @@ class SessionCopy:
     seen: dict[Any, Any] = field(default_factory=dict)
     """Messages that have been decoded already, for the protocols' `Reader`."""
     seen_bytes: int = 0
+    has_incidents: bool = False
+    """In the store, when it was last opened."""
 
     @classmethod
     def from_whole(cls, session_id: str, tail: Tail) -> "SessionCopy":
@@ -100,12 +102,14 @@ class SessionCache:
         self._next_sweep: asyncio.TimerHandle | None = None
         self.bytes = 0
 
-    async def open(self, session_id: str, admit: Callable[[Header, Status], None]) -> SessionCopy:
+    async def open(
+        self, session_id: str, admit: Callable[[Header, Status], None], keys: Sequence[str] | None = None
+    ) -> SessionCopy:
         """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
         kept = self._copies.get(session_id)
         # A turn that joins the copy from here on may be later than what is read.
         known_turns = len(kept.session.tree.turns) if kept else 0
-        tail = await self._store.read(session_id, kept.session.log_head if kept else b"")
+        tail = await self._store.read(session_id, kept.session.log_head if kept else b"", keys)
         if tail.header is not None:
             admit(decode_header(tail.header), tail.status)
             session = SessionCopy.from_whole(session_id, tail)
@@ -119,6 +123,7 @@ class SessionCache:
             admit(session.header, tail.status)
             session.add_stored(tail.entries)
             session.log_head = tail.log_head
+        session.has_incidents = tail.has_incidents
         self._keep(session)
         return session
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 import structlog
 
 from gateway_service.engines.pool import EnginePool
-from gateway_service.errors import Unavailable
+from gateway_service.errors import GatewayError, Unavailable
 from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.replica import SessionCache
@@ -78,6 +78,12 @@ class Watch:
         if attempt.hold.recorded:
             attempt.hold.recorded = None
             self._incidents.withdraw(attempt.claim, attempt.hold.key)
+
+    def call_off(self, session_id: str, error: Callable[[], GatewayError]) -> None:
+        """Ends this replica's turns of a session now. The others find out at their next keep-alive."""
+        for attempt in self._attempts.get(session_id, ()):
+            if not attempt.called_off.done():
+                attempt.called_off.set_result(error())
 
     async def settle(self, session_id: str) -> None:
         """For a session just closed: this replica writes all that it knows, and the others get time to."""

@@ -30,6 +30,7 @@ class Tail(Struct, frozen=True):
     log_head: bytes
     header: bytes | None
     entries: Sequence[bytes]
+    has_incidents: bool
 
 
 class Counts(Struct, frozen=True):
@@ -52,8 +53,8 @@ class Store(Protocol):
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         """Whether the id was free. `secret` tells this session from a later one with its id."""
 
-    async def read(self, session_id: str, log_head: bytes) -> Tail:
-        """Counts as activity."""
+    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
+        """Counts as activity. If `keys` are given and none is the secret, it only raises `WrongKey`."""
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
@@ -92,4 +93,5 @@ class Store(Protocol):
 
     async def remove_worker(self, url: str) -> None: ...
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> None:
+        """Raises unless a turn could be stored."""

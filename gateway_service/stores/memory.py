@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from hmac import compare_digest
 
 from client_sdk.records import Status
-from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession
+from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession, WrongKey
 from gateway_service.stores.base import Counts, Entry, Tail
 
 
@@ -41,13 +42,15 @@ class MemoryStore:
         self._touch(session_id)
         return True
 
-    async def read(self, session_id: str, log_head: bytes) -> Tail:
+    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
+        secret = self._find(session_id).secret.encode()
+        if keys is not None and not any(compare_digest(key.encode(), secret) for key in keys):
+            raise WrongKey
         record = self._touch(session_id)
         start = record.position(log_head)
         header = record.header if start is None else None
-        return Tail(
-            record.status, record.log_head(len(record.log)), header, [e.data for e in record.log[start:]]
-        )
+        entries = [entry.data for entry in record.log[start:]]
+        return Tail(record.status, record.log_head(len(record.log)), header, entries, bool(record.incidents))
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry

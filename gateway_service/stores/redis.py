@@ -1,9 +1,11 @@
 """Sessions in Redis, Redis Cluster or Valkey, shared by all replicas."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from hashlib import sha1
 from itertools import chain
 from typing import Any, cast
 
@@ -11,7 +13,9 @@ import structlog
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import OutOfMemoryError, RedisClusterException, RedisError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from client_sdk.records import Status
 from gateway_service.errors import (
@@ -21,10 +25,11 @@ from gateway_service.errors import (
     TooManyTurns,
     Unavailable,
     UnknownSession,
+    WrongKey,
 )
 from gateway_service.stores import scripts
 from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
-from gateway_service.stores.batching import Batcher
+from gateway_service.stores.batching import REPLACED, Batcher
 
 log = structlog.get_logger()
 
@@ -32,7 +37,11 @@ SESSION_PREFIX = "rollout-gateway:session:"
 WORKERS_KEY = "rollout-gateway:workers"
 CONNECTIONS = 64
 CALL_SECONDS = 20
+PING_SECONDS = 2
 COMMIT_PATIENCE_SECONDS = 60
+OUTAGE_GAP_SECONDS = 5
+# redis-py's own timeout costs a task for each command, so the store keeps the time itself.
+TIMEOUTS: dict[str, Any] = {"socket_timeout": None, "socket_connect_timeout": 2}
 FAULTS = (RedisError, RedisClusterException, OSError)
 FULL = "Redis is full. Finalize and delete sessions, or raise its maxmemory."
 
@@ -42,28 +51,30 @@ class RedisAway(StoreUnavailable):
     retry_seconds = 10
 
     def __init__(self) -> None:
-        super().__init__("The session store is not answering. Try again shortly.")
+        super().__init__("The session store is not answering, or takes no writes. Try again shortly.")
 
 
 @asynccontextmanager
 async def open_redis(url: str) -> AsyncIterator["RedisStore"]:
-    client = await _connect(url)
-    try:
-        yield RedisStore(client)
-    finally:
-        await client.aclose()
+    async with aclosing(await _connect(url)) as client:
+        if isinstance(client, RedisCluster):
+            # There, one slow shard would hold up the others' calls in a batch.
+            yield RedisStore(client, None)
+        else:
+            async with _single_server(url) as batched:
+                yield RedisStore(client, Batcher(batched, CALL_SECONDS))
+
+
+def _single_server(url: str) -> Redis:
+    # Every command here is safe to repeat. The one retry is on a new connection, in place of one that died
+    # while idle, or that leads to the primary from before a failover.
+    retry = Retry(NoBackoff(), 1, (RedisConnectionError, RedisTimeoutError, *REPLACED))
+    return Redis.from_url(url, retry=retry, **TIMEOUTS)
 
 
 async def _connect(url: str) -> Redis | RedisCluster:
-    # Every command here is safe to repeat; the one retry replaces a connection that died while idle.
-    # redis-py's own timeout costs a task for each command, so the store keeps the time itself.
-    options: dict[str, Any] = {
-        "retry": Retry(NoBackoff(), 1),
-        "socket_timeout": None,
-        "socket_connect_timeout": 2,
-    }
     try:
-        async with asyncio.timeout(CALL_SECONDS), Redis.from_url(url, **options) as probe:
+        async with asyncio.timeout(CALL_SECONDS), _single_server(url) as probe:
             info = await probe.info()
         if int(str(info["redis_version"]).split(".")[0]) < 7:
             raise StartupError(f"--redis is version {info['redis_version']}; 7 or later is needed.")
@@ -72,23 +83,24 @@ async def _connect(url: str) -> Redis | RedisCluster:
                 "--redis would evict sessions when full. Set its maxmemory-policy to noeviction."
             )
         if info["cluster_enabled"]:
-            return await RedisCluster.from_url(url, **options).initialize()
+            return await RedisCluster.from_url(url, retry=Retry(NoBackoff(), 1), **TIMEOUTS).initialize()
     except (*FAULTS, ValueError, TypeError) as error:
         raise StartupError(f"Cannot use --redis: {str(error) or 'it does not answer'}") from None
-    return Redis.from_url(url, **options)
+    return _single_server(url)
 
 
 class RedisStore:
-    def __init__(self, client: Redis | RedisCluster) -> None:
+    def __init__(self, client: Redis | RedisCluster, batcher: Batcher | None) -> None:
         self._client: Any = client
-        self._batcher = Batcher(client, CALL_SECONDS)
-        self._failing = False
+        self._batcher = batcher
+        self._failed_at = -math.inf
         self._slots = asyncio.Semaphore(CONNECTIONS)
         self._create, self._read, self._append, self._close = map(
             self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
         )
         self._set_incidents = self._client.register_script(scripts.SET_INCIDENTS)
         self._incidents = self._client.register_script(scripts.INCIDENTS)
+        self._counts = self._client.register_script(scripts.COUNTS)
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         outcome = await self._run(self._create, session_id, [secret, header, ttl_seconds])
@@ -96,11 +108,15 @@ class RedisStore:
             raise StoreUnavailable(FULL)
         return bool(outcome == b"created")
 
-    async def read(self, session_id: str, log_head: bytes) -> Tail:
-        if not (tail := await self._run(self._read, session_id, [log_head])):
+    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
+        proof = [] if keys is None else [" ".join(sha1(key.encode()).hexdigest() for key in keys)]
+        status, *tail = await self._run(self._read, session_id, [log_head, *proof])
+        if status == b"unknown":
             raise UnknownSession
-        status, log_head, header, *entries = tail
-        return Tail(status.decode(), log_head, header or None, entries)
+        if status == b"wrong key":
+            raise WrongKey
+        log_head, has_incidents, header, *entries = tail
+        return Tail(status.decode(), log_head, header or None, entries, bool(has_incidents))
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
@@ -128,8 +144,7 @@ class RedisStore:
         await self._call(self._client.delete, _key(session_id))
 
     async def counts(self, session_id: str) -> Counts:
-        fields = ["status", "header", "turns", "context", "sampled", "forks"]
-        status, header, *counts = await self._call(self._client.hmget, _key(session_id), fields)
+        status, header, *counts = await self._run(self._counts, session_id, [])
         if status is None:
             raise UnknownSession
         return Counts(status.decode(), header, *map(int, counts))
@@ -144,15 +159,7 @@ class RedisStore:
         return incidents
 
     async def identity(self) -> str:
-        async def servers() -> list[dict[str, Any]]:
-            if not isinstance(self._client, RedisCluster):
-                return [await self._client.info("server")]
-            await self._client.initialize()
-            return [
-                await self._client.info("server", target_nodes=node) for node in self._client.get_primaries()
-            ]
-
-        return " ".join(sorted(str(server.get("run_id")) for server in await self._call(servers)))
+        return b" ".join(sorted(await self._call(self._on_each_primary, scripts.IDENTITY))).decode()
 
     async def session_ids(self) -> set[str]:
         async def scan() -> set[str]:
@@ -172,18 +179,28 @@ class RedisStore:
         await self._call(self._client.srem, WORKERS_KEY, url)
 
     async def ping(self) -> None:
-        await self._call(self._client.ping)
+        await self._call(self._on_each_primary, scripts.WRITABLE, seconds=PING_SECONDS)
+
+    async def _on_each_primary(self, script: str) -> list[Any]:
+        if not isinstance(self._client, RedisCluster):
+            return [await self._client.eval(script, 0)]
+        await self._client.initialize()
+        return [
+            await self._client.execute_command("EVAL", script, 0, target_nodes=node)
+            for node in self._client.get_primaries()
+        ]
 
     async def _run(self, script: Any, session_id: str, arguments: Sequence[object]) -> Any:
-        # In a cluster, one slow shard would hold up the others' calls.
-        if isinstance(self._client, RedisCluster):
+        if self._batcher is None:
             return await self._call(script, [_key(session_id)], arguments)
         with self._named_failures():
             return await self._batcher.run(script, _key(session_id), arguments)
 
-    async def _call(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
+    async def _call(
+        self, command: Callable[..., Awaitable[Any]], *arguments: object, seconds: float | None = None
+    ) -> Any:
         with self._named_failures():
-            async with asyncio.timeout(CALL_SECONDS), self._slots:
+            async with asyncio.timeout(seconds or CALL_SECONDS), self._slots:
                 return await command(*arguments)
 
     async def _insist(self, script: Any, session_id: str, arguments: Sequence[object]) -> Any:
@@ -204,11 +221,10 @@ class RedisStore:
         except OutOfMemoryError:
             raise StoreUnavailable(FULL) from None
         except FAULTS as error:
-            if not self._failing:
+            if time.monotonic() - self._failed_at > OUTAGE_GAP_SECONDS:
                 log.warning("redis_failed", error=f"{type(error).__name__}: {error}")
-            self._failing = True
+            self._failed_at = time.monotonic()
             raise RedisAway from None
-        self._failing = False
 
 
 def _key(session_id: str) -> str:

@@ -13,6 +13,7 @@ A session is one hash, so that it expires, moves between shards and is freed as 
     incidents, i:<key>                   how many incidents there are, and each of them
 
 `allow-oom` keeps reading, closing and incidents possible when Redis is full, so that it can be emptied.
+No script has `no-writes`, so a primary that has been replaced refuses them all, and is never believed.
 """
 
 # New sessions stop short of the memory limit, which leaves the rest to those under way.
@@ -31,13 +32,15 @@ return 'created'
 """
 
 # Renewing the time to live is a write, and under `appendfsync always` an fsync, so most reads skip it.
+# Keys come as digests, so that the time of a comparison tells nothing of the secret.
 READ = """#!lua flags=allow-oom
 local key = KEYS[1]
-local status, mark, turns, ttl, start =
-  unpack(redis.call('HMGET', key, 'status', 'mark', 'turns', 'ttl', '@' .. ARGV[1]))
-if not status then return {} end
+local status, secret, mark, turns, ttl, incidents, start =
+  unpack(redis.call('HMGET', key, 'status', 'secret', 'mark', 'turns', 'ttl', 'incidents', '@' .. ARGV[1]))
+if not status then return {'unknown'} end
+if ARGV[2] and not string.find(ARGV[2], redis.sha1hex(secret), 1, true) then return {'wrong key'} end
 if redis.call('PTTL', key) < ttl * 990 then redis.call('EXPIRE', key, ttl) end
-local tail = {status, mark, start and '' or redis.call('HGET', key, 'header')}
+local tail = {status, mark, incidents and 1 or 0, start and '' or redis.call('HGET', key, 'header')}
 for position = (start or 0) + 1, tonumber(turns) do tail[#tail + 1] = redis.call('HGET', key, position) end
 return tail
 """
@@ -93,11 +96,24 @@ end
 if count > 0 then redis.call('HSET', key, 'incidents', count) else redis.call('HDEL', key, 'incidents') end
 """
 
-INCIDENTS = """#!lua flags=no-writes
+INCIDENTS = """#!lua flags=allow-oom
 local key, incidents = KEYS[1], {}
 if redis.call('HEXISTS', key, 'incidents') == 0 then return incidents end
 for _, field in ipairs(redis.call('HKEYS', key)) do
   if string.sub(field, 1, 2) == 'i:' then incidents[#incidents + 1] = redis.call('HGET', key, field) end
 end
 return incidents
+"""
+
+COUNTS = """#!lua flags=allow-oom
+return redis.call('HMGET', KEYS[1], 'status', 'header', 'turns', 'context', 'sampled', 'forks')
+"""
+
+IDENTITY = """#!lua flags=allow-oom
+return string.match(redis.call('INFO', 'server'), 'run_id:(%w+)')
+"""
+
+# Redis refuses to begin a script that might write wherever it would refuse the write.
+WRITABLE = """#!lua
+return 1
 """

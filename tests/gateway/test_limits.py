@@ -35,6 +35,39 @@ async def test_one_session_cannot_take_a_whole_replica(gateway, session):
     await talk(await gateway.session(), [user("Hi.")], "One.")
 
 
+async def post_in_chunks(session, padding, go_on):
+    async def pieces():
+        yield b'{"model": "policy", "messages": [{"role": "user", "content": "Hi."}]' + b" " * padding
+        await go_on.wait()
+        yield b"}"
+
+    async with session.gateway.http.post(f"{session.base_url}/chat/completions", data=pieces()) as response:
+        return response.status
+
+
+async def test_small_bodies_with_no_stated_length_run_side_by_side(gateway, session):
+    hold, go_on = asyncio.Event(), asyncio.Event()
+    go_on.set()
+    for _ in range(12):
+        gateway.say("One.", hold=hold)
+    asking = asyncio.gather(*(post_in_chunks(session, 0, go_on) for _ in range(12)))
+    await gateway.engine.asked(12)
+    hold.set()
+    assert await asking == [200] * 12
+
+
+async def test_a_body_with_no_stated_length_is_charged_as_it_arrives(gateway, session, monkeypatch):
+    monkeypatch.setattr("gateway_service.http.load.SESSION_SHARE", 4)
+    gateway.engine.script = lambda _: gateway.encode("Yes.<|im_end|>")
+    go_on = asyncio.Event()
+    asking = [asyncio.create_task(post_in_chunks(session, 3 * 2**20, go_on)) for _ in range(3)]
+    refused, _ = await asyncio.wait(asking, timeout=30, return_when=asyncio.FIRST_COMPLETED)
+    go_on.set()
+    assert {task.result() for task in refused} == {429}
+    assert 200 in await asyncio.gather(*asking)
+    assert await post_in_chunks(session, 5 * 2**20, go_on) == 200
+
+
 async def test_a_context_counts_again_for_each_row_that_holds_it(start_gateway):
     async with start_gateway(max_session_tokens=1000) as gateway:
         session = await gateway.session()

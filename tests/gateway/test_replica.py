@@ -48,7 +48,9 @@ async def test_turn_fifty_stores_no_more_than_turn_two(start_gateway, own_redis)
                 history = await talk(session, [*history, user(f"Output {number}. " * 100)], "Go on.")
                 stats = client.info("stats")
                 received.append(stats["total_net_input_bytes"])
-        assert received[49] - received[48] <= 1.02 * (received[1] - received[0])
+        # The replica's own polls can fall into any one turn.
+        late = min(received[49] - received[48], received[48] - received[47])
+        assert late <= 1.02 * (received[1] - received[0])
 
 
 async def test_workers_added_at_run_time_reach_every_replica(start_gateway, own_redis):

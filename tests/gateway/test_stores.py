@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 
 import pytest
 
-from gateway_service.errors import SessionClosed, UnknownSession
+from gateway_service.errors import SessionClosed, Unauthorized, UnknownSession
 from gateway_service.stores.base import Counts, Entry
 from gateway_service.stores.memory import MemoryStore
 from gateway_service.stores.redis import open_redis
@@ -92,6 +93,18 @@ class StoreContract:
         with pytest.raises(UnknownSession):
             await store.append(name, "secret", start, entry("a"))
 
+    async def test_a_wrong_key_reads_nothing(self, store, name, start):
+        for log_head in (b"", start):
+            for keys in ([], ["wrong"], ["secre", "é"]):
+                with pytest.raises(Unauthorized):
+                    await store.read(name, log_head, keys)
+            assert (await store.read(name, log_head, ["wrong", "secret"])).log_head == start
+
+    async def test_a_read_tells_whether_there_are_incidents(self, store, name, start):
+        for incident in (b"a", b""):
+            await store.set_incidents(name, "secret", {"a": incident}, 9)
+            assert (await store.read(name, start)).has_incidents == bool(incident)
+
     async def test_an_unknown_session_is_named_so(self, store):
         for call in (store.read("no", b""), store.counts("no"), store.close("no", "aborted")):
             with pytest.raises(UnknownSession):
@@ -104,8 +117,13 @@ class StoreContract:
         async with asyncio.timeout(30):
             while idle in await store.session_ids():
                 await store.read(busy, b"")
+                with suppress(Unauthorized, UnknownSession):
+                    await store.read(idle, b"", ["wrong"])
                 await asyncio.sleep(0.05)
         assert (await store.counts(busy)).status == "active"
+
+    async def test_a_sound_store_answers_a_ping(self, store):
+        assert await store.ping() is None
 
     async def test_workers(self, store):
         for url in ("http://a", "http://b", "http://a"):

@@ -69,6 +69,16 @@ async def test_an_agent_goes_on_without_a_fork(restore, story, client):
     assert rows[0].prompt_ids + rows[0].response_ids == asked["prompt"] + session.gateway.engine.log[-1].ids
 
 
+async def test_only_its_own_key_opens_it_and_renews_it(current, restore, redis_url):
+    sample = recorded(appended)
+    key = restore(sample).api_key
+    with redis.Redis.from_url(redis_url) as client:
+        for sent, status in [(key + "0", 401), (key, 200), (key + "0", 401)]:
+            client.expire(sample["key"], 100)
+            assert (await current.request("GET", "/v1/models", key=sent)).status == status
+            assert (client.ttl(sample["key"]) > 100) == (status == 200)
+
+
 @every_story
 def test_its_records_keep_every_key_and_value(story):
     fields = recorded(story)["hash"]
