@@ -32,7 +32,7 @@ bench: setup ## CPU, latency and memory beside a bare relay; how busy the engine
 cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
 	$(BIN)/python -m tools.cluster $(ARGS)
 
-chaos: haproxy ## 1,000 sessions through crashes and weight updates
+chaos: haproxy ## 1,000 sessions through crashes, a bad worker, a failover and weight updates
 	$(BIN)/python -m tools.chaos $(ARGS)
 
 test: setup ## The default tests

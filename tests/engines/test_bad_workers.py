@@ -12,8 +12,8 @@ from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import EngineFault, Unavailable
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import generation, join, sample, until
-from tests.support.link import Link
 from tools.support.gateway import start_gateway, trained_ids, user
+from tools.support.link import Link
 from tools.support.scripted_engine import Scripted, ScriptedEngine, json_response
 
 GOOD = [5, 6, 2]

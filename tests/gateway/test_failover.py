@@ -1,6 +1,6 @@
 """Redis stays up, and takes no writes. `tests/full/redis` has real failovers."""
 
-from tests.support.link import Link
+from tools.support.link import Link
 from tools.support.processes import free_port
 from tools.support.redis_server import RedisServer
 

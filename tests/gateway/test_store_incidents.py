@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.gateway.agents import talk
-from tests.support.link import Link
 from tools.support.gateway import trained_ids, user
+from tools.support.link import Link
 from tools.support.redis_server import RedisServer
 
 HI = [user("Hi.")]

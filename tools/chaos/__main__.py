@@ -15,7 +15,7 @@ from tools.cluster.service import ROOT
 @click.option("--redis-away-seconds", default=5.0, type=click.FloatRange(0, 60), help="Before its restart.")
 @click.option("--limit-seconds", default=900, type=click.IntRange(1, 3600), help="The run fails after this.")
 def main(sessions, **limits):
-    """Run agents through a cluster on loopback while its parts are killed, then check every token."""
+    """Run agents through a cluster on loopback while its parts fail, then check every token and reward."""
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     (ROOT / "out").mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=ROOT / "out"))

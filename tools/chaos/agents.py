@@ -1,24 +1,28 @@
 """Agents on the stock `openai` client, with its default retries.
 
-Reads sessions as JSON from standard input, and prints a `Receipt` for each reply. Every fourth agent streams.
+The SDK runs them as one batch, which is saved. A `Receipt` is printed for each reply.
+Every fourth agent streams, and every third names its final turn.
 """
 
 import asyncio
 import random
 import ssl
 import sys
+from pathlib import Path
 
 import msgspec
 import openai
 import uvloop
 
-from client_sdk.records import Session
-from tools.chaos.evidence import Receipt
+from client_sdk import GatewayClient, TaskResult
+from tools.chaos.evidence import TURNS, Receipt, earned_by
 
 STREAM_ATTEMPTS = 3
+# Each client would otherwise read all the certificates again.
+CERTIFICATES = ssl.create_default_context()
 
 
-async def ask(client, messages):
+async def ask_for_whole(client, messages):
     response = await client.chat.completions.with_raw_response.create(model="policy", messages=messages)
     reply = response.parse()
     return reply.id, reply.choices[0].message.content, response.retries_taken, 0
@@ -40,33 +44,38 @@ async def ask_for_stream(client, messages):
     raise ConnectionError(f"{STREAM_ATTEMPTS} streams in a row were cut.")
 
 
-async def converse(client, session, turns, ask):
-    messages = []
+async def converse(session, sample_index):
+    """Gives each reply a reward, and the episode that of the last."""
+    ask = ask_for_whole if sample_index % 4 else ask_for_stream
+    http = openai.DefaultAsyncHttpxClient(verify=CERTIFICATES)
+    messages, rewards = [], {}
     await asyncio.sleep(random.random())
-    for turn in range(turns):
-        question = f"Question {turn} of {session.session_id}."
-        messages.append({"role": "user", "content": question})
-        try:
+    # Hundreds of agents share this event loop, whose own delays can pass the default 5 s to connect.
+    async with openai.AsyncOpenAI(
+        base_url=session.base_url, api_key=session.api_key, http_client=http, timeout=600
+    ) as client:
+        for turn in range(TURNS):
+            question = f"Question {turn} of {session.session_id}."
+            messages.append({"role": "user", "content": question})
             receipt = Receipt(session.session_id, question, *await ask(client, messages))
-        except (openai.APIError, ConnectionError) as error:
-            print(f"{session.session_id} gave up at turn {turn}: {error!r}", file=sys.stderr)
-            return
-        print(msgspec.json.encode(receipt).decode(), flush=True)
-        messages.append({"role": "assistant", "content": receipt.text})
+            print(msgspec.json.encode(receipt).decode(), flush=True)
+            messages.append({"role": "assistant", "content": receipt.text})
+            rewards[receipt.id] = earned_by(receipt.text)
+    final_turn = receipt.id if sample_index % 3 == 0 else None
+    return TaskResult(reward=rewards[receipt.id], turn_rewards=rewards, final_turn=final_turn)
 
 
-async def main(turns):
-    # Each client would otherwise read all the certificates again.
-    certificates = ssl.create_default_context()
-    async with asyncio.TaskGroup() as agents:
-        for number, session in enumerate(msgspec.json.decode(sys.stdin.read(), type=list[Session])):
-            http = openai.DefaultAsyncHttpxClient(verify=certificates)
-            # Hundreds of agents share this event loop, whose own delays can pass the default 5 s to connect.
-            client = openai.AsyncOpenAI(
-                base_url=session.base_url, api_key=session.api_key, http_client=http, timeout=600
-            )
-            agents.create_task(converse(client, session, turns, ask if number % 4 else ask_for_stream))
+async def main(url, key_file, count, batch_file):
+    async with GatewayClient(url, Path(key_file).read_text().strip()) as gateway:
+        # With no retries and an `error_reward`, any outage that reaches an episode shows.
+        batch = await gateway.run_batch(
+            [{}] * int(count), converse, concurrency=int(count), select="all", retries=0, error_reward=-1
+        )
+    batch.save(batch_file)
+    for episode in batch.episodes:
+        if episode.error:
+            print(f"{episode.session_id} failed: {episode.error}", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    uvloop.run(main(int(sys.argv[1])))
+    uvloop.run(main(*sys.argv[1:]))

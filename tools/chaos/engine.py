@@ -58,11 +58,24 @@ class JournalledEngine(ScriptedEngine):
         self._journal.write(msgspec.json.encode(Step(exchange.number, time.time(), event, *tokens)) + b"\n")
 
 
-async def main(journal, port, key_file, reply_seconds):
+class BadEngine(JournalledEngine):
+    """Has NaN weights: it fails each request at once, and its `/ready` answers 200."""
+
+    def _make_up(self, _):
+        return Scripted([random.choice(self._pieces)], broken="nan")
+
+    def _write(self, exchange, event, *tokens):
+        # With no tokens in the journal, any that reaches a row is wrong.
+        if event != "sampled":
+            super()._write(exchange, "nan" if event == "stop" else event)
+
+
+ENGINES = {"good": JournalledEngine, "bad": BadEngine}
+
+
+async def main(kind, journal, port, key_file, reply_seconds):
     with Path(journal).open("ab", buffering=0) as file:
-        async with JournalledEngine(
-            file, int(port), Path(key_file).read_text().strip(), float(reply_seconds)
-        ):
+        async with ENGINES[kind](file, int(port), Path(key_file).read_text().strip(), float(reply_seconds)):
             await asyncio.Event().wait()
 
 

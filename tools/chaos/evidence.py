@@ -1,9 +1,12 @@
 """What engines and agents write down, apart from the gateway."""
 
 from functools import reduce
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct
+
+TURNS = 10
 
 
 class Step(Struct, omit_defaults=True):
@@ -12,7 +15,7 @@ class Step(Struct, omit_defaults=True):
     request: int
     time: float
     event: str
-    """`began`, `sampled`, and at the end `stop`, `abort` or `hung_up`."""
+    """`began`, `sampled`, and at the end `stop`, `abort`, `nan` or `hung_up`."""
     prefix: int = 0
     ids: list[int] = []
     logprobs: list[float] = []
@@ -29,6 +32,11 @@ class Receipt(Struct):
     retries: int
     """Those of the `openai` client."""
     cut_streams: int
+
+
+def earned_by(text):
+    """The reward for a reply. Replies are random, so each has its own, and sums of them are exact."""
+    return crc32(text.encode()) / 2**32
 
 
 def extended(prefix, token):

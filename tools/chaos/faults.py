@@ -22,14 +22,16 @@ class Fault:
 
 
 class Faults:
-    def __init__(self, cluster, engines, restarts, redis_away_seconds):
-        """`engines` maps each engine's service to its journal. `restarts` is a task group."""
+    def __init__(self, cluster, follower, engines, restarts, redis_away_seconds):
+        """`engines` maps services to their journals; the last is bad. `restarts` is a task group."""
+        self._follower = follower
         self._cluster, self._engines, self._restarts = cluster, engines, restarts
         self._redis_away_seconds = redis_away_seconds
         self._version = 0
         first, second, third = cluster.replicas
         self.struck = []
         self.to_come = [
+            (0, self.note_bad_engine),
             (0.1, lambda: self.kill(first)),
             (0.2, self.update_weights),
             (0.3, self.kill_engine),
@@ -37,6 +39,7 @@ class Faults:
             (0.5, lambda: self.drain(second)),
             (0.65, self.update_weights),
             (0.75, lambda: self.kill(third)),
+            (0.85, self.fail_over),
         ]
 
     async def strike(self, progress):
@@ -81,12 +84,21 @@ class Faults:
         restart = self._restarts.create_task(_restart(self._cluster.redis, after=self._redis_away_seconds))
         # Redis must come back even if every agent gives up meanwhile.
         await asyncio.shield(restart)
-        back = time.time()
+        return self._without_redis("kill -9 Redis", now)
+
+    async def fail_over(self):
+        await self._follower.caught_up()
+        now = time.time()
+        await self._follower.take_over()
+        return self._without_redis("Redis FAILOVER", now)
+
+    async def note_bad_engine(self):
+        *_, (engine, journal) = self._engines.items()
 
         def count_hits():
-            return sum(step.event == "stop" and now < step.time < back for step in self._steps())
+            return sum(step.event == "nan" for step in read_journal(journal))
 
-        return Fault(f"kill -9 Redis, away {back - now:.1f} s", now, "ended with no Redis", count_hits)
+        return Fault(f"NaN weights in {engine.name}", time.time(), "answered with NaN", count_hits)
 
     async def update_weights(self):
         self._version += 1
@@ -96,6 +108,14 @@ class Faults:
                 if await engine.is_healthy():
                     assert (await direct.request("POST", "/update_weight_version", body)).status == 200
         return Fault(f"weights {body['new_version']}", now, "aborted", lambda: self._ended(now, "abort"))
+
+    def _without_redis(self, name, since):
+        back = time.time()
+
+        def count_hits():
+            return sum(step.event == "stop" and since < step.time < back for step in self._steps())
+
+        return Fault(f"{name}, away {back - since:.1f} s", since, "ended with no Redis", count_hits)
 
     async def _until_busy(self, replica):
         async with connect(replica.url, admin_key=self._cluster.key("GATEWAY_ADMIN_KEY")) as direct:

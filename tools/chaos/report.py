@@ -2,16 +2,24 @@
 
 from itertools import accumulate
 
-from tools.chaos.run import TURNS
+from tools.chaos.evidence import TURNS
+from tools.chaos.rewards import wrongly_rewarded
 
 
 def report(outcome):
     """Gives the text, and the problems: a run that has none has passed."""
-    verdict, receipts, expected = outcome.verdict(), outcome.receipts, len(outcome.rows) * TURNS
+    verdict, receipts, expected = outcome.verdict(), outcome.receipts, len(outcome.episodes) * TURNS
     hits = [(fault, fault.count_hits()) for fault in outcome.faults.struck]
     turns = {turn.id: turn for rows in outcome.rows.values() for row in rows for turn in row.turns}
+    found = {
+        "Lost": verdict.lost,
+        "Wrong": verdict.wrong,
+        "Trained twice": verdict.trained_twice,
+        "Wrong rewards": wrongly_rewarded(outcome.episodes, receipts),
+        "Episodes with no reward": [one.session_id for one in outcome.episodes if not one.scored],
+    }
     figures = {
-        "Sessions": len(outcome.rows),
+        "Sessions": len(outcome.episodes),
         "Seconds": round(outcome.seconds),
         "Most turns in the engines at once": _most_at_once(outcome.steps),
         "Replies received": len(receipts),
@@ -20,15 +28,13 @@ def report(outcome):
         "Replies from two versions of the weights": sum(len(t.weight_versions) > 1 for t in turns.values()),
         "Replies stored but never received": verdict.undelivered.total(),
         "  in superseded rows": verdict.undelivered["superseded"],
+        "  in branches, which share the reward": verdict.undelivered["branch"],
         "Tokens checked": verdict.tokens,
-        "Lost": len(verdict.lost),
-        "Wrong": len(verdict.wrong),
-        "Trained twice": len(verdict.trained_twice),
+        **{name: len(ids) for name, ids in found.items()},
     }
-    lines = [f"{f.time - outcome.began:5.0f} s  {f.name:<28}{count:>5} turns {f.effect}" for f, count in hits]
+    lines = [f"{f.time - outcome.began:5.0f} s  {f.name:<30}{count:>5} turns {f.effect}" for f, count in hits]
     lines += ["", *(f"{name:<42}{value:>9,}" for name, value in figures.items())]
 
-    found = {"Lost": verdict.lost, "Wrong": verdict.wrong, "Trained twice": verdict.trained_twice}
     problems = [f"{name}: {len(ids)}, such as {ids[0]}." for name, ids in found.items() if ids]
     problems += [f"{fault.name} hit no turn." for fault, count in hits if not count]
     if outcome.faults.to_come:

@@ -8,6 +8,7 @@ import asyncio
 import os
 import resource
 import subprocess
+from contextlib import suppress
 
 import redis.asyncio as redis
 
@@ -28,14 +29,13 @@ class Cluster:
         self.replicas = []
         self._services = []
         self._names = NameServer("gateway")
-        self._redis_port, self._replica_port = free_port(), free_port()
-        self._env = {"KEYS_FOLDER": str(folder / "keys"), "REDIS_ADDRESS": f"127.0.0.1:{self._redis_port}"}
+        self.redis_port, self._replica_port = free_port(), free_port()
+        self._env = {"KEYS_FOLDER": str(folder / "keys")}
 
     async def __aenter__(self):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        for name in ("keys", "redis"):
-            (self.folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.folder / "keys").mkdir(mode=0o700, parents=True, exist_ok=True)
         made = subprocess.run([*START, "keys"], env=os.environ | self._env, stderr=subprocess.PIPE, text=True)
         if made.returncode:
             raise ChildProcessError(made.stderr.strip())
@@ -63,9 +63,11 @@ class Cluster:
         await self.service("engine", command, answers(f"{url}/health")).start()
         return url
 
-    async def start(self, engine_urls, *gateway_flags, replicas=3):
+    async def start(self, engine_urls, *gateway_flags, replicas=3, redis_via=None):
+        """`redis_via` is a port that leads to `redis_port`, for the replicas to use."""
+        self._env["REDIS_ADDRESS"] = f"127.0.0.1:{redis_via or self.redis_port}"
         self._gateway_flags = ["--engine", ",".join(engine_urls), *gateway_flags]
-        self.redis, self.balancer = self._redis(), self._balancer()
+        self.redis, self.balancer = self.redis_service("redis", self.redis_port), self._balancer()
         await self.redis.start()
         await asyncio.gather(*(self.add_replica() for _ in range(replicas)))
         await self.balancer.start()
@@ -81,18 +83,19 @@ class Cluster:
         await replica.start()
         return replica
 
-    def _redis(self):
-        async def is_healthy():
-            client = redis.from_url(f"redis://:{self.key('REDIS_PASSWORD')}@{self._env['REDIS_ADDRESS']}")
-            try:
-                return await client.ping()
-            except redis.ConnectionError:
-                return False
-            finally:
-                await client.aclose()
+    def redis_client(self, port):
+        return redis.from_url(f"redis://:{self.key('REDIS_PASSWORD')}@127.0.0.1:{port}")
 
-        flags = ["--bind", "127.0.0.1", "--port", self._redis_port, "--dir", self.folder / "redis"]
-        return self.service("redis", [*START, "redis", *flags], is_healthy)
+    def redis_service(self, name, port):
+        async def is_healthy():
+            with suppress(redis.ConnectionError):
+                async with self.redis_client(port) as client:
+                    return await client.ping()
+            return False
+
+        (self.folder / name).mkdir(mode=0o700, exist_ok=True)
+        flags = ["--bind", "127.0.0.1", "--port", port, "--dir", self.folder / name]
+        return self.service(name, [*START, "redis", *flags], is_healthy)
 
     def _balancer(self):
         env = {

@@ -18,8 +18,9 @@ async def outcome(tmp_path_factory):
     return await run_chaos(tmp_path_factory.mktemp("chaos"), 100, redis_away_seconds=5, limit_seconds=900)
 
 
-def test_every_fault_hits_turns_and_nothing_is_lost_wrong_or_trained_twice(outcome):
+def test_every_fault_hits_turns_and_no_token_or_reward_is_lost_or_wrong(outcome):
     text, problems = report(outcome)
+    print(text)
     assert problems == [], text
     assert len(outcome.receipts) == 1000
 
@@ -103,15 +104,73 @@ PLANTED = {
 }
 
 
+def problems_after(outcome, plant):
+    episodes = list(outcome.episodes)
+    at = next(at for at, episode in enumerate(episodes) if len(episode.trajectories) == 1)
+    episodes[at] = copy.deepcopy(episodes[at])
+    plant(episodes[at])
+    return [problem.partition(",")[0] for problem in report(replace(outcome, episodes=episodes))[1]]
+
+
 @pytest.mark.parametrize(("kind", "plant"), [(kind, plant) for kind in PLANTED for plant in PLANTED[kind]])
 def test_the_checker_finds_a_planted_fault(outcome, kind, plant):
-    session_id = next(id for id, rows in outcome.rows.items() if len(rows) == 1)
-    rows = copy.deepcopy(outcome.rows[session_id])
-    plant(rows)
-    _, problems = report(replace(outcome, rows=outcome.rows | {session_id: rows}))
-    assert [problem.partition(":")[0] for problem in problems] == [kind]
+    problems = problems_after(outcome, lambda episode: plant(episode.trajectories))
+    # Rows that lose a reply, or gain one, have their reward in the wrong place too.
+    assert [problem.partition(":")[0] for problem in problems] in ([kind], [kind, "Wrong rewards"])
 
 
-def test_an_agent_that_gave_up_fails_the_run(outcome):
+def charge_the_policy(episode):
+    episode.reward_score = -1.0
+
+
+def give_the_row_another_reward(episode):
+    episode.main.reward_score += 2**-20
+
+
+def swap_two_turns_rewards(episode):
+    first, second = episode.main.turns[:2]
+    first.reward, second.reward = second.reward, first.reward
+
+
+def drop_a_turns_reward(episode):
+    episode.main.turns[4].reward = None
+
+
+def take_an_earlier_reply_for_the_answer(episode):
+    early = copy.deepcopy(episode.main)
+    episode.main.kind = "branch"
+    del early.turns[-1]
+    early.response_mask[:] = [0] * len(early.response_mask)
+    episode.trajectories.append(early)
+
+
+def reward_a_reply_that_never_arrived(episode):
+    unheard = copy.deepcopy(episode.main)
+    unheard.kind = "branch"
+    unheard.turns[4:] = [structs.replace(unheard.turns[4], id="unheard", reward=None)]
+    unheard.response_mask[:] = [0] * len(unheard.response_mask)
+    episode.trajectories.append(unheard)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        *(charge_the_policy, give_the_row_another_reward, swap_two_turns_rewards, drop_a_turns_reward),
+        *(take_an_earlier_reply_for_the_answer, reward_a_reply_that_never_arrived),
+    ],
+)
+def test_a_planted_wrong_reward_is_counted(outcome, plant):
+    assert problems_after(outcome, plant) == ["Wrong rewards: 1"]
+
+
+def test_an_episode_with_no_reward_fails_the_run(outcome):
+    problems = problems_after(outcome, lambda episode: setattr(episode, "reward_score", None))
+    assert problems == ["Episodes with no reward: 1"]
+
+
+def test_an_agent_that_gave_up_fails_the_run_and_may_have_no_reward(outcome):
     _, problems = report(replace(outcome, receipts=outcome.receipts[:-1]))
-    assert problems == ["Agents got 999 of 1000 replies; see agents.log."]
+    assert problems == [
+        f"Wrong rewards: 1, such as {outcome.receipts[-1].session_id}.",
+        "Agents got 999 of 1000 replies; see agents.log.",
+    ]

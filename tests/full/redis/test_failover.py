@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from tests.full.redis.test_topologies import cluster_nodes, wait_for_cluster
 from tests.gateway.agents import talk
 from tests.support.ledger import assert_exact_and_once
-from tests.support.link import Link
 from tools.support.gateway import user
+from tools.support.link import Link
 from tools.support.processes import free_port
 from tools.support.redis_server import RedisServer
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 class Link:
     def __init__(self, target_port):
         self.target_port = target_port
+        """For new connections. Those that are open stay where they are, as with a name in DNS."""
         self.stall_at = None
         """Bytes on their way to the target that stall the whole link, just before they would pass."""
         self.stalled = asyncio.Event()

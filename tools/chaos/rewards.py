@@ -1,0 +1,37 @@
+"""Holds the episodes' rewards against what their agents received."""
+
+from collections import defaultdict
+
+from tools.chaos.evidence import TURNS, earned_by
+
+
+def wrongly_rewarded(episodes, receipts):
+    """The ids of their sessions."""
+    earned = defaultdict(dict)
+    for receipt in receipts:
+        earned[receipt.session_id][receipt.id] = earned_by(receipt.text)
+    scored = (episode for episode in episodes if episode.scored)
+    return [one.session_id for one in scored if not _is_right(one, earned[one.session_id])]
+
+
+def _is_right(episode, earned):
+    """`earned` has the reward of each reply, in order. Only an outage makes an agent stop early."""
+    if len(earned) < TURNS or episode.main is None:
+        return False
+    *_, answer = earned
+    total = earned[answer] + sum(earned.values())
+    trained = [row for row in episode.trajectories if row.kind != "superseded"]
+    turns = [turn for row in trained if not _repeats_the_answer(row, earned) for turn in row.turns]
+    return (
+        episode.main.turns[-1].id == answer
+        and {episode.reward_score, *(row.reward_score for row in trained)} == {total}
+        and all(turn.id in earned and turn.reward == earned[turn.id] for turn in turns)
+    )
+
+
+def _repeats_the_answer(row, earned):
+    """A last reply that was stored and never arrived. The gateway cannot tell it from a vote.
+
+    It shares the episode's reward, and the report has a line of its own for that.
+    """
+    return row.kind == "branch" and len(row.turns) == TURNS and row.turns[-1].id not in earned
