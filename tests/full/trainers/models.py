@@ -40,8 +40,11 @@ def adapted_model(seed):
 
 def assert_sampled_from(network, rows, *, temperature, and_not):
     """A row is its ids, with the mask and the logprobs of those at its end."""
-    gap = max(_largest_gap(network, temperature, *row) for row in rows)
-    other_gap = min(_largest_gap(other, temperature, *row) for other in and_not for row in rows)
+
+    def gap_to(weights):
+        return max(_largest_gap(weights, temperature, *row) for row in rows)
+
+    gap, other_gap = gap_to(network), min(map(gap_to, and_not))
     print(f"{len(rows)} rows: {gap:.1e} from their weights, {other_gap:.1e} from the nearest others")
     assert gap < TOLERANCE
     assert other_gap > 10 * TOLERANCE
