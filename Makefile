@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
 FULL := test test-sglang test-install test-lowest test-viewer check-deploy test-cluster \
-	test-redis test-ray test-scale test-harnesses test-trainers
+	test-redis test-ray test-scale test-harnesses test-trainers test-slime
 
 .DEFAULT_GOAL := help
 .PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
@@ -78,6 +78,9 @@ test-harnesses: setup ## Claude Code, Codex and the other real agents
 
 test-trainers: setup ## The trainers' own classes, and two steps of training
 	sh tests/full/trainers/run.sh
+
+test-slime: setup ## slime and miles, from SLIME_CHECKOUT and MILES_CHECKOUT
+	tests/full/slime/run $(ARGS)
 
 lint: .venv/dev ## ruff, mypy and import-linter
 	$(BIN)/ruff check

@@ -65,6 +65,10 @@ class Call(Struct, frozen=True):
     def adapter(self) -> str | None:
         return None
 
+    async def group_size(self) -> int | None:
+        """`None` if the trainer has no more use for the sample's group."""
+        return int(self.args.n_samples_per_prompt)
+
     def episode_options(self, own: HookOptions) -> EpisodeOptions:
         sampling = {name: self.sampling_params.get(name) for name in ("stop", *NEUTRAL)}
         sampling["max_tokens"] = self.sampling_params.get("max_new_tokens")
@@ -89,9 +93,6 @@ class Call(Struct, frozen=True):
 
     def rollout_id(self) -> Any:
         return self.sample.index
-
-    def rolls_out_with(self, module: str) -> bool:
-        return str(self._flag("rollout_function_path")).startswith(f"{module}.")
 
     def _check_training(self) -> None:
         require_neutral_sampling(self.sampling_params)
@@ -140,13 +141,16 @@ class Call(Struct, frozen=True):
     def _first_set(self, *names: str) -> str | None:
         return next((f"With {_spelled(name)}" for name in names if self._flag(name)), None)
 
+    def _rolls_out_with(self, module: str) -> bool:
+        return str(self._flag("rollout_function_path")).startswith(f"{module}.")
+
     def _flag(self, name: str) -> Any:
         return getattr(self.args, name, None)
 
 
 class SlimeCall(Call, frozen=True):
     def is_fully_async(self) -> bool:
-        return self.rolls_out_with("slime.rollout.fully_async_rollout")
+        return self._rolls_out_with("slime.rollout.fully_async_rollout")
 
     def _no_lists_cause(self) -> str | None:
         if self.is_fully_async():
@@ -165,6 +169,18 @@ class SlimeCall(Call, frozen=True):
 
 
 class MilesCall(Call, frozen=True):
+    def is_multi_lora(self) -> bool:
+        return self._rolls_out_with("miles.rollout.multi_lora.async_rollout")
+
+    async def group_size(self) -> int | None:
+        if not self.is_multi_lora():
+            return await super().group_size()
+        from miles.ray.multi_lora.controller import AdaptersCache
+
+        # The slot of an adapter that has retired may hold another by now.
+        adapter = await AdaptersCache().get(self._slot().name)
+        return int(adapter.config.n_samples_per_prompt) if adapter else None
+
     def adapter(self) -> str | None:
         if slot := self._slot():
             return f"__miles_slot_{slot.slot}"

@@ -71,13 +71,15 @@ class _Generate(AsyncHook):
         await self._use_engines([address])
 
     async def _episode(self, call: Call) -> Episode:
-        sample = call.sample
+        sample, group_size = call.sample, await call.group_size()
+        if group_size is None:
+            return _cancelled()
         metadata = {key: value for key, value in (sample.metadata or {}).items() if key != METADATA_KEY}
         fields = {"raw_prompt": sample.prompt, "ground_truth": sample.label, "extra_info": metadata}
         if sample.group_index is None:
             sample_index, repeat_index = sample.index, 0
         else:
-            sample_index, repeat_index = sample.group_index, sample.index % call.args.n_samples_per_prompt
+            sample_index, repeat_index = sample.group_index, sample.index % group_size
         episode = await self._gateway.run_episode(
             fields | {"data_source": metadata.get("data_source")},
             self._runner,
@@ -115,7 +117,7 @@ class SlimeGenerate(_Generate):
         except Exception as error:
             if evaluation or not call.is_fully_async():
                 raise
-            # That rollout's thread logs errors and goes on. The trainer's sorts its batch by `int(index)`.
+            # That rollout logs errors and goes on. But the trainer sorts each batch by `int(index)`.
             refused = _filled(call, {"status": "failed", "reward": 0.0, "metadata": {}})
             refused.index = _Unreadable(error)
             return refused
@@ -132,7 +134,7 @@ class MilesGenerate(_Generate):
             return GenerateFnOutput(samples=await self._generate(call))
         except Exception as error:
             # An episode's own failure is in its status. What is raised, every episode would meet.
-            if call.rolls_out_with("miles.rollout.multi_lora.async_rollout"):
+            if call.is_multi_lora():
                 from miles.rollout.multi_lora.async_rollout import AsyncMultiLoRAWorker
 
                 # Its thread is started again if it dies with no failure on record.
