@@ -29,6 +29,8 @@ class EngineUnderTest:
     api_key: str | None = None
     admin_key: str | None = None
     worker_url: str | None = None
+    has_version_spans: bool = True
+    """Without them, a whole reply has only the label of the weights at its end."""
 
     async def call(self, method, path, body=None, key=None):
         url, headers = (self.worker_url or self.url) + path, {"Authorization": f"Bearer {key}"}
@@ -128,6 +130,9 @@ class EngineContract:
         for reply in (await whole, streamed):
             assert (reply.ids, reply.finish.reason) == (STORY_OPENING, "length")
             assert reply.logprobs == pytest.approx(scores, abs=1e-3)
+            if not (engine.has_version_spans or reply is streamed or mode == "abort"):
+                assert spans(reply) == [(new, 0, len(STORY_OPENING))]
+                continue
             seam = spans(reply)[0][2]
             assert spans(reply) == [(old, 0, seam), (new, seam, len(STORY_OPENING))]
             assert reply.finish.resumed_tokens == (seam if mode == "abort" else 0)

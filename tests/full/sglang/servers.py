@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.engines.support import CONTEXT_LENGTH, real_model
-from tests.full.sglang.install import HERE, NEWEST, PYTHON, install
+from tests.full.sglang.install import HERE, NEWEST, OLDEST, PYTHON, install
 from tools.support.processes import free_port
 
 START_SECONDS = 900
@@ -36,7 +36,7 @@ def sglang(*flags, version=NEWEST, model=None):
     """`version` may also be one of `install.OLDER_RELEASES`. The model is a folder, by default SmolLM2's."""
     model = model or real_model()
     command = [HERE / "launch.py", "--model-path", model, "--context-length", CONTEXT_LENGTH, *ON_CPU.split()]
-    if version == NEWEST:
+    if version != OLDEST:
         command += ["--load-snapshot-publish-interval", 1]
     return _serving([*command, *flags], "/health", version)
 
