@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway_service.engines.base import EngineApi, EngineInfo, Generation
+from gateway_service.engines.broken_routes import BrokenRoutes
 from gateway_service.engines.failures import refusal
 from gateway_service.engines.link import Link
 from gateway_service.errors import InvalidRequest, UnknownAdapter
@@ -23,6 +24,8 @@ class Profile(Struct, frozen=True):
     takes_min_p: bool = True
     adapter_remedy: str | None = None
     """Set where the worker can sample from no adapter at all: what to do about that."""
+    broken_routes: BrokenRoutes | None = None
+    """If one of these mends, it had failed only for a while, and the profile must be read anew."""
 
     def refuse_unsupported(self, generation: Generation) -> None:
         if generation.adapter is not None and self.adapter_remedy:

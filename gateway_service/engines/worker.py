@@ -89,6 +89,8 @@ class Worker:
         """A port that is forwarded stays open while its worker is dead or is replaced."""
         with suppress(WorkerFailure), self._noting_outages():
             profile = await self.known_profile()
+            if profile.broken_routes and await profile.broken_routes.has_one_mended(self._link):
+                profile = await self.check()
             await self._recognise(profile)
             if tokenizer and self.tokenizer_probe and profile.has_tokenizer:
                 await compare_tokenizers(self._link, self.tokenizer_probe)

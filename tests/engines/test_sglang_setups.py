@@ -10,7 +10,7 @@ from gateway_service.engines.sglang import profile
 from gateway_service.errors import ContextOverflow, InvalidRequest, StartupError, Unavailable, UnknownAdapter
 from tests.engines.contract import streamed_and_whole
 from tests.engines.scripted_sglang import OlderSglang, ScriptedSglang, UnderVerl
-from tests.engines.support import sample
+from tests.engines.support import sample, until
 
 SETUPS = {
     "1.0": ScriptedSglang,
@@ -171,6 +171,16 @@ async def test_settings_that_fail_for_a_moment_are_still_read():
     async with engine, EnginePool([]) as pool:
         with pytest.raises(InvalidRequest, match="--watermark-config"):
             await pool.admit(engine.url)
+
+
+@pytest.mark.parametrize(("path", "named"), [("/server_info", "--watermark"), ("/tokenize", "tokenizer")])
+async def test_a_route_that_mends_later_is_read_then(path, named):
+    engine = UnderVerl(flags={"watermark_enforce_all": True})
+    async with engine, EnginePool([engine.url], wait_seconds=0.4) as pool:
+        await pool.verify("Hello", [8])
+        engine.failures[path] = 0
+        await until(lambda: pool.workers()[0].state == "unfit")
+        assert named in pool.workers()[0].problem
 
 
 async def test_a_worker_whose_other_routes_fail_too_is_not_taken_for_verls():

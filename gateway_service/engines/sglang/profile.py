@@ -3,6 +3,7 @@
 import asyncio
 
 from gateway_service.engines.base import EngineInfo
+from gateway_service.engines.broken_routes import BROKEN, BrokenRoutes
 from gateway_service.engines.failures import ENABLE_LORA, Unfit, refusal
 from gateway_service.engines.link import Link
 from gateway_service.engines.profile import ListedModel, Profile, ask, parse, raise_unless_answered
@@ -10,7 +11,8 @@ from gateway_service.engines.sglang import trials
 from gateway_service.engines.sglang.api import SGLang
 from gateway_service.engines.sglang.settings import Settings
 
-BROKEN, PAUSED = 500, 503
+PAUSED = 503
+SOME_TEXT = b'{"prompt":"Hello"}'
 SECONDS_BEFORE_ASKING_AGAIN = (0.05, 0.2)
 DROPS_ADAPTERS = "Its router drops `lora_path`: give the gateway the workers' own URLs"
 
@@ -47,8 +49,11 @@ async def _read_without_settings(link: Link, model: ListedModel | None) -> Profi
     if settings is None or model is None:
         raise refusal(BROKEN, "")
     settings.refuse_unfit()
-    status, _ = await _call_until_sure(link, "/tokenize", b'{"prompt":"Hello"}')
-    if status != BROKEN:
+    broken: dict[str, bytes | None] = {"/server_info": None}
+    status, _ = await _call_until_sure(link, "/tokenize", SOME_TEXT)
+    if status == BROKEN:
+        broken["/tokenize"] = SOME_TEXT
+    else:
         raise_unless_answered(status)
     room = _least(model.max_model_len, (await trials.find_limit(link)).context_length)
     return Profile(
@@ -56,6 +61,7 @@ async def _read_without_settings(link: Link, model: ListedModel | None) -> Profi
         _info(settings, room),
         ready_path=await _ready_path(link, model),
         has_tokenizer=status != BROKEN,
+        broken_routes=BrokenRoutes(broken),
     )
 
 
