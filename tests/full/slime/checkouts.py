@@ -10,6 +10,8 @@ from unittest.mock import MagicMock
 import pytest
 
 COMMITS = {"slime": "624b824", "miles": "31f1ca9"}
+SGLANG_VERSION = os.environ.get("SGLANG_VERSION", "0.5.15.post1")
+"""By default, the one that slime pins."""
 MISSING = (
     "sglang",
     "sglang_router",

@@ -9,7 +9,7 @@ from client_sdk import GatewayClient
 from client_sdk.export import push_weights
 from tests.export.support import agent
 from tests.full.sglang.servers import WITH_LORA, router, sglang
-from tests.full.slime.checkouts import needs
+from tests.full.slime.checkouts import SGLANG_VERSION, needs
 from tests.full.slime.trainers import ADMIN_KEY, DYNAMIC, Miles, Slime
 from tools.support.processes import ServeProcess
 
@@ -25,7 +25,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def servers(models):
     flags = ["--admin-api-key", ADMIN_KEY, *WITH_LORA.split()]
-    with sglang(*flags, model=models.old) as worker, router(worker) as url:
+    with sglang(*flags, model=models.old, version=SGLANG_VERSION) as worker, router(worker) as url:
         yield SimpleNamespace(worker=worker, router=url)
 
 

@@ -84,7 +84,7 @@ class Trainer:
         self.manager = module.RolloutManager(self.args, None)
         # miles' FSDP backend tells only its number of ranks, and is then sent rows with no schedule.
         self.manager.set_train_parallel_config({"dp_size": 2} if self.args.train_backend == "fsdp" else RANKS)
-        # The trainers' own SGLang versions abort requests without a key.
+        # They send no key to abort requests, and our worker has one for `push_weights`.
         self.module("utils.http_utils")._http_client.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
 
     def stop(self):
