@@ -22,7 +22,7 @@ from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.incidents import Incidents, decode_incident
-from gateway_service.sessions.leaves import sort_leaves
+from gateway_service.sessions.leaves import asked_again, sort_leaves
 from gateway_service.sessions.rows import build_rows
 from gateway_service.sessions.turns import Header, decode_header, encode_header, format_for
 
@@ -122,16 +122,19 @@ async def rows(gateway: Gateway, session_id: str, final_turn: str | None = None)
     large = sum(map(len, tail.entries)) > LARGE_SESSION_BYTES
     session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
     large = large or session.tree.row_tokens > LARGE_ROWS_TOKENS
-    return await gateway.compute(lambda: _rows_of(session, stored, final_turn), large=large)
+    unsent = await gateway.receipts.missing(session_id, asked_again(session.tree))
+    return await gateway.compute(lambda: _rows_of(session, stored, unsent, final_turn), large=large)
 
 
-def _rows_of(session: SessionCopy, stored_incidents: Sequence[bytes], final_turn: str | None) -> SessionRows:
+def _rows_of(
+    session: SessionCopy, stored_incidents: Sequence[bytes], unsent: set[str], final_turn: str | None
+) -> SessionRows:
     tree, header = session.tree, session.header
     incidents = Incidents(tree, header.options, list(map(decode_incident, stored_incidents)))
     standing = incidents.standing()
     if final_turn and header.turn_id_tag in final_turn and incidents.is_lost(final_turn):
         standing.setdefault("store", 1)
-    leaves = sort_leaves(tree, header.options, incidents.replaced_turns(), final_turn)
+    leaves = sort_leaves(tree, header.options, incidents.replaced_turns() | unsent, final_turn)
     built, dropped = build_rows(tree, leaves.kinds)
     return SessionRows(
         SCHEMA_VERSION,

@@ -15,6 +15,7 @@ from gateway_service.codec import Codec
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import StartupError
 from gateway_service.runtime.incidents import IncidentLog
+from gateway_service.runtime.receipts import Receipts
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.runtime.watch import Watch
@@ -45,7 +46,8 @@ class Gateway:
         self.sessions = SessionCache(
             self.store, self.settings.cache_bytes, on_lost=self.incidents.record_lost
         )
-        self.watch = Watch(self.store, self.sessions, self.engines, self.incidents)
+        self.receipts = Receipts(self.store)
+        self.watch = Watch(self.store, self.sessions, self.engines, self.incidents, self.receipts)
         self.metrics = Metrics()
         self.engines.on_failure = self.metrics.engine_failures.inc
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import structlog
 
@@ -13,6 +13,7 @@ from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, Unavailable
 from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.incidents import IncidentLog
+from gateway_service.runtime.receipts import Receipts
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.sessions.incidents import UNHEARD
 from gateway_service.stores.base import Store
@@ -28,9 +29,15 @@ SESSIONS_AT_ONCE = 256
 
 class Watch:
     def __init__(
-        self, store: Store, sessions: SessionCache, engines: EnginePool, incidents: IncidentLog
+        self,
+        store: Store,
+        sessions: SessionCache,
+        engines: EnginePool,
+        incidents: IncidentLog,
+        receipts: Receipts,
     ) -> None:
         self._store, self._sessions, self._engines, self._incidents = store, sessions, engines, incidents
+        self._receipts = receipts
         self._attempts: dict[str, set[Attempt]] = defaultdict(set)
         self._store_identity: str | None = None
         self._must_audit = False
@@ -39,13 +46,19 @@ class Watch:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._look_at_store()
-        tasks = [asyncio.create_task(_repeat(job)) for job in (self._watch_turns, self._watch_store)]
+        tasks = [
+            asyncio.create_task(_repeat(job))
+            for job in (self._watch_turns, self._watch_store, self._write_receipts)
+        ]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(STALL_SECONDS):
+                    await self._write_receipts()
 
     @contextmanager
     def over(self, attempt: Attempt) -> Iterator[None]:
@@ -113,6 +126,9 @@ class Watch:
             if not await _for_each(self._sessions.ids(), self._sessions.audit):
                 self._must_audit = True
         await _for_each(self._incidents.unwritten_sessions(), self._incidents.write)
+
+    async def _write_receipts(self) -> None:
+        await _for_each(self._receipts.unwritten_sessions(), self._receipts.write)
 
     async def _look_at_store(self) -> None:
         """Another server than before may lack the last turns."""

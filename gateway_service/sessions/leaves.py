@@ -59,6 +59,16 @@ def sort_leaves(
     return Leaves([(main, "main"), *kinds] if main else kinds, guessed)
 
 
+def asked_again(tree: Tree) -> list[Turn]:
+    """The turns that are either votes or lost replies: nothing went on from them or from their repeats."""
+    doubtful = []
+    for repeats in tree.by_request.values():
+        if len(repeats) > 1 and not any(turn.id in tree.first_echo for turn in repeats):
+            latest = _latest(repeats)
+            doubtful += [turn for turn in repeats if turn.gets_receipt and turn is not latest]
+    return doubtful
+
+
 def _holding(tree: Tree, leaves: list[Turn], turn_id: str | None) -> list[Turn]:
     below = {turn_id} if turn_id else set()
     for turn in tree.turns.values():

@@ -77,6 +77,8 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     notes: tuple[str, ...] = ()
     worker: str = ""
     stop_string: str | None = None
+    gets_receipt: bool = False
+    """Once its reply is sent. Earlier releases wrote none."""
     began_at: float | None = None
     seconds: float | None = None
     cached_tokens: int | None = None

@@ -82,6 +82,12 @@ class Store(Protocol):
 
     async def incidents(self, session_id: str) -> Sequence[bytes]: ...
 
+    async def add_receipts(self, session_id: str, turn_ids: Sequence[str]) -> None:
+        """Passes over turns that it does not have. It works on a closed session, and on a full store."""
+
+    async def receipts(self, session_id: str, turn_ids: Sequence[str]) -> set[str]:
+        """Those of the turns that have one."""
+
     async def identity(self) -> str:
         """Changes when another server takes the store's place."""
 

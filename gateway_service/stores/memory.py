@@ -20,6 +20,7 @@ class _Record:
     positions: dict[str, int] = field(default_factory=dict)
     limited: int = 0
     incidents: dict[str, bytes] = field(default_factory=dict)
+    receipts: set[str] = field(default_factory=set)
     expiry: asyncio.TimerHandle | None = None
 
     def log_head(self, position: int) -> bytes:
@@ -105,6 +106,13 @@ class MemoryStore:
 
     async def incidents(self, session_id: str) -> Sequence[bytes]:
         return list(self._find(session_id).incidents.values())
+
+    async def add_receipts(self, session_id: str, turn_ids: Sequence[str]) -> None:
+        if record := self._sessions.get(session_id):
+            record.receipts.update(turn_id for turn_id in turn_ids if turn_id in record.positions)
+
+    async def receipts(self, session_id: str, turn_ids: Sequence[str]) -> set[str]:
+        return self._find(session_id).receipts.intersection(turn_ids)
 
     async def identity(self) -> str:
         return "memory"

@@ -100,6 +100,8 @@ class RedisStore:
         )
         self._set_incidents = self._client.register_script(scripts.SET_INCIDENTS)
         self._incidents = self._client.register_script(scripts.INCIDENTS)
+        self._add_receipts = self._client.register_script(scripts.ADD_RECEIPTS)
+        self._receipts = self._client.register_script(scripts.RECEIPTS)
         self._counts = self._client.register_script(scripts.COUNTS)
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
@@ -157,6 +159,12 @@ class RedisStore:
     async def incidents(self, session_id: str) -> Sequence[bytes]:
         incidents: list[bytes] = await self._run(self._incidents, session_id, [])
         return incidents
+
+    async def add_receipts(self, session_id: str, turn_ids: Sequence[str]) -> None:
+        await self._run(self._add_receipts, session_id, turn_ids)
+
+    async def receipts(self, session_id: str, turn_ids: Sequence[str]) -> set[str]:
+        return {turn_id.decode() for turn_id in await self._run(self._receipts, session_id, turn_ids)}
 
     async def identity(self) -> str:
         return b" ".join(sorted(await self._call(self._on_each_primary, scripts.IDENTITY))).decode()

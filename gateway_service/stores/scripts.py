@@ -9,6 +9,7 @@ A session is one hash, so that it expires, moves between shards and is freed as 
     @<log head>                          how many entries the log had at that head
     t:<turn id>                          the head of the log up to that turn
     p:<turn id>                          present once that turn has a child (`p:` alone: a root)
+    r:<turn id>                          present once that turn's reply has been sent
     limited                              how many turns count towards `max_turns`
     incidents, i:<key>                   how many incidents there are, and each of them
 
@@ -103,6 +104,20 @@ for _, field in ipairs(redis.call('HKEYS', key)) do
   if string.sub(field, 1, 2) == 'i:' then incidents[#incidents + 1] = redis.call('HGET', key, field) end
 end
 return incidents
+"""
+
+ADD_RECEIPTS = """#!lua flags=allow-oom
+for _, id in ipairs(ARGV) do
+  if redis.call('HEXISTS', KEYS[1], 't:' .. id) == 1 then redis.call('HSET', KEYS[1], 'r:' .. id, 1) end
+end
+"""
+
+RECEIPTS = """#!lua flags=allow-oom
+local found = {}
+for _, id in ipairs(ARGV) do
+  if redis.call('HEXISTS', KEYS[1], 'r:' .. id) == 1 then found[#found + 1] = id end
+end
+return found
 """
 
 COUNTS = """#!lua flags=allow-oom

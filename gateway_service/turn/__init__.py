@@ -56,6 +56,7 @@ async def take_turn(
     attempt.stage = "stored"
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
+    gateway.receipts.note(session.id, turn.id)
 
 
 async def count_tokens(gateway: Gateway, session: SessionCopy, route: CountRoute, received: Received) -> int:

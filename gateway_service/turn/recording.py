@@ -57,6 +57,7 @@ def as_turn(
         notes=tuple(dict.fromkeys(notes)),
         worker=completion.finish.worker,
         stop_string=reply.stop_string,
+        gets_receipt=True,
         began_at=began_at,
         seconds=round(max(0.0, time.time() - began_at), 6),
         cached_tokens=reply.cached_tokens,

@@ -28,7 +28,6 @@ def report(outcome):
         "Replies from two versions of the weights": sum(len(t.weight_versions) > 1 for t in turns.values()),
         "Replies stored but never received": verdict.undelivered.total(),
         "  in superseded rows": verdict.undelivered["superseded"],
-        "  in branches, which share the reward": verdict.undelivered["branch"],
         "Tokens checked": verdict.tokens,
         **{name: len(ids) for name, ids in found.items()},
     }

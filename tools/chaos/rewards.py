@@ -21,17 +21,9 @@ def _is_right(episode, earned):
     *_, answer = earned
     total = earned[answer] + sum(earned.values())
     trained = [row for row in episode.trajectories if row.kind != "superseded"]
-    turns = [turn for row in trained if not _repeats_the_answer(row, earned) for turn in row.turns]
+    turns = [turn for row in trained for turn in row.turns]
     return (
         episode.main.turns[-1].id == answer
         and {episode.reward_score, *(row.reward_score for row in trained)} == {total}
         and all(turn.id in earned and turn.reward == earned[turn.id] for turn in turns)
     )
-
-
-def _repeats_the_answer(row, earned):
-    """A last reply that was stored and never arrived. The gateway cannot tell it from a vote.
-
-    It shares the episode's reward, and the report has a line of its own for that.
-    """
-    return row.kind == "branch" and len(row.turns) == TURNS and row.turns[-1].id not in earned
