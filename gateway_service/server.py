@@ -5,7 +5,7 @@ import gc
 import ipaddress
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -44,7 +44,7 @@ async def running(settings: Settings) -> AsyncIterator[str]:
                 await server
 
 
-def serve(settings: Settings, *, embed_engine: bool) -> None:
+def serve(settings: Settings, *, embed_engine: bool, lora_paths: Mapping[str, str] | None = None) -> None:
     """Serves until SIGINT or SIGTERM, then lets the turns in flight finish."""
     if settings.workers > 1 and not settings.redis:
         raise StartupError("--workers above 1 needs --redis, since processes share sessions only through it.")
@@ -52,7 +52,8 @@ def serve(settings: Settings, *, embed_engine: bool) -> None:
         listener = stack.enter_context(_listen(settings))
         if embed_engine:
             model = settings.model or DEFAULT_MODEL
-            url = stack.enter_context(embedded_engine(model, context_length=settings.context_length))
+            engine = embedded_engine(model, context_length=settings.context_length, lora_paths=lora_paths)
+            url = stack.enter_context(engine)
             settings = replace(settings, model=model, engines=(url,))
         if settings.workers > 1:
             run_processes(settings.workers, partial(_work, settings), listener)

@@ -3,21 +3,30 @@ import os
 
 import click
 
+from gateway_service.cli.lora_paths import TakesLoraPaths, folders_by_name
 from gateway_service.local_engine.process import DEFAULT_MODEL, exit_with_parent
 
 
-@click.command("engine")
+@click.command("engine", cls=TakesLoraPaths)
 @click.option("--model", default=DEFAULT_MODEL, help="Hub id or folder.")
 @click.option("--host", default="127.0.0.1", help="Address to listen on.")
 @click.option("--port", default=30000, type=click.IntRange(0, 65535), help="0 takes a free one.")
 @click.option("--context-length", type=click.IntRange(16), help="Default: the model's.")
+@click.option(
+    "--lora-paths",
+    multiple=True,
+    callback=folders_by_name,
+    metavar="NAME=FOLDER ...",
+    help="LoRA adapters, as PEFT saves them.",
+)
+@click.option("--enable-lora", is_flag=True, expose_value=False, help="As in SGLang. Here it is always on.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="CPU threads. Default: one a core.")
 @click.option("--api-key", envvar="ENGINE_API_KEY", show_envvar=True, help="Guards generation.")
 @click.option(
     "--admin-api-key",
     envvar="ENGINE_ADMIN_API_KEY",
     show_envvar=True,
-    help="Guards pauses and weight updates.",
+    help="Guards pauses, weight updates and adapters.",
 )
 @click.option("--child", is_flag=True, hidden=True)
 def command(
@@ -25,6 +34,7 @@ def command(
     host: str,
     port: int,
     context_length: int | None,
+    lora_paths: dict[str, str],
     threads: int | None,
     api_key: str | None,
     admin_api_key: str | None,
@@ -46,6 +56,7 @@ def command(
             listener,
             model,
             context_length=context_length,
+            lora_paths=lora_paths,
             threads=threads,
             api_key=api_key,
             admin_key=admin_api_key,

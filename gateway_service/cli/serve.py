@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from gateway_service.cli.lora_paths import TakesLoraPaths, folders_by_name
 from gateway_service.settings import Settings
 
 POSITIVE = click.IntRange(min=1)
@@ -33,7 +34,7 @@ def key(value: str) -> str:
     return value
 
 
-@click.command("serve")
+@click.command("serve", cls=TakesLoraPaths)
 @setting(
     "--model", "Hub id or folder with the tokenizer and chat template. Default: what the engine reports."
 )
@@ -46,6 +47,13 @@ def key(value: str) -> str:
     metavar="URL",
 )
 @setting("--engine-api-key", "The engines' API key.", type=key, metavar="KEY")
+@setting(
+    "--lora-paths",
+    "LoRA adapters for the embedded engine, as PEFT saves them.",
+    multiple=True,
+    callback=folders_by_name,
+    metavar="NAME=FOLDER ...",
+)
 @setting("--redis", "Where sessions live. Absent: in this process's memory.", metavar="URL")
 @setting("--host", "Address to listen on.")
 @setting("--port", "Port to listen on; 0 takes a free one.", type=click.IntRange(0, 65535))
@@ -77,11 +85,13 @@ def key(value: str) -> str:
 @setting(
     "--log-level", "Least level that is logged.", type=click.Choice(["debug", "info", "warning", "error"])
 )
-def command(engine: tuple[str, ...] | None, **settings: Any) -> None:
+def command(engine: tuple[str, ...] | None, lora_paths: dict[str, str], **settings: Any) -> None:
     """Run the gateway.
 
     Each flag is also read from GATEWAY_<FLAG>, such as GATEWAY_ADMIN_KEY.
     """
     from gateway_service.server import serve
 
-    serve(Settings(engines=engine or (), **settings), embed_engine=engine is None)
+    if lora_paths and engine is not None:
+        raise click.UsageError("--lora-paths is for the embedded engine. Give it to the --engine itself.")
+    serve(Settings(engines=engine or (), **settings), embed_engine=engine is None, lora_paths=lora_paths)

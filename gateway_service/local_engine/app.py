@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -45,6 +45,8 @@ def create_app(engine: Engine, *, api_key: str | None, admin_key: str | None, lo
         "/update_weight_version": routes.relabel,
         "/update_weights_from_disk": routes.load,
         "/flush_cache": routes.flush,
+        "/load_lora_adapter": routes.load_adapter,
+        "/unload_lora_adapter": routes.unload_adapter,
     }
     if not admin_key and not local:
         for_admins = dict.fromkeys(for_admins, _forbidden)
@@ -108,12 +110,17 @@ class Routes:
                 "weight_version": self._scheduler.version,
                 "max_req_input_len": engine.longest_prompt,
                 "incremental_streaming_output": True,
+                "enable_lora": True,
             }
         )
 
     async def models(self, request: Request) -> Response:
         model = {"id": self._engine.name, "object": "model", "max_model_len": self._engine.context_length}
-        return _json({"object": "list", "data": [model]})
+        adapters = [
+            {"id": name, "object": "model", "root": adapter.folder, "parent": self._engine.name}
+            for name, adapter in self._scheduler.adapters.items()
+        ]
+        return _json({"object": "list", "data": [model, *adapters]})
 
     async def loads(self, request: Request) -> Response:
         running, waiting = len(self._scheduler.running), len(self._scheduler.waiting)
@@ -140,6 +147,22 @@ class Routes:
         except InvalidRequest as error:
             return _json({"success": False, "message": str(error)}, 400)
         return _json({"success": True, "message": "The weights are loaded."})
+
+    async def load_adapter(self, request: Request) -> Response:
+        body = await _read(request, wire.LoadAdapterRequest)
+        return await self._changing_adapters(self._scheduler.load_adapter(body.lora_name, body.lora_path))
+
+    async def unload_adapter(self, request: Request) -> Response:
+        body = await _read(request, wire.UnloadAdapterRequest)
+        return await self._changing_adapters(self._scheduler.unload_adapter(body.lora_name))
+
+    async def _changing_adapters(self, change: Awaitable[None]) -> Response:
+        try:
+            await change
+        except InvalidRequest as error:
+            return _json({"success": False, "error_message": str(error)}, 400)
+        folders = {name: adapter.folder for name, adapter in self._scheduler.adapters.items()}
+        return _json({"success": True, "error_message": "", "loaded_adapters": folders})
 
     async def flush(self, request: Request) -> Response:
         await self._scheduler.flush()
@@ -181,13 +204,14 @@ async def run(
     model: str,
     *,
     context_length: int | None,
+    lora_paths: Mapping[str, str],
     threads: int | None,
     api_key: str | None,
     admin_key: str | None,
 ) -> None:
     if threads:
         torch.set_num_threads(threads)
-    engine = Engine(model, context_length)
+    engine = Engine(model, context_length, lora_paths)
     local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     app = create_app(engine, api_key=api_key, admin_key=admin_key, local=local)
     stop = stop_signal()

@@ -1,7 +1,7 @@
 """Keys and values: those of one sequence, and those kept for later requests with the same opening."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import compress, count
 from operator import ne
 
@@ -19,8 +19,9 @@ def shared_length(first: list[int], second: list[int]) -> int:
 class Memory:
     """What each layer has computed for `ids`, shaped (key or value, 1, head, position, width)."""
 
-    def __init__(self, salt: str | None = None) -> None:
-        self.salt = salt
+    def __init__(self, scope: Hashable = None) -> None:
+        self.scope = scope
+        """Only requests of the same scope share what they have computed."""
         self.ids: list[int] = []
         self._layers: dict[int, torch.Tensor] = {}
 
@@ -43,7 +44,7 @@ class Memory:
 
     def fork(self, length: int) -> "Memory":
         """The fork's layers are views with no room, so its first write copies them."""
-        fork = Memory(self.salt)
+        fork = Memory(self.scope)
         fork.ids = self.ids[:length]
         fork._layers = {index: layer.narrow(3, 0, length) for index, layer in self._layers.items()}
         return fork
@@ -55,16 +56,16 @@ class PrefixCache:
 
     def keep(self, memory: Memory) -> None:
         for old in list(self._kept):
-            if old.salt == memory.salt and old.ids == memory.ids[: len(old.ids)]:
+            if old.scope == memory.scope and old.ids == memory.ids[: len(old.ids)]:
                 del self._kept[old]
         self._kept[memory] = memory.size
         while len(self._kept) > KEPT_SEQUENCES or sum(self._kept.values()) > KEPT_BYTES:
             self._kept.popitem(last=False)
 
-    def recall(self, ids: list[int], salt: str | None, in_use: Iterable[Memory]) -> Memory:
+    def recall(self, ids: list[int], scope: Hashable, in_use: Iterable[Memory]) -> Memory:
         """A memory of the longest known opening of `ids`."""
-        known = [memory for memory in (*self._kept, *in_use) if memory.salt == salt]
-        best = max(known, key=lambda memory: shared_length(memory.ids, ids), default=Memory(salt))
+        known = [memory for memory in (*self._kept, *in_use) if memory.scope == scope]
+        best = max(known, key=lambda memory: shared_length(memory.ids, ids), default=Memory(scope))
         return best.fork(shared_length(best.ids, ids))
 
     def clear(self) -> None:

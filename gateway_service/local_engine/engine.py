@@ -1,6 +1,7 @@
 """A model and its tokenizer, and the checks that a request must pass to reach them."""
 
 import asyncio
+from collections.abc import Mapping
 
 from gateway_service.errors import InvalidRequest, StartupError
 from gateway_service.local_engine.checkpoint import checkpoint_folder
@@ -12,7 +13,7 @@ from gateway_service.local_engine.wire import GenerateRequest
 
 
 class Engine:
-    def __init__(self, name: str, context_length: int | None) -> None:
+    def __init__(self, name: str, context_length: int | None, lora_paths: Mapping[str, str] | None = None) -> None:
         self.name = name
         folder = checkpoint_folder(name)
         self.tokenizer, model = load_tokenizer(folder), Model(folder)
@@ -26,6 +27,8 @@ class Engine:
         # SGLang's margin, from which the gateway works out the context length.
         self.longest_prompt = length - 6
         self.scheduler = Scheduler(model)
+        for adapter, path in (lora_paths or {}).items():
+            self.scheduler.adapters[adapter] = model.load_adapter(adapter, path)
         self._eos_ids = {*model.eos_ids, self.tokenizer.eos_token_id}
         self._grammars = Grammars(self.tokenizer, model.vocab_size)
 
@@ -34,7 +37,8 @@ class Engine:
         params, matcher = request.sampling_params, None
         if params.json_schema is not None:
             matcher = await asyncio.to_thread(self._grammars.matcher, params.json_schema)
-        return Job(request, Sampler(params, matcher), self._eos_ids, self.tokenizer.decode)
+        adapter = None if request.lora_path is None else await self.scheduler.adapter(request.lora_path)
+        return Job(request, adapter, Sampler(params, matcher), self._eos_ids, self.tokenizer.decode)
 
     def _check(self, request: GenerateRequest) -> None:
         params, size = request.sampling_params, len(request.input_ids)

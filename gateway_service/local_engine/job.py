@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gateway_service.local_engine.adapter import Adapter
 from gateway_service.local_engine.cache import Memory
 from gateway_service.local_engine.model import Segment
 from gateway_service.local_engine.sampler import Sampler
@@ -18,13 +19,15 @@ class Job:
     def __init__(
         self,
         request: GenerateRequest,
+        adapter: Adapter | None,
         sampler: Sampler,
         eos_ids: Collection[int],
         decode: Callable[[list[int]], str],
     ) -> None:
         self.request, self._params = request, request.sampling_params
         self.ids = list(request.input_ids)
-        self.memory = Memory(request.cache_salt)
+        self.adapter = adapter
+        self.memory = Memory((request.cache_salt, adapter and adapter.id))
         self.cached_tokens = 0
         self.finish: dict[str, Any] | None = None
         self.events: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
@@ -50,7 +53,7 @@ class Job:
     def segment(self, limit: int) -> Segment:
         start = len(self.memory.ids)
         ids = self.ids[start : start + limit]
-        return Segment(self.memory, ids, max(0, start + len(ids) - self.reusable))
+        return Segment(self.memory, ids, max(0, start + len(ids) - self.reusable), self.adapter)
 
     def advance(self, logits: torch.Tensor, version: str) -> None:
         """Takes the logits that its last segment wanted."""

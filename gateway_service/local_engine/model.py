@@ -1,14 +1,19 @@
 """One forward pass for many sequences: their new tokens lie end to end, and only attention parts them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
 
 from gateway_service.errors import StartupError
+from gateway_service.local_engine.adapter import Adapter, Update, read_adapter
 from gateway_service.local_engine.cache import Memory
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 
@@ -20,11 +25,13 @@ class Segment(NamedTuple):
     ids: list[int]
     wanted: int
     """How many of the last positions need logits."""
+    adapter: Adapter | None = None
 
 
 class Model:
     def __init__(self, name: str) -> None:
         self._network = load_model(name)
+        self._layers = _linear_layers(self._network)
         config = self._network.config.get_text_config()
         self.vocab_size: int = self._network.get_input_embeddings().num_embeddings
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
@@ -38,6 +45,19 @@ class Model:
                 f"The embedded engine cannot run the layers of {name!r}. Use SGLang, with --engine."
             )
 
+    def load_adapter(self, name: str, folder: str) -> Adapter:
+        adapter = read_adapter(name, folder, self._network.device)
+        self.check_fits(adapter)
+        return adapter
+
+    def check_fits(self, adapter: Adapter) -> None:
+        for name, (down, up) in adapter.updates.items():
+            if name not in self._layers or _widths(self._layers[name]) != (down.shape[0], up.shape[1]):
+                raise StartupError(
+                    f"The adapter {adapter.name!r} does not fit the model: "
+                    f"{name} is not one of its inner linear layers, or has another size."
+                )
+
     @torch.inference_mode()
     def forward(self, segments: Sequence[Segment]) -> Sequence[torch.Tensor]:
         """Adds each segment to its memory, and gives its wanted logits."""
@@ -49,17 +69,35 @@ class Model:
             positions += range(len(segment.memory.ids), len(segment.memory.ids) + len(segment.ids))
             wanted += range(len(ids) - segment.wanted, len(ids))
         device = self._network.device
-        output = self._network(
-            input_ids=torch.tensor([ids], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=device),
-            use_cache=False,
-            segments=segments,
-        )
+        with self._adapted(segments):
+            output = self._network(
+                input_ids=torch.tensor([ids], device=device),
+                position_ids=torch.tensor([positions], device=device),
+                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=device),
+                use_cache=False,
+                segments=segments,
+            )
         for segment in segments:
             segment.memory.ids += segment.ids
         logits: Sequence[torch.Tensor] = output.logits[0].cpu().split([part.wanted for part in segments])
         return logits
+
+    @contextmanager
+    def _adapted(self, segments: Sequence[Segment]) -> Iterator[None]:
+        """For one pass, each adapter acts on the tokens of its own segments."""
+        places: defaultdict[Adapter, list[int]] = defaultdict(list)
+        total = 0
+        for segment in segments:
+            if segment.adapter:
+                places[segment.adapter] += range(total, total + len(segment.ids))
+            total += len(segment.ids)
+        with ExitStack() as hooks:
+            for adapter, own in places.items():
+                rows = torch.tensor(own, device=self._network.device)
+                for name, update in adapter.updates.items():
+                    hook = partial(_add_update, update, rows, total)
+                    hooks.enter_context(self._layers[name].register_forward_hook(hook))
+            yield
 
     @torch.inference_mode()
     def _switch_attention(self) -> bool:
@@ -76,6 +114,30 @@ class Model:
         except (AttributeError, TypeError, ValueError, RuntimeError):
             return False
         return torch.allclose(logits[0].log_softmax(-1), expected.log_softmax(-1), atol=1e-3)
+
+
+def _linear_layers(network: Any) -> dict[str, Any]:
+    """All but the output layer, which sees only the positions that need logits."""
+    head = network.get_output_embeddings()
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+    }
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    if isinstance(layer, Conv1D):
+        return layer.nx, layer.nf
+    return layer.in_features, layer.out_features
+
+
+def _add_update(
+    update: Update, rows: torch.Tensor, total: int, _: Any, inputs: Sequence[torch.Tensor], output: torch.Tensor
+) -> None:
+    """The shapes fail the pass if the layer does not get one row for each token."""
+    own = inputs[0].reshape(total, update.down.shape[0])[rows]
+    output.view(total, update.up.shape[1]).index_add_(0, rows, own @ update.down @ update.up)
 
 
 def _attend(

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from gateway_service.errors import StartupError
@@ -15,12 +15,13 @@ READY = "Engine ready at "
 
 @contextmanager
 def embedded_engine(
-    model: str = DEFAULT_MODEL, *, context_length: int | None = None, threads: int | None = None
+    model: str = DEFAULT_MODEL, *, context_length: int | None = None, threads: int | None = None, lora_paths: Mapping[str, str] | None = None
 ) -> Iterator[str]:
     """Gives the URL of an engine on a free loopback port, with no keys, once it is ready."""
     command = [sys.executable, "-m", "gateway_service", "engine", f"--model={model}", "--port=0", "--child"]
     command += [f"--context-length={context_length}"] if context_length else []
     command += [f"--threads={threads}"] if threads else []
+    command += [f"--lora-paths={name}={folder}" for name, folder in (lora_paths or {}).items()]
     child = subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -31,6 +31,8 @@ class GenerateRequest(Struct):
     top_logprobs_num: Annotated[int, Meta(ge=0, le=128)] = 0
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     cache_salt: str | None = None
+    lora_path: str | None = None
+    """An adapter's name, in spite of its own."""
 
 
 class TokenizeRequest(Struct):
@@ -45,6 +47,14 @@ class PauseRequest(Struct):
 class VersionRequest(Struct):
     new_version: str
     abort_all_requests: bool = True
+
+
+class UnloadAdapterRequest(Struct):
+    lora_name: Annotated[str, Meta(min_length=1)]
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: Annotated[str, Meta(min_length=1)]
 
 
 class WeightsRequest(Struct):
