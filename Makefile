@@ -8,7 +8,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
-FULL := test test-sglang test-install test-lowest test-viewer check-deploy test-cluster \
+FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
 	test-redis test-ray test-scale test-harnesses test-trainers test-slime
 
 .DEFAULT_GOAL := help
@@ -42,6 +42,9 @@ test-full: $(FULL) ## Those, and all that follow
 
 test-sglang: setup ## Real SGLang, on the CPU
 	$(BIN)/pytest tests/full/sglang $(ARGS)
+
+test-vllm: setup ## Real vLLM, on the CPU
+	$(BIN)/pytest tests/full/vllm $(ARGS)
 
 test-install: setup ## Each extra with no constraints, in clean environments
 	$(BIN)/pytest tests/full/install/test_install.py $(ARGS)

@@ -33,6 +33,13 @@ class ContextOverflow(InvalidRequest):
         )
 
 
+class UnsupportedSampling(InvalidRequest):
+    """The engine is set up to give wrong logprobs for it, so the policy does not pay for it."""
+
+    code = "unsupported_sampling"
+    incident = "mismatch"
+
+
 class SessionFull(InvalidRequest):
     code = "session_limit_exceeded"
 

@@ -15,12 +15,14 @@ from gateway_service.errors import EngineFault
 
 async def generate(link: Link, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
     """Gives the same growing output after each read."""
-    profile.refuse_unsupported(generation)
+    await profile.vet(link, generation)
     api, session = profile.api, generation.session_id
     # An abort by id also takes ids that start with it, and lingers: so each is new, and of one length.
     request_id = os.urandom(16).hex()
     body, output = api.request(generation, request_id), api.output(generation, request_id)
     headers = {"X-SMG-Routing-Key": session, "x-session-id": session} if session else {}
+    # vLLM answers under this id if there is one, and a proxy on the way would make one up.
+    headers["X-Request-Id"] = request_id
     with _unreadable_as_fault():
         if generation.stream:
             async with aclosing(link.events(api.path, body, headers)) as reads:

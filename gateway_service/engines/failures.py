@@ -38,6 +38,8 @@ class Unfit(WorkerFailure):
 def refusal(status: int, message: str) -> Exception:
     if status in (400, 413, 422):
         return _missing_adapter(message[:1000]) or _invalid(message[:1000])
+    if status == 404 and (model := re.match(r"The model `(.*)` does not exist", message)):
+        return UnknownAdapter(model[1])
     if status == 401:
         return Unfit(
             "refuses the gateway's key. Set --engine-api-key to the engine's --api-key, "

@@ -104,9 +104,9 @@ class EnginePool:
         models = (worker.profile.info.model for worker in self._workers.values() if worker.profile)
         return EngineInfo(model=next(filter(None, models), None), context_length=self.context_length)
 
-    async def verify(self, text: str, ids: Sequence[int]) -> None:
+    async def verify(self, text: str, ids: Sequence[int], special: Sequence[TokenizerProbe] = ()) -> None:
         """From now on, a worker that can tokenize must give `ids` for `text`. Fails as `describe` does."""
-        self._probe = TokenizerProbe(text, ids)
+        self._probe = TokenizerProbe(text, ids, special)
         for worker in self._workers.values():
             worker.tokenizer_probe = self._probe
         await asyncio.gather(*(_failure_of(w) for w in self._workers.values() if w.url not in self._given))

@@ -27,6 +27,10 @@ class Profile(Struct, frozen=True):
     broken_routes: BrokenRoutes | None = None
     """If one of these mends, it had failed only for a while, and the profile must be read anew."""
 
+    async def vet(self, link: Link, generation: Generation) -> None:
+        """Refuses what the worker would answer wrongly. Some kinds of engine must be asked for that."""
+        self.refuse_unsupported(generation)
+
     def refuse_unsupported(self, generation: Generation) -> None:
         if generation.adapter is not None and self.adapter_remedy:
             raise UnknownAdapter(generation.adapter, self.adapter_remedy)
@@ -45,6 +49,7 @@ class Profile(Struct, frozen=True):
 
 class ListedModel(Struct):
     id: str | None = None
+    parent: str | None = None
     owned_by: str | None = None
     root: str | None = None
     max_model_len: int | None = None

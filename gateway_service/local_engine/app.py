@@ -34,6 +34,7 @@ def create_app(engine: Engine, *, api_key: str | None, admin_key: str | None, lo
     for_users = {
         "/generate": routes.generate,
         "/tokenize": routes.tokenize,
+        "/detokenize": routes.detokenize,
         "/model_info": routes.info,
         "/server_info": routes.info,
         "/v1/models": routes.models,
@@ -97,6 +98,12 @@ class Routes:
         body = await _read(request, wire.TokenizeRequest)
         encode = self._engine.tokenizer.encode
         return _json({"tokens": await asyncio.to_thread(encode, body.prompt, None, body.add_special_tokens)})
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await _read(request, wire.DetokenizeRequest)
+        spell = self._engine.tokenizer.decode
+        text = await asyncio.to_thread(spell, body.tokens, skip_special_tokens=body.skip_special_tokens)
+        return _json({"text": text})
 
     async def ready(self, request: Request) -> Response:
         return Response(status_code=503 if self._scheduler.paused else 200)

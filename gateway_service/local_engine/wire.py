@@ -40,6 +40,11 @@ class TokenizeRequest(Struct):
     add_special_tokens: bool = True
 
 
+class DetokenizeRequest(Struct):
+    tokens: list[Annotated[int, Meta(ge=0, le=2**31 - 1)]]
+    skip_special_tokens: bool = True
+
+
 class PauseRequest(Struct):
     mode: Literal["abort", "in_place", "retract"] = "abort"
 

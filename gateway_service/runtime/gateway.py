@@ -13,6 +13,7 @@ import msgspec
 
 from gateway_service.codec import Codec
 from gateway_service.engines.pool import EnginePool
+from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.errors import StartupError
 from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.receipts import Receipts
@@ -98,8 +99,9 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         if model is None:
             raise StartupError("No engine says which model it serves. Name the model with --model.")
         codec = _load_codec(model, settings)
-        probe = TOKENIZER_PROBE + codec.decode(codec.stop_ids[:1])
-        await engines.verify(probe, codec.encode(probe))
+        stops = [codec.decode([token]) for token in codec.stop_ids]
+        special = [TokenizerProbe(stop, codec.encode(stop)) for stop in stops]
+        await engines.verify(TOKENIZER_PROBE, codec.encode(TOKENIZER_PROBE), special)
         if not (settings.context_length or engines.context_length or codec.context_length):
             raise StartupError(
                 "Neither the engine nor the model gives a context length. Set --context-length."

@@ -63,6 +63,7 @@ async def test_vllm_gets_every_value(ids_as_text):
         reply = await sample(pool, [9], cache_salt="step-3", **EVERYTHING)
     [asked] = engine.log
     own = {"max_tokens": 100, "seed": 0, "logprobs": 0, "structured_outputs": {"json": {"type": "string"}}}
+    own["watermarking"] = False
     assert (asked.prompt, asked.sampling, asked.body["cache_salt"]) == ([9], SHARED | own, "step-3")
     assert (reply.ids, reply.logprobs) == ([5, 2], asked.logprobs)
 

@@ -1,6 +1,8 @@
 """vLLM's route for ids in and ids out."""
 
+import re
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -12,7 +14,11 @@ from client_sdk.records import VersionSpan
 from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import refusal
-from gateway_service.errors import EngineFault
+from gateway_service.errors import EngineFault, UnknownAdapter
+
+_IMPOSSIBLE = -9999
+_OWN_ID = re.compile(r"[0-9a-f]{16,32}")
+_VALID_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
 class _Candidate(Struct):
@@ -48,6 +54,8 @@ class _PromptDetails(Struct):
 
 
 class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -57,6 +65,8 @@ class _Error(Struct):
 
 
 class _Event(Struct):
+    request_id: str | None = None
+    model: str | None = None
     choices: list[_Choice] = []
     usage: _Usage | None = None
     prompt_logprobs: list[dict[int, _Candidate] | None] | None = None
@@ -71,12 +81,35 @@ class VllmOutput(Output):
         parsed = _EVENT.decode(event)
         if parsed.error:
             raise refusal(parsed.error.code, parsed.error.message)
-        if parsed.usage and parsed.usage.prompt_tokens_details:
-            self.cached_tokens = parsed.usage.prompt_tokens_details.cached_tokens or 0
+        self._check_origin(parsed)
         for choice in parsed.choices:
+            if self.reason:
+                raise EngineFault("The engine went on after the end of its answer.")
             self._add(choice)
             if choice.finish_reason:
                 self._end(choice)
+        if parsed.usage:
+            self._count(parsed.usage)
+
+    def close(self) -> None:
+        """Up to 0.30, vLLM sends no event for an abort."""
+        self.reason = self.reason or "abort"
+
+    def _check_origin(self, event: _Event) -> None:
+        # The whole replies of 0.23 have a new id in place of the request's, and no usage.
+        is_anonymous = not (self.generation.stream or event.usage) and _OWN_ID.fullmatch(event.request_id or "")
+        self.confirm(
+            request_id=None if is_anonymous else event.request_id,
+            prompt_tokens=event.usage.prompt_tokens if event.usage else None,
+        )
+        if (adapter := self.generation.adapter) is not None and event.model not in (None, adapter):
+            raise UnknownAdapter(adapter, "It answered from another model")
+
+    def _count(self, usage: _Usage) -> None:
+        if usage.completion_tokens not in (None, sent := len(self.tokens)):
+            raise EngineFault(f"The engine counts {usage.completion_tokens} sampled tokens, and sent {sent}.")
+        if usage.prompt_tokens_details:
+            self.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
 
     def _add(self, choice: _Choice) -> None:
         scored = (choice.logprobs and choice.logprobs.content) or []
@@ -86,21 +119,28 @@ class VllmOutput(Output):
         self.extend(SampledTokens(choice.token_ids or [], columns), [one.id for one in scored])
 
     def _top(self, sampled: _Sampled) -> list[tuple[int, float]]:
-        # The sampled token is listed first, whatever its rank.
-        ranked = sorted(sampled.top_logprobs, key=lambda other: -other.logprob)
+        # The sampled token is listed first, whatever its rank, and tokens that were cut fill the list up.
+        possible = (other for other in sampled.top_logprobs if other.logprob > _IMPOSSIBLE)
+        ranked = sorted(possible, key=lambda other: -other.logprob)
         return [(other.id, other.logprob) for other in ranked[: self.top_logprobs]]
 
     def _end(self, choice: _Choice) -> None:
         self.versions = choice.weight_versions or []
         match choice.finish_reason:
             case "stop":
-                self.reason = "stop_string" if isinstance(choice.stop_reason, str) else "stop_token"
+                self.reason = "stop_string" if self._met_stop_string(choice) else "stop_token"
             case "length":
                 self.reason = "length"
             case "abort":
                 self.reason = "abort"
             case _:
                 raise EngineFault("The engine's finish reason does not fit its tokens.")
+
+    def _met_stop_string(self, choice: _Choice) -> bool:
+        if choice.stop_reason is not None:
+            return isinstance(choice.stop_reason, str)
+        # Up to 0.30, vLLM does not say what it stopped at.
+        return bool(self.generation.sampling.stop) and set(self.tokens.ids[-1:]).isdisjoint(self.generation.stop_ids)
 
 
 class Vllm:
@@ -109,13 +149,19 @@ class Vllm:
     def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling)
         sampling |= {"stop_token_ids": list(generation.stop_ids), "logprobs": generation.top_logprobs}
+        # A watermark bends the choice of tokens, and their logprobs do not show it.
+        sampling["watermarking"] = False
+        if generation.stream and generation.stream_interval > 1:
+            sampling["stream_interval"] = generation.stream_interval
         if generation.json_schema is not None:
             sampling["structured_outputs"] = {"json": generation.json_schema}
         body = {"request_id": request_id, "sampling_params": sampling, "stream": generation.stream}
         if generation.stream:
             body["stream_options"] = {"include_usage": True}
-        if generation.cache_salt:
-            body["cache_salt"] = generation.cache_salt
+        if generation.adapter is not None:
+            body["model"] = generation.adapter
+        if salt := _cache_salt(generation, request_id):
+            body["cache_salt"] = salt
         return splice(b"token_ids", generation.prompt, body)
 
     def output(self, generation: Generation, request_id: str) -> Output:
@@ -129,3 +175,13 @@ class Vllm:
         entries = _EVENT.decode(reply).prompt_logprobs or []
         pairs = zip(entries[start:], ids[start:], strict=False)
         return [entry[token].logprob for entry, token in pairs if entry and token in entry]
+
+
+def _cache_salt(generation: Generation, request_id: str) -> str | None:
+    salt = generation.cache_salt
+    if not salt and generation.adapter is not None:
+        # vLLM keeps an adapter's cached prefixes when new weights are loaded under its name.
+        salt = generation.session_id or request_id
+    if salt and not _VALID_SALT.fullmatch(salt):
+        return sha256(salt.encode()).hexdigest()
+    return salt
