@@ -13,7 +13,9 @@ from gateway_service.local_engine.wire import GenerateRequest
 
 
 class Engine:
-    def __init__(self, name: str, context_length: int | None, lora_paths: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, name: str, context_length: int | None, lora_paths: Mapping[str, str] | None = None
+    ) -> None:
         self.name = name
         folder = checkpoint_folder(name)
         self.tokenizer, model = load_tokenizer(folder), Model(folder)

@@ -133,7 +133,12 @@ def _widths(layer: Any) -> tuple[int, int]:
 
 
 def _add_update(
-    update: Update, rows: torch.Tensor, total: int, _: Any, inputs: Sequence[torch.Tensor], output: torch.Tensor
+    update: Update,
+    rows: torch.Tensor,
+    total: int,
+    _: Any,
+    inputs: Sequence[torch.Tensor],
+    output: torch.Tensor,
 ) -> None:
     """The shapes fail the pass if the layer does not get one row for each token."""
     own = inputs[0].reshape(total, update.down.shape[0])[rows]

@@ -15,7 +15,11 @@ READY = "Engine ready at "
 
 @contextmanager
 def embedded_engine(
-    model: str = DEFAULT_MODEL, *, context_length: int | None = None, threads: int | None = None, lora_paths: Mapping[str, str] | None = None
+    model: str = DEFAULT_MODEL,
+    *,
+    context_length: int | None = None,
+    threads: int | None = None,
+    lora_paths: Mapping[str, str] | None = None,
 ) -> Iterator[str]:
     """Gives the URL of an engine on a free loopback port, with no keys, once it is ready."""
     command = [sys.executable, "-m", "gateway_service", "engine", f"--model={model}", "--port=0", "--child"]

@@ -56,7 +56,9 @@ class ScriptedVllm(ScriptedEngine):
 
     async def _models(self, request):
         model = {"id": "policy", "owned_by": "vllm", "root": self.model, "max_model_len": self.context_length}
-        loras = [{"id": name, "owned_by": "vllm", "root": f"/{name}", "parent": "policy"} for name in self.loras]
+        loras = [
+            {"id": name, "owned_by": "vllm", "root": f"/{name}", "parent": "policy"} for name in self.loras
+        ]
         return json_response({"object": "list", "data": [model | {"parent": None}, *loras]})
 
     async def _server_info(self, request):

@@ -95,7 +95,9 @@ async def test_an_adapter_that_is_replaced_in_a_pause_counts_from_the_next_token
         reply = await running
     last = reply.finish.weight_versions[-1]
     assert (last.version, last.end) == (version, 150)
-    assert reply.logprobs[last.start :] == pytest.approx(logprobs_by(new, reply).expected[last.start :], abs=1e-3)
+    assert reply.logprobs[last.start :] == pytest.approx(
+        logprobs_by(new, reply).expected[last.start :], abs=1e-3
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -142,7 +144,9 @@ async def test_a_bad_load_gets_400_and_changes_nothing(tmp_path):
             assert cause in await refusal("/load_lora_adapter", **bad)
         assert "already loaded" in await refusal("/load_lora_adapter", **bad | {"lora_name": "lora"})
         assert "not loaded" in await refusal("/unload_lora_adapter", lora_name="bad")
-        assert "does not fit" in await refusal("/update_weights_from_disk", model_path=str(tmp_path / "wider"))
+        assert "does not fit" in await refusal(
+            "/update_weights_from_disk", model_path=str(tmp_path / "wider")
+        )
         reply = await sample(pool, PROMPT, adapter="lora", max_tokens=3, **ENDLESS)
     assert reply.logprobs == logprobs_by(network, reply)
 

@@ -49,7 +49,9 @@ async def test_a_raw_worker_samples_only_where_its_logprobs_are_right(dev_mode):
             assert (await sample(pool, **options)).ids == [5, 2]
 
 
-@pytest.mark.parametrize("logits", [[2, 1, 0], [9] + [0] * 99, [0.3] + [0] * 999], ids=["usual", "sharp", "flat"])
+@pytest.mark.parametrize(
+    "logits", [[2, 1, 0], [9] + [0] * 99, [0.3] + [0] * 999], ids=["usual", "sharp", "flat"]
+)
 async def test_a_processed_worker_that_does_not_say_so_is_tried_once_and_only_when_needed(logits):
     async with serving(dev_mode=False) as (engine, pool):
         engine.first_logits = logits
@@ -86,7 +88,10 @@ async def test_a_temperature_that_vllm_would_raise_is_refused():
 
 
 async def test_the_policy_does_not_pay_for_a_raw_worker(start_gateway):
-    async with ScriptedVllm(mode="raw_logprobs") as engine, start_gateway("smollm2", engine=engine) as gateway:
+    async with (
+        ScriptedVllm(mode="raw_logprobs") as engine,
+        start_gateway("smollm2", engine=engine) as gateway,
+    ):
         session = await gateway.session()
         for stream in (False, True):
             response = await session.ask([user("Hi.")], temperature=0.5, stream=stream)

@@ -97,7 +97,9 @@ class VllmOutput(Output):
 
     def _check_origin(self, event: _Event) -> None:
         # The whole replies of 0.23 have a new id in place of the request's, and no usage.
-        is_anonymous = not (self.generation.stream or event.usage) and _OWN_ID.fullmatch(event.request_id or "")
+        is_anonymous = not (self.generation.stream or event.usage) and _OWN_ID.fullmatch(
+            event.request_id or ""
+        )
         self.confirm(
             request_id=None if is_anonymous else event.request_id,
             prompt_tokens=event.usage.prompt_tokens if event.usage else None,
@@ -140,7 +142,9 @@ class VllmOutput(Output):
         if choice.stop_reason is not None:
             return isinstance(choice.stop_reason, str)
         # Up to 0.30, vLLM does not say what it stopped at.
-        return bool(self.generation.sampling.stop) and set(self.tokens.ids[-1:]).isdisjoint(self.generation.stop_ids)
+        return bool(self.generation.sampling.stop) and set(self.tokens.ids[-1:]).isdisjoint(
+            self.generation.stop_ids
+        )
 
 
 class Vllm:

@@ -34,7 +34,9 @@ async def follow_the_temperature(link: Link) -> bool:
     answers = await asyncio.gather(*(_likeliest(link, temperature) for temperature in TEMPERATURES))
     shared = [token for token in answers[0] if all(token in answer for answer in answers)]
     if not shared:
-        raise EngineFault("The engine gave one prompt different likeliest tokens, so its logprobs are in doubt.")
+        raise EngineFault(
+            "The engine gave one prompt different likeliest tokens, so its logprobs are in doubt."
+        )
     logprobs = [answer[shared[0]] for answer in answers]
     return max(logprobs) - min(logprobs) > NOISE
 

@@ -88,6 +88,7 @@ class VllmUnderTest(EngineUnderTest):
                 await self.post("/update_weight_version", new_version=body["weight_version"])
             case _:
                 return await super().call(method, path, body, key)
+        return {}
 
     async def post(self, path, **body):
         async with aiohttp.request("POST", self.url + path, json=body) as response:

@@ -1,14 +1,12 @@
 """The last vLLM that tells of no abort in a stream, no weight version and no stop string."""
 
-import asyncio
 from contextlib import aclosing
 
 import pytest
 
-from gateway_service.errors import Unavailable
 from tests.engines.adapter import assert_refuses_the_adapter, assert_samples_the_adapter
 from tests.engines.contract import STORY, STORY_OPENING, EngineContract
-from tests.engines.support import generation, join, sample
+from tests.engines.support import generation, join
 from tests.full.vllm.checks import assert_logprobs_agree
 from tests.full.vllm.install import OLDER
 from tests.full.vllm.servers import vllm
@@ -24,7 +22,9 @@ class TestOlder(EngineContract):
     test_a_weight_update_leaves_one_whole_reply_with_its_versions = None
 
     async def test_an_aborted_stream_is_resumed_and_has_no_versions(self, engine, pool):
-        async with aclosing(pool.generate(generation(STORY, temperature=0, max_tokens=40, stream=True))) as stream:
+        async with aclosing(
+            pool.generate(generation(STORY, temperature=0, max_tokens=40, stream=True))
+        ) as stream:
             first = await anext(stream)
             await engine.post("/abort_requests")
             reply = join([first, *[chunk async for chunk in stream]])

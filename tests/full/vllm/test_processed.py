@@ -10,7 +10,12 @@ from tests.engines.adapter import assert_refuses_the_adapter, assert_samples_the
 from tests.engines.contract import STORY, STORY_OPENING, EngineContract
 from tests.engines.real_model import converse
 from tests.engines.support import sample
-from tests.full.vllm.checks import LONG_QUESTION, VllmChecks, assert_logprobs_agree, shows_processed_in_a_trial
+from tests.full.vllm.checks import (
+    LONG_QUESTION,
+    VllmChecks,
+    assert_logprobs_agree,
+    shows_processed_in_a_trial,
+)
 from tests.full.vllm.servers import vllm
 
 
