@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from gateway_service.engines.base import EngineInfo, Generation
 from gateway_service.engines.failures import Unfit, WorkerFailure
 from gateway_service.engines.link import Link
-from gateway_service.engines.profile import ListedModel, Profile, ask, listed_models
+from gateway_service.engines.profile import ListedModel, Profile, listed_models, parse
 from gateway_service.engines.vllm.api import Vllm
 from gateway_service.engines.vllm.logprobs import REMEDY, follow_the_temperature, reshaping_parameter
 from gateway_service.engines.vllm.trial import sample_one
@@ -97,11 +97,13 @@ async def read_vllm(link: Link, model: ListedModel) -> Profile:
 
 
 async def _stated_logprobs_mode(link: Link) -> str | None:
-    """The route exists only under VLLM_SERVER_DEV_MODE."""
+    """The route exists only under VLLM_SERVER_DEV_MODE, and crashes where vLLM has no pip."""
     with suppress(TimeoutError, WorkerFailure):
         async with asyncio.timeout(SERVER_INFO_SECONDS):
-            if server := await ask(link, "/server_info?config_format=json", _ServerInfo):
-                return server.vllm_config.model_config.logprobs_mode
+            # After a crash, uvicorn would drop the connection under our next request.
+            answer = await link.call("/server_info?config_format=json", headers={"Connection": "close"})
+        if server := parse(*answer, _ServerInfo):
+            return server.vllm_config.model_config.logprobs_mode
     return None
 
 
