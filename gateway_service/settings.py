@@ -28,6 +28,7 @@ class Settings:
     max_session_tokens: int = 16_000_000
     cache_bytes: int = 2**30
 
+    stream_interval: int = 1
     engine_wait_seconds: float = 600
     keep_alive_seconds: float = 15
     drain_seconds: float = 600

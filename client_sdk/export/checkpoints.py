@@ -30,7 +30,7 @@ PLAIN_LORA = {
 }
 
 
-def require_weights(folder: Path, *, is_adapter: bool) -> None:
+def require_kind(folder: Path, *, is_adapter: bool) -> None:
     """SGLang skips tensors whose names it does not know, so the wrong kind can load as nothing."""
     config = folder / "adapter_config.json"
     if is_adapter:

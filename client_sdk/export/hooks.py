@@ -1,12 +1,13 @@
 """What the trainers' hooks share."""
 
-import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Unpack, cast
 
 import msgspec
+from msgspec import UNSET
 
 from client_sdk.client import GatewayClient
+from client_sdk.export.workers import Workers
 from client_sdk.records import NEUTRAL_SAMPLING
 from client_sdk.runners.base import Runners, require_runners
 from client_sdk.running.options import EpisodeOptions, Plan
@@ -40,14 +41,14 @@ class HookOptions:
             )
         self.advantage = advantage
         of_trained = [agent.adapter for agent in (plan.session.agents or {}).values() if agent.train]
-        self._adapters = {name for name in (plan.session.adapter, *of_trained) if name}
+        self._adapters = {name for name in (plan.session.adapter or UNSET, *of_trained) if name is not UNSET}
 
     def require_adapter(self, trained: str | None) -> None:
         """`trained` is the name that the trainer loads its adapter under, if it has one."""
         if others := self._adapters - {trained}:
             raise ValueError(
                 f"The trainer updates {f'the adapter {trained!r}' if trained else 'the base model'}, so "
-                f"trained tokens cannot come from adapter={min(others)!r}. Leave the option out, "
+                f"trained tokens cannot come from adapter={min(others, key=str)!r}. Leave the option out, "
                 'or give it to an agent with {"train": False}.'
             )
 
@@ -95,13 +96,4 @@ class AsyncHook:
         self._gateway = gateway
         self._runner = runner
         self._options = HookOptions(runner, options)
-        self._engines: set[str] = set()
-        self._registering = asyncio.Lock()
-
-    async def _use_engines(self, addresses: Iterable[str]) -> None:
-        """Adds the trainer's workers to the gateway, and removes those that it has taken back."""
-        urls = {f"http://{address}" for address in addresses}
-        async with self._registering:
-            await asyncio.gather(*map(self._gateway.add_engine, urls - self._engines))
-            await asyncio.gather(*map(self._gateway.remove_engine, self._engines - urls))
-            self._engines = urls
+        self._workers = Workers(gateway)

@@ -1,6 +1,5 @@
 """Plugs a runner into SkyRL, as its generator."""
 
-import asyncio
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Unpack
@@ -61,7 +60,7 @@ class SkyRLGenerator(AsyncHook):
 
     async def generate(self, input_batch: Mapping[str, Any]) -> dict[str, Any]:
         options = self._options_for(input_batch)
-        await self._add_engines()
+        await self._workers.use(self._client.server_urls)
         prompts = input_batch["prompts"]
         extras = input_batch["env_extras"] or [{}] * len(prompts)
         # The prompts come already repeated, so each gets one episode.
@@ -72,12 +71,6 @@ class SkyRLGenerator(AsyncHook):
             step_wise=self._config.generator.step_wise_trajectories,
             token_rewards=self._token_rewards,
         )
-
-    async def _add_engines(self) -> None:
-        """SkyRL names them by URL, and never takes one back."""
-        async with self._registering:
-            await asyncio.gather(*map(self._gateway.add_engine, {*self._client.server_urls} - self._engines))
-            self._engines.update(self._client.server_urls)
 
     def _options_for(self, input_batch: Mapping[str, Any]) -> EpisodeOptions:
         sampling = input_batch["sampling_params"]

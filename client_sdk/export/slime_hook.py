@@ -68,7 +68,7 @@ class _Generate(AsyncHook):
                 f"The trainer samples through two routers, {self._router} and {address}, and a gateway has "
                 "one pool of workers. Give the second a hook and a gateway of its own."
             )
-        await self._use_engines([address])
+        await self._workers.use([address])
 
     async def _episode(self, call: Call) -> Episode:
         sample, group_size = call.sample, await call.group_size()
@@ -118,6 +118,7 @@ class SlimeGenerate(_Generate):
             if evaluation or not call.is_fully_async():
                 raise
             # That rollout logs errors and goes on. But the trainer sorts each batch by `int(index)`.
+            logger.error("The run cannot go on: %s", error)
             refused = _filled(call, {"status": "failed", "reward": 0.0, "metadata": {}})
             refused.index = _Unreadable(error)
             return refused

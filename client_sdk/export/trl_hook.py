@@ -71,11 +71,13 @@ class TrlRollout:
         return to_trl(batch)
 
     def _adapter_for(self, trainer: Any) -> str | None:
-        # With `use_vllm`, TRL merges the adapter into the weights that it sends.
-        if not has_adapter(trainer.model) or trainer.args.use_vllm:
+        if not has_adapter(trainer.model):
             return None
         if any(isinstance(callback, WeightSync) for callback in trainer.callback_handler.callbacks):
             return ADAPTER
+        if trainer.args.use_vllm:
+            # TRL merges the adapter into the weights that it sends.
+            return None
         if "adapter" not in self._options.options:
             raise ValueError(
                 "The trainer has a PEFT adapter, which the workers lack. Call "

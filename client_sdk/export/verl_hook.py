@@ -47,7 +47,7 @@ class VerlLoop(AsyncHook):
     def __init__(self, gateway: GatewayClient, runner: Runners, **options: Unpack[EpisodeOptions]) -> None:
         super().__init__(gateway, runner, **options)
         self._groups: dict[str, _Group] = {}
-        self._workers = WorkerWatch(self._use_engines)
+        self._watch = WorkerWatch(self._workers.use)
 
     def __call__(self, *, trainer_config: Any, server_manager: Any, **_: Any) -> AgentLoop:
         config = trainer_config.config
@@ -103,7 +103,7 @@ class VerlLoop(AsyncHook):
         self, config: Any, servers: Any, sampling_params: Mapping[str, Any], fields: dict[str, Any]
     ) -> Episode:
         # An agent loop has no public way to learn the workers' addresses.
-        await self._workers.follow(servers._load_balancer)
+        await self._watch.follow(servers._load_balancer)
         rollout = config.actor_rollout_ref.rollout
         options = self._options.joined(
             {name: sampling_params.get(name) for name in NEUTRAL},

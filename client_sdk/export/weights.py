@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from msgspec import Struct
 
 from client_sdk.errors import RolloutError
-from client_sdk.export.checkpoints import require_weights, share_weights
+from client_sdk.export.checkpoints import require_kind, share_weights
 from client_sdk.formats.values import http_url
 
 KEY_HINT = "Start SGLang with --admin-api-key, and pass that key as admin_key."
@@ -42,7 +42,7 @@ def push_weights(
     path = str(local) if worker_folder is None else fspath(worker_folder)
     # It may exist only where the workers run.
     if local.is_dir():
-        require_weights(local, is_adapter=adapter is not None)
+        require_kind(local, is_adapter=adapter is not None)
         share_weights(local)
     try:
         _on_all(workers, lambda worker: worker.post("/pause_generation", {"mode": "abort"}))

@@ -79,6 +79,7 @@ def key(value: str) -> str:
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
 @setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
 @setting("--cache-bytes", "Memory for one process's copies of sessions.", type=click.IntRange(min=0))
+@setting("--stream-interval", "Tokens that an engine gathers for each event of a stream.", type=POSITIVE)
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)
 @setting("--keep-alive-seconds", "Time between a stream's keep-alives, and before the first.", type=SECONDS)
 @setting("--drain-seconds", "How long turns in flight may take after SIGTERM.", type=SECONDS)

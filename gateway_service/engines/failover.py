@@ -5,20 +5,29 @@ from collections import Counter
 from collections.abc import Mapping
 from time import monotonic
 
-from gateway_service.engines.failures import Interrupted, Overloaded, WorkerFailure
+from gateway_service.engines.failures import Interrupted, Overloaded, Refused, WorkerFailure
 from gateway_service.engines.link import Removed, TimedOut
 from gateway_service.engines.profile import Profile
 from gateway_service.engines.worker import Worker
-from gateway_service.errors import Conflict, EngineBusy, EngineFault, GatewayError, Unavailable
+from gateway_service.errors import (
+    Conflict,
+    ContextOverflow,
+    EngineBusy,
+    EngineFault,
+    GatewayError,
+    InvalidRequest,
+    Unavailable,
+)
 
 TRIES_A_WORKER = 3
 # A request that crashes an engine must not go on to crash them all.
-MAX_INTERRUPTIONS = 4
+MAX_MISHAPS = 4
+MAX_EMPTY_ABORTS = 3
 MAX_PAUSE_SECONDS = 0.4
 
-Setback = WorkerFailure | EngineFault | Conflict
-SETBACKS = (WorkerFailure, EngineFault, Conflict)
-"""What another worker may not meet. A conflict is with the worker's adapters or flags."""
+Setback = WorkerFailure | EngineFault | Conflict | InvalidRequest
+SETBACKS = (WorkerFailure, EngineFault, Conflict, InvalidRequest)
+"""What another worker may not meet. The last two can come of this worker's adapters or flags."""
 
 
 class Failover:
@@ -26,7 +35,8 @@ class Failover:
         self._workers, self._wait_seconds = workers, wait_seconds
         self._current = workers.get(preferred or "")
         self._strikes: Counter[Worker | None] = Counter()
-        self._interruptions = 0
+        self._empty_aborts: Counter[Worker | None] = Counter()
+        self._mishaps = 0
         self._setbacks: list[Setback] = []
         self._pause = 0.0
         self._progressed_at = monotonic()
@@ -40,7 +50,8 @@ class Failover:
         if self._pause:
             await asyncio.sleep(self._pause)
         worker = self._current
-        if not worker or worker.retired_at or not worker.keeps_sessions or self._strikes[worker] > 1:
+        is_of_no_use = self._strikes[worker] > 1 or self._empty_aborts[worker] >= MAX_EMPTY_ABORTS
+        if not worker or worker.retired_at or not worker.keeps_sessions or is_of_no_use:
             worker = self._current = self._least_loaded()
         return worker
 
@@ -55,22 +66,34 @@ class Failover:
     def answered(self, *, progressed: bool) -> None:
         if progressed:
             self._pause, self._progressed_at = 0.0, monotonic()
+            self._empty_aborts.clear()
         elif monotonic() - self._progressed_at > self._wait_seconds:
             raise Unavailable("The engine keeps aborting the generation.")
         else:
             self._pause = min(1.0, self._pause * 2 + 0.02)
+            self._empty_aborts[self._current] += 1
 
     def failed(self, setback: Setback) -> None:
+        if isinstance(setback, ContextOverflow):
+            raise setback
         if not isinstance(setback, Interrupted):
             self._note(setback, strikes=TRIES_A_WORKER)
+            self._mishaps += self._may_be_to_blame(setback)
             return
         self._note(setback, strikes=1)
         self._pause = min(0.1 * len(self._setbacks), MAX_PAUSE_SECONDS)
         # A worker's first refusal for want of room has done no harm, and there may be many such workers.
         if not isinstance(setback, Overloaded) or self._strikes[self._current] > 1:
-            self._interruptions += 1
+            self._mishaps += 1
         else:
             self._current = None
+
+    def _may_be_to_blame(self, setback: Setback) -> bool:
+        """Not where the worker is away, lacks something, or has failed other requests too."""
+        if isinstance(setback, Conflict | InvalidRequest):
+            return isinstance(setback, Refused)
+        worker = self._current
+        return worker is not None and worker.health.state == "ready" and worker.health.failures == 1
 
     def _note(self, setback: Setback, *, strikes: int) -> None:
         if isinstance(setback, TimedOut):
@@ -83,16 +106,18 @@ class Failover:
     def _least_loaded(self) -> Worker:
         """One that is down or failing is tried last rather than never, so its return is seen at once."""
         left = [worker for worker in self._workers.values() if self._strikes[worker] < TRIES_A_WORKER]
-        if not left or self._interruptions >= MAX_INTERRUPTIONS:
+        if not left or self._mishaps >= MAX_MISHAPS:
             raise self._verdict()
-        return min(left, key=lambda w: (self._strikes[w], w.health.rank, w.in_flight, w.chosen_at))
+        strikes, aborts = self._strikes, self._empty_aborts
+        return min(left, key=lambda w: (strikes[w], w.health.rank, aborts[w], w.in_flight, w.chosen_at))
 
     def _verdict(self) -> GatewayError:
-        """A fault tells most. A conflict is final only if every worker has it: else a retry may work."""
+        """A conflict is final only if every worker has it: else a retry may work."""
         if not self._setbacks:
             return Unavailable("The engine pool is empty: add a worker.")
-        if faults := [one for one in self._setbacks if isinstance(one, EngineFault)]:
-            return faults[-1]
+        for telling in (EngineFault, InvalidRequest):
+            if found := [one for one in self._setbacks if isinstance(one, telling)]:
+                return found[-1]
         failures = [one for one in self._setbacks if isinstance(one, WorkerFailure)]
         conflicts = [one for one in self._setbacks if isinstance(one, Conflict)]
         if not failures:

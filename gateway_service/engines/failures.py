@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from gateway_service.errors import ContextOverflow, InvalidRequest, UnknownAdapter
+from gateway_service.errors import ContextOverflow, EngineFault, InvalidRequest, UnknownAdapter
 
 _OVERFLOWS = (
     r"context length (?:is|of) (?P<limit>\d+) tokens.*(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
@@ -16,6 +16,8 @@ _MISSING_ADAPTERS = (
     r"LoRA adapter (.*) was loaded from tensors and is no longer loaded",
     r"Failed to implicitly load LoRA adapter (.*?): ",
 )
+# How vLLM up to 0.30 fails to write a NaN logprob, with the status 400.
+_NAN_IN_JSON = "Out of range float values"
 ENABLE_LORA = "Start SGLang with --enable-lora"
 
 
@@ -35,7 +37,13 @@ class Unfit(WorkerFailure):
     """The worker runs, but with settings that the gateway cannot work with."""
 
 
+class Refused(InvalidRequest):
+    """By the engine itself, for a cause that the gateway does not know."""
+
+
 def refusal(status: int, message: str) -> Exception:
+    if message.startswith(_NAN_IN_JSON):
+        return EngineFault("The engine's logprobs are NaN.")
     if status in (400, 413, 422):
         return _missing_adapter(message[:1000]) or _invalid(message[:1000])
     if status == 404 and (model := re.match(r"The model `(.*)` does not exist", message)):
@@ -76,4 +84,4 @@ def _invalid(message: str) -> InvalidRequest:
             return ContextOverflow(int(match["tokens"]), int(match["limit"]))
     words = message.strip().partition("\n")[0][:300].split()
     without_paths = " ".join("[path]" if "/" in word or "\\" in word else word for word in words)
-    return InvalidRequest(f"The engine refused the request: {without_paths}")
+    return Refused(f"The engine refused the request: {without_paths}")

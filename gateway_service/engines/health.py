@@ -22,7 +22,8 @@ class Health:
         self.problem: str | None = UNASKED
         self._probed: tuple[WorkerState, str | None] = self.state, self.problem
         self._ready_at = monotonic()
-        self._failures = 0
+        self.failures = 0
+        """In a row."""
         self._last_failure = ""
         self._rest_seconds = self._rests_until = 0.0
 
@@ -45,7 +46,7 @@ class Health:
             self._ready_at = monotonic()
         if state == "down":
             # What comes back is another process.
-            self._failures = 0
+            self.failures = 0
         self._probed = state, problem and f"The engine {problem}."
         self._update()
 
@@ -55,13 +56,13 @@ class Health:
             self._rest(min(2 * self._rest_seconds, LONGEST_REST_SECONDS))
 
     def succeeded(self) -> None:
-        if self._failures:
-            self._failures = 0
+        if self.failures:
+            self.failures = 0
             self._update()
 
     def failed(self, problem: str) -> None:
-        self._failures, self._last_failure = self._failures + 1, problem
-        if self._failures == FAILURES_IN_A_ROW:
+        self.failures, self._last_failure = self.failures + 1, problem
+        if self.failures == FAILURES_IN_A_ROW:
             self._rest(FIRST_REST_SECONDS)
         self._update()
 
@@ -70,7 +71,7 @@ class Health:
 
     def _update(self) -> None:
         state, problem = self._probed
-        if self._failures >= FAILURES_IN_A_ROW and state not in ("down", "unfit"):
+        if self.failures >= FAILURES_IN_A_ROW and state not in ("down", "unfit"):
             state, problem = "failing", self._last_failure
         if problem != self.problem and self.problem != UNASKED:
             log.warning("engine_state", url=self._url, state=state, problem=problem)

@@ -48,8 +48,8 @@ class Lineage:
         if not self._is_same_model(first, weights):
             self._refused = weights
             raise Unfit(
-                "now has another model than it had. If that is a checkpoint of the same one, start SGLang "
-                "with --weight-version, or remove the worker and add it again"
+                "now has another model than it had. If that is a checkpoint of the same one, start the "
+                "engine from its earlier path and push the checkpoint, or restart the gateway"
             )
         if self._paths and weights.model_path and weights.model_path not in self._paths:
             self._checkpoint_folders.add(dirname(weights.model_path.rstrip("/")))
@@ -64,10 +64,16 @@ class Lineage:
         if now.model_path in self._paths or (now.alias and now.alias == first.alias):
             return True
         # A push of weights does not make a refused model the right one.
-        return self._refused is None and self._is_checkpoint(now, now.model_path)
+        return self._refused is None and self._is_checkpoint(first, now, now.model_path.rstrip("/"))
 
-    def _is_checkpoint(self, now: Weights, path: str) -> bool:
-        is_labelled = now.weight_version not in (None, "default")
-        is_same_process = not self._was_away and now.tokenizer_path == self._latest.tokenizer_path
-        is_beside_others = dirname(path.rstrip("/")) in self._checkpoint_folders
-        return is_labelled or is_beside_others or (is_same_process and now.tokenizer_path is not None)
+    def _is_checkpoint(self, first: Weights, now: Weights, path: str) -> bool:
+        has_same_origin = now.tokenizer_path == self._latest.tokenizer_path
+        if has_same_origin and now.tokenizer_path is not None and not self._was_away:
+            return True
+        if dirname(path) in self._checkpoint_folders:
+            return True
+        # Any model can be started with a label, so it counts only if it ties these weights to the run.
+        label = now.weight_version
+        if label is None or label in ("default", first.weight_version):
+            return False
+        return has_same_origin or label == self._latest.weight_version or path.endswith(label)

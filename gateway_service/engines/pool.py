@@ -178,7 +178,8 @@ class EnginePool:
                         # An engine takes a slightly shorter prompt than it can sample up to.
                         progress.reason = "length"
                     except SETBACKS as setback:
-                        self.on_failure()
+                        if not isinstance(setback, InvalidRequest):
+                            self.on_failure()
                         if isinstance(setback, EngineFault):
                             progress.take_back(setback)
                         failover.failed(setback)

@@ -7,13 +7,16 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
+from gateway_service.errors import Unavailable
 from gateway_service.sessions.turns import Turn
 from gateway_service.stores.base import Store
 
 # How long after a turn its receipt may still be on its way from another replica.
 DELAY_SECONDS = 3.0
 POLL_SECONDS = 0.05
+WRITE_SECONDS = 1.0
 
 
 class Receipts:
@@ -33,6 +36,12 @@ class Receipts:
             self._unwritten[session_id].difference_update(turn_ids)
             if not self._unwritten[session_id]:
                 del self._unwritten[session_id]
+
+    async def write_soon(self, session_id: str) -> None:
+        """What a stalled store does not take now, the watch writes later."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(WRITE_SECONDS):
+                await self.write(session_id)
 
     async def missing(self, session_id: str, turns: Sequence[Turn]) -> set[str]:
         """The ids of those turns whose replies were never sent."""

@@ -57,6 +57,9 @@ async def take_turn(
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
     gateway.receipts.note(session.id, turn.id)
+    if len(session.tree.by_request.get(turn.request, ())) > 1:
+        # Only among repeats does a receipt matter, and there a crash must not take it.
+        await gateway.receipts.write_soon(session.id)
 
 
 async def count_tokens(gateway: Gateway, session: SessionCopy, route: CountRoute, received: Received) -> int:

@@ -45,6 +45,7 @@ class Sampler:
             json_schema=prompt.context.json_schema,
             top_logprobs=request.top_logprobs or 0,
             stream=request.stream,
+            stream_interval=gateway.settings.stream_interval,
             decode=codec.decode,
             session_id=session.id,
             turn_id=request.id,

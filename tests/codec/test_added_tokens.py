@@ -13,6 +13,7 @@ END = {"content": "<end>", "special": True}
 
 
 def load(folder, listed):
+    folder.mkdir(exist_ok=True)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     plain = Tokenizer(models.BPE({piece: index for index, piece in enumerate([*alphabet, "<old>"])}, []))
     plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -49,9 +50,9 @@ def test_listed_tokens_get_the_ids_that_transformers_gives_them(tmp_path, listed
 
 def test_only_a_token_that_was_lacking_changes_the_fingerprint(tmp_path):
     plain = load(tmp_path, {}).fingerprint
-    assert load(tmp_path, {257: END}).fingerprint == plain
-    assert load(tmp_path, {257: END | {"special": False}}).fingerprint == plain
-    assert load(tmp_path, {258: {"content": "<think>"}}).fingerprint != plain
+    assert load(tmp_path / "same", {257: END}).fingerprint == plain
+    assert load(tmp_path / "plain", {257: END | {"special": False}}).fingerprint == plain
+    assert load(tmp_path / "more", {258: {"content": "<think>"}}).fingerprint != plain
 
 
 def test_a_malformed_list_is_named(tmp_path):

@@ -9,7 +9,7 @@ from aiohttp import web
 from gateway_service.engines import health, worker
 from gateway_service.engines import pool as pool_module
 from gateway_service.engines.pool import EnginePool
-from gateway_service.errors import EngineFault, Unavailable
+from gateway_service.errors import EngineFault, InvalidRequest, Unavailable
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import generation, join, sample, until
 from tools.support.gateway import start_gateway, trained_ids, user
@@ -149,6 +149,41 @@ async def test_a_worker_that_is_busy_slow_or_paused_stays_in(start, quick):
     assert all(one.healthy for one in pool.workers())
 
 
+@streamed_and_whole
+@pytest.mark.parametrize(
+    ("reply", "state"),
+    [
+        (Scripted([2], status=400, message="Out of range float values are not JSON compliant"), "failing"),
+        (Scripted([2], status=400, message="Started with the wrong flags."), "ready"),
+        (Scripted([2], abort_after=0), "ready"),
+    ],
+    ids=["vLLM's NaN", "refuses all", "aborts all"],
+)
+async def test_no_request_fails_beside_a_worker_that_only_turns_them_away(start, reply, state, stream):
+    bad, good = await start(Worker(reply)), await start(Worker())
+    pool = await pool_of(start, bad, good)
+    replies = await asyncio.gather(*(sample(pool, worker=bad.url, stream=stream) for _ in range(4)))
+    assert ([one.ids for one in replies], states(pool)) == ([GOOD] * 4, [state, "ready"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"), [(nan(), EngineFault), (Scripted([2], status=400, message="No."), InvalidRequest)]
+)
+async def test_a_request_that_fails_anywhere_is_tried_on_four_workers(start, reply, error):
+    engines = [await start(Worker(reply)) for _ in range(6)]
+    with pytest.raises(error):
+        await sample(await pool_of(start, *engines))
+    assert sum(len(engine.log) for engine in engines) == 4
+
+
+async def test_a_bad_request_stays_the_agents_fault_while_a_worker_is_down(start):
+    dead, alive = await start(Worker()), await start(Worker(Scripted([2], status=400, message="No.")))
+    pool = await pool_of(start, dead, alive)
+    await dead.stop()
+    with pytest.raises(InvalidRequest, match="No"):
+        await sample(pool)
+
+
 def setting(**values):
     return lambda event: event["meta_info"].update(values)
 
@@ -210,7 +245,9 @@ def at(path, **more):
         (at("/checkpoints/step-1"), "ready"),
         (at("/checkpoints/step-2"), "ready"),
         (at("/elsewhere/step-2", weight_version="step-2"), "ready"),
+        ({"model_path": "/elsewhere/latest", "weight_version": "2"}, "ready"),
         (at("/models/larger"), "unfit"),
+        (at("/models/larger", weight_version="0"), "unfit"),
         ({"model_path": "Qwen/Qwen3-32B"}, "unfit"),
         (at("/models/base", architectures=["Qwen3Moe"]), "unfit"),
     ],

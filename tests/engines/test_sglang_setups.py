@@ -236,3 +236,19 @@ async def test_an_adapter_that_was_unloaded_is_unknown(message):
         engine.problem_with = lambda exchange: message
         with pytest.raises(UnknownAdapter, match=r"named 'policy'\. Load it under that name\.$"):
             await sample(pool, adapter="policy", stream=True)
+
+
+async def test_the_gateways_stream_interval_reaches_the_engine(start_gateway):
+    async with start_gateway(stream_interval=8) as gateway:
+        gateway.say("Hello.")
+        await (await gateway.session()).ask([{"role": "user", "content": "Hi."}], stream=True)
+        assert gateway.engine.log[-1].sampling["stream_interval"] == 8
+
+
+async def test_settings_that_cannot_be_read_are_not_taken_for_a_routers():
+    async with (
+        ScriptedSglang(flags={"speculative_num_steps": [1, 3]}) as engine,
+        EnginePool([engine.url]) as pool,
+    ):
+        with pytest.raises(StartupError, match="speculative_num_steps"):
+            await pool.describe()

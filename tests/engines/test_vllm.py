@@ -229,3 +229,15 @@ async def test_a_tokenizer_that_takes_special_tokens_for_text_is_asked_to_spell_
             with pytest.raises(StartupError, match="another tokenizer"):
                 async with start_gateway("smollm2", engine=engine):
                     pass
+
+
+async def test_what_a_raw_worker_cannot_sample_goes_to_another():
+    async with (
+        ScriptedVllm(mode="raw_logprobs") as raw,
+        ScriptedVllm(mode="processed_logprobs", script=lambda _: [5, 2]) as processed,
+        EnginePool([raw.url, processed.url]) as pool,
+    ):
+        raw.script = processed.script
+        await pool.describe()
+        assert (await sample(pool, temperature=0.7, worker=raw.url)).ids == [5, 2]
+    assert asked(raw) == []

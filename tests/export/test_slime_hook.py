@@ -251,6 +251,12 @@ async def test_trained_tokens_come_from_no_other_adapter(slime, options):
             await slime.run_miles("1", hook=MilesGenerate(slime.client, agent, **options))
 
 
+async def test_trained_tokens_do_not_come_from_the_base_model_of_an_adapter(slime):
+    slime.args.lora_rank = 8
+    with pytest.raises(BaseException, match="cannot come from adapter=None"):
+        await slime.run_miles("1", hook=MilesGenerate(slime.client, agent, agents={"*": {"adapter": None}}))
+
+
 async def test_two_adapters_groups_of_one_number_have_a_baseline_each(slime):
     samples = [*await slime.run("1", 0), *await slime.run("0", 1)]
     samples += [*await slime.run("10", 0), *await slime.run("14", 1)]

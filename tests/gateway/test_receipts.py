@@ -4,6 +4,7 @@ import pytest
 from starlette.requests import ClientDisconnect
 
 from gateway_service.http.answer import Answer
+from gateway_service.runtime.receipts import Receipts
 from tools.support.gateway import trained_ids, user
 
 HI = [user("Hi.")]
@@ -31,6 +32,10 @@ async def test_a_stored_reply_that_was_never_sent_shares_no_reward(
 
 
 async def test_a_vote_that_another_replica_has_just_sent_is_waited_for(start_gateway, redis_url, monkeypatch):
+    async def stall(self, session_id):
+        pass
+
+    monkeypatch.setattr(Receipts, "write_soon", stall)
     monkeypatch.setattr("gateway_service.runtime.receipts.DELAY_SECONDS", 60)
     async with start_gateway(redis=redis_url) as one, start_gateway(redis=redis_url) as other:
         session = await one.session()
@@ -38,3 +43,15 @@ async def test_a_vote_that_another_replica_has_just_sent_is_waited_for(start_gat
             one.say(text)
             await session.chat(HI)
         assert [row.kind for row in await session.on(other).rows()] == ["main", "branch"]
+
+
+async def test_votes_do_not_wait_for_a_later_write_that_a_crash_would_take(
+    start_gateway, redis_url, monkeypatch
+):
+    monkeypatch.setattr(Receipts, "unwritten_sessions", lambda self: [])
+    async with start_gateway(redis=redis_url) as one, start_gateway(redis=redis_url) as other:
+        session = await one.session()
+        for text in ("Yes.", "No.", "Maybe."):
+            one.say(text)
+            await session.chat(HI)
+        assert [row.kind for row in await session.on(other).rows()] == ["main", "branch", "branch"]

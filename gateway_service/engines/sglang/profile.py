@@ -6,10 +6,10 @@ from gateway_service.engines.base import EngineInfo
 from gateway_service.engines.broken_routes import BROKEN, BrokenRoutes
 from gateway_service.engines.failures import ENABLE_LORA, Unfit, refusal
 from gateway_service.engines.link import Link
-from gateway_service.engines.profile import ListedModel, Profile, ask, parse, raise_unless_answered
+from gateway_service.engines.profile import ListedModel, Profile, raise_unless_answered
 from gateway_service.engines.sglang import trials
 from gateway_service.engines.sglang.api import SGLang
-from gateway_service.engines.sglang.settings import Settings
+from gateway_service.engines.sglang.settings import Settings, read_settings
 
 PAUSED = 503
 SOME_TEXT = b'{"prompt":"Hello"}'
@@ -21,7 +21,7 @@ async def read_sglang(link: Link, model: ListedModel | None) -> Profile:
     status, reply = await _call_until_sure(link, "/server_info")
     if status == BROKEN:
         return await _read_without_settings(link, model)
-    if settings := parse(status, reply, Settings):
+    if settings := read_settings(status, reply):
         return await _read_worker(link, model, settings)
     return await _read_router(link, model)
 
@@ -45,7 +45,7 @@ async def _read_worker(link: Link, model: ListedModel | None, settings: Settings
 
 async def _read_without_settings(link: Link, model: ListedModel | None) -> Profile:
     """verl starts SGLang in a way that breaks /server_info, and by default with no tokenizer."""
-    settings = await ask(link, "/get_model_info", Settings)
+    settings = read_settings(*await link.call("/get_model_info"))
     if settings is None or model is None:
         raise refusal(BROKEN, "")
     settings.refuse_unfit()
@@ -66,7 +66,7 @@ async def _read_without_settings(link: Link, model: ListedModel | None) -> Profi
 
 
 async def _read_router(link: Link, model: ListedModel | None) -> Profile:
-    settings = await ask(link, "/get_model_info", Settings)
+    settings = read_settings(*await link.call("/get_model_info"))
     if settings is None and model is None:
         raise Unfit("does not answer as SGLang or vLLM does. Check the URL")
     settings = settings or Settings()

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from gateway_service.engines.failures import Unfit
+from gateway_service.engines.profile import parse
 
 TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
 # Each of these is in every request, or changes no id.
@@ -78,3 +80,13 @@ class Settings(Struct):
             return 0
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
         return max(tree, self.speculative_num_draft_tokens or 0)
+
+
+def read_settings(status: int, reply: bytes) -> Settings | None:
+    """None where the worker has no such route. Settings that cannot be read may hide a refused flag."""
+    if (fields := parse(status, reply, dict[str, Any])) is None:
+        return None
+    try:
+        return msgspec.convert(fields, Settings)
+    except msgspec.ValidationError as error:
+        raise Unfit(f"gives settings that the gateway cannot read ({error})") from None

@@ -3,18 +3,14 @@
 An older release is a folder of the few packages that differ, which goes first on Python's path.
 """
 
-import os
-import shutil
-import subprocess
 import tomllib
-import venv
 from pathlib import Path
 
+from tests.full.apart import ROOT, make_environment, make_overlay
+
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
 VENV = ROOT / ".venv-sglang"
 PYTHON = VENV / "bin" / "python"
-CPU_WHEELS = "https://download.pytorch.org/whl/cpu/torch/"
 
 [_PIN] = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["sglang"]
 NEWEST = _PIN.removeprefix("sglang==")
@@ -28,36 +24,11 @@ OLDER_RELEASES = {
 
 def install(version=NEWEST):
     """Gives the PYTHONPATH under which `PYTHON` runs that version."""
-    wanted = "\n".join([_PIN, (HERE / "requirements.txt").read_text()])
-    if not _holds(VENV, wanted):
-        venv.create(VENV, clear=True, symlinks=True, with_pip=True)
-        subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "uv==0.13.15"], check=True)
-        _fill(VENV, wanted)
+    make_environment(VENV, "\n".join([_PIN, (HERE / "requirements.txt").read_text()]))
     if version == NEWEST:
         return ""
-    folder = ROOT / f".venv-sglang-{version}"
     wanted = "\n".join([f"sglang=={version}", *OLDER_RELEASES[version]])
-    if not _holds(folder, wanted):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        _fill(folder, wanted, "--target", folder)
-    return str(folder)
-
-
-def _holds(folder, wanted):
-    installed = folder / "installed.txt"
-    return installed.exists() and installed.read_text() == wanted
-
-
-def _fill(folder, wanted, *options):
-    draft = folder / "wanted.txt"
-    draft.write_text(wanted)
-    wheels = (os.environ.get("PIP_FIND_LINKS") or CPU_WHEELS).split()
-    options = [*options, "--quiet", "--no-deps", "--no-config", *(f"--find-links={at}" for at in wheels)]
-    subprocess.run(
-        [PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, *options, "-r", draft], check=True
-    )
-    draft.rename(folder / "installed.txt")
+    return make_overlay(PYTHON, ROOT / f".venv-sglang-{version}", wanted)
 
 
 if __name__ == "__main__":

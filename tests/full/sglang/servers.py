@@ -1,19 +1,15 @@
 """Real SGLang, and its router, on loopback."""
 
 import os
-import signal
-import subprocess
 import tempfile
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.engines.support import CONTEXT_LENGTH, real_model
+from tests.full.apart import serving
 from tests.full.sglang.install import HERE, NEWEST, OLDEST, PYTHON, install
 from tools.support.processes import free_port
 
-START_SECONDS = 900
 ON_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
     "--disable-overlap-schedule --sleep-on-idle --max-total-tokens 8192 --max-running-requests 16"
@@ -51,27 +47,10 @@ def router(worker_url):
 def _serving(arguments, ready_path, version=NEWEST):
     packages = {"PYTHONPATH": install(version)}
     port = free_port()
-    command = [PYTHON, *map(str, [*arguments, "--host", "127.0.0.1", "--port", port])]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
+    command, url = [PYTHON, *arguments, "--host", "127.0.0.1", "--port", port], f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as folder:
         # By default, torch's processes would meet on a port of every interface.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/meeting"}
         environment = os.environ | ENVIRONMENT | meeting | packages
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
-        try:
-            url = f"http://127.0.0.1:{port}"
-            _wait_for(url + ready_path, process, log)
+        with serving(command, url + ready_path, Path(folder, "log"), env=environment):
             yield url
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def _wait_for(url, process, log):
-    deadline = time.monotonic() + START_SECONDS
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), direct.open(url, timeout=30):
-            return
-        time.sleep(0.5)
-    raise RuntimeError(f"The server did not start:\n{log.read_text()[-5000:]}")

@@ -104,6 +104,14 @@ def test_each_step_is_sampled_from_its_own_adapter(make_trainer, client, sglang_
     assert_sampled_from(trainer.model, rows, temperature=1, and_not=[random_model(0)])
 
 
+def test_what_weight_sync_pushes_is_sampled_also_under_use_vllm(make_trainer, sglang_url):
+    trainer = make_trainer(peft_config=random_lora())
+    trainer.args.use_vllm = True
+    trainer.add_callback(WeightSync(trainer, sglang_url, admin_key=ADMIN_KEY))
+    trainer.train()
+    assert len(trainer.steps) == 3
+
+
 def test_an_adapter_that_nothing_pushes_is_refused(make_trainer):
     trainer = make_trainer(peft_config=random_lora(), check_weights=False)
     with pytest.raises(ValueError, match=r"WeightSync.*adapter=NAME"):

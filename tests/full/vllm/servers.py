@@ -1,12 +1,8 @@
 """Real vLLM on loopback, and its routes for trainers under the names that the contract uses."""
 
 import os
-import signal
-import subprocess
 import tempfile
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -14,10 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines.contract import EngineUnderTest
 from tests.engines.support import CONTEXT_LENGTH, real_model
+from tests.full.apart import serving
 from tests.full.vllm.install import NEWEST, PYTHON, install
 from tools.support.processes import free_port
 
-START_SECONDS = 900
 ON_CPU = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 400000000 --max-num-seqs 16"
 AS_DOCUMENTED = "--enable-scale-out --enable-prompt-tokens-details"
 ENVIRONMENT = {
@@ -44,29 +40,11 @@ def vllm(*flags, version=NEWEST, model=None, **variables):
     command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model or real_model()]
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", CONTEXT_LENGTH]
     command += [*ON_CPU.split(), *AS_DOCUMENTED.split(), *flags]
-    with tempfile.TemporaryDirectory() as home, (log := Path(home) / "log").open("wb") as output:
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as home:
         environment = ENVIRONMENT | variables | {"HOME": home, "PATH": os.defpath, "PYTHONPATH": packages}
-        process = subprocess.Popen(
-            list(map(str, command)), env=environment, cwd=home, stdout=output, stderr=output, process_group=0
-        )
-        try:
-            url = f"http://127.0.0.1:{port}"
-            _wait_for(f"{url}/health", process, log)
+        with serving(command, f"{url}/health", Path(home, "log"), env=environment, cwd=home):
             yield VllmUnderTest(url)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def _wait_for(url, process, log):
-    deadline = time.monotonic() + START_SECONDS
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), direct.open(url, timeout=30):
-            return
-        time.sleep(0.5)
-    raise RuntimeError(f"vLLM did not start:\n{log.read_text()[-5000:]}")
 
 
 class VllmUnderTest(EngineUnderTest):
