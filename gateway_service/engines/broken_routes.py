@@ -21,7 +21,7 @@ class BrokenRoutes:
             return False
         self._due_at = now + min(now - self._found_at, LONGEST_REST_SECONDS)
         for path, body in self._bodies.items():
-            status, _ = await link.call(path, body)
+            status, _ = await link.call_apart(path, body)
             if status == 200:
                 return True
         return False

@@ -91,6 +91,10 @@ class Link:
     ) -> tuple[int, bytes]:
         return await self._wait(self._call(path, body, headers), stream=False)
 
+    async def call_apart(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+        """For a route that may crash: uvicorn would then drop the connection under our next request."""
+        return await self.call(path, body, {"Connection": "close"})
+
     async def fetch(self, path: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
         status, reply = await self.call(path, body, headers)
         if status != 200:

@@ -94,11 +94,11 @@ async def _ready_path(link: Link, model: ListedModel | None) -> str:
 async def _call_until_sure(link: Link, path: str, body: bytes | None = None) -> tuple[int, bytes]:
     """Tells a route that is broken from one that fails for a moment."""
     for seconds in SECONDS_BEFORE_ASKING_AGAIN:
-        status, reply = await link.call(path, body)
+        status, reply = await link.call_apart(path, body)
         if status != BROKEN:
             return status, reply
         await asyncio.sleep(seconds)
-    return await link.call(path, body)
+    return await link.call_apart(path, body)
 
 
 def _info(settings: Settings, context_length: int | None) -> EngineInfo:

@@ -100,8 +100,7 @@ async def _stated_logprobs_mode(link: Link) -> str | None:
     """The route exists only under VLLM_SERVER_DEV_MODE, and crashes where vLLM has no pip."""
     with suppress(TimeoutError, WorkerFailure):
         async with asyncio.timeout(SERVER_INFO_SECONDS):
-            # After a crash, uvicorn would drop the connection under our next request.
-            answer = await link.call("/server_info?config_format=json", headers={"Connection": "close"})
+            answer = await link.call_apart("/server_info?config_format=json")
         if server := parse(*answer, _ServerInfo):
             return server.vllm_config.model_config.logprobs_mode
     return None

@@ -42,11 +42,10 @@ for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
 torch.library.define("torchvision::nms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 torch.library.define("torchvision::qnms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 
-if "--enable-lora" in sys.argv:
-    # Only a GPU's driver can pin memory.
-    torch.tensor = without_pinning(torch.tensor)
-    torch.zeros = without_pinning(torch.zeros)
-    torch.Tensor.pin_memory = torch.Tensor.contiguous
+# Only a GPU's driver can pin memory.
+torch.tensor = without_pinning(torch.tensor)
+torch.zeros = without_pinning(torch.zeros)
+torch.Tensor.pin_memory = torch.Tensor.contiguous
 
 
 def break_server_info_as_verl_does():
