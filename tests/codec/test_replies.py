@@ -213,6 +213,60 @@ def test_text_ends_before_a_stop_string_that_spans_tokens(sizes):
     assert (message.content, parser.stop_string) == ("on", "e tw")
 
 
+@pytest.mark.parametrize("sizes", [None, lambda: 1])
+@pytest.mark.parametrize(
+    ("name", "reply", "stop", "expected", "found"),
+    [
+        ("qwen3", "<think>\nA Seen: b\n</think>\n\nC Seen: d", "Seen:", ("A Seen: b", "C "), True),
+        ("qwen3", "<think>\nA Seen:", "Seen:", ("A Seen:", ""), False),
+        ("qwen3", "<think>\nA\n\nb\n</think>\n\nC\n\nd", "\n\n", ("A\n\nb", "C"), True),
+        ("qwen3", "<think>\nA\n</think>\n\n", "\n", ("A", ""), False),
+        ("qwen3", "<think>\nA\n</think>\n\nSeen: d", "\nSeen:", ("A", ""), True),
+        ("qwen3", "<think>A</think>B", "think", ("A", "B"), False),
+        ("qwen2_5", "\nA", "\n", ("", ""), True),
+        (
+            "gptoss",
+            "<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>analysis<|message|>final"
+            "<|end|><|start|>assistant<|channel|>final<|message|>B final",
+            "final",
+            ("final", "A\n\nB "),
+            True,
+        ),
+    ],
+)
+def test_a_stop_string_ends_the_answer_only(name, reply, stop, expected, found, sizes):
+    message, parser = parse(stock(name), reply, stop=[stop], sizes=sizes)
+    assert ((message.reasoning, message.content), parser.stop_string) == (expected, stop if found else None)
+
+
+def test_a_stop_string_means_nothing_in_reasoning_that_the_prompt_opened():
+    codec = stock("qwen3_5_think")
+    parser = codec.parser(chat(), codec.start(chat()), ["Seen:"])
+    found = []
+    for text in "A Seen:", " b</think>", "C Seen:":
+        parser.feed(codec.encode(text))
+        found.append(parser.stop_string)
+    assert found == [None, None, "Seen:"]
+
+
+@pytest.mark.parametrize("sizes", [None, lambda: 1])
+@pytest.mark.parametrize(
+    ("thought", "cut", "reasoning", "calls"),
+    [
+        (f"Hm\n{hermes()}", False, "Hm", RUN),
+        (f"Hm\n{hermes()}\n{hermes()}\n", False, "Hm", RUN * 2),
+        (f"{hermes('edit')} No.\n{hermes()}", False, f"{hermes('edit')} No.", RUN),
+        (f"Use <tool_call> now.\n{hermes()}", False, "Use <tool_call> now.", RUN),
+        (f"Hm\n{hermes()}", True, f"Hm\n{hermes()}", []),
+        (f"Hm\n{hermes()} or not", False, f"Hm\n{hermes()} or not", []),
+        (f"Hm\n{hermes()[:-3]}", False, f"Hm\n{hermes()[:-3]}", []),
+    ],
+)
+def test_reasoning_that_never_closes_may_end_on_calls(thought, cut, reasoning, calls, sizes):
+    reply = f"<think>\n{thought}" + ("" if cut else "<|im_end|>")
+    assert meaning(parse(stock("qwen3"), reply, cut=cut, sizes=sizes)[0]) == (reasoning, "", calls)
+
+
 def test_the_start_of_a_stop_string_is_given_back():
     message, parser = parse(stock("qwen3"), "one t", stop=["e tw"], sizes=lambda: 1)
     assert (message.content, parser.stop_string) == ("one t", None)

@@ -60,7 +60,7 @@ class BridgeBuilder:
     def _ends_in_reasoning(self, reply_prefix: str, sampled: Sequence[int]) -> bool:
         parser = self._style.parser(ASKED, reply_prefix)
         parser.feed(sampled)
-        return parser.scanner.place == "reasoning"
+        return parser.scanner.in_reasoning
 
     def _missing(self, closers: str, sampled: Sequence[int]) -> str:
         """The part of the closers that the model has not written yet."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from gateway_service.codec.replies.cursor import Call, Cursor
 from gateway_service.codec.replies.formats import FAMILIES, THINKING, Format, Inline, Thinking
+from gateway_service.codec.replies.grammar import Grammar
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar, TextCollector
+from gateway_service.codec.replies.scanner import TextCollector
 from gateway_service.codec.replies.style import ASKED, Style
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings

@@ -8,7 +8,8 @@ from msgspec import Struct
 from gateway_service.codec.replies import calls
 from gateway_service.codec.replies.cursor import Call, Cursor
 
-Place = Literal["start", "body", "reasoning", "content", "call", "raw"]
+Place = Literal["start", "body", "reasoning", "draft", "content", "call", "raw"]
+"""A draft is reasoning from a call's opener on."""
 CallReader = Callable[[Cursor], list[Call]]
 
 
@@ -52,9 +53,11 @@ class Inline(Struct, frozen=True):
 
     def format(self, name: str, thinking: Thinking | None) -> Format:
         first: dict[str, Place] = {thinking.open: "reasoning", thinking.close: "body"} if thinking else {}
+        closing: dict[str, Place] = {thinking.close: "body"} if thinking else {}
         sections: dict[Place, Section] = {
             "start": Section(first | dict.fromkeys(self.headers, "start"), "body"),
-            "reasoning": Section({thinking.close: "body"} if thinking else {}),
+            "reasoning": Section(closing | {self.opener: "draft"}),
+            "draft": Section(closing),
             "body": Section(dict.fromkeys(self.leading, "call"), "content"),
             "content": Section({self.opener: "call"}),
         }

@@ -1,15 +1,24 @@
 """Walks a reply through its format's sections, in time linear in its length however it is cut."""
 
-from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
-from gateway_service.codec.replies.cursor import SPACE, Cursor
-from gateway_service.codec.replies.formats import Format, Place, Section
-from gateway_service.codec.strings import Markers
-from gateway_service.codec.tokens.symbols import SYMBOL, Symbols
+from gateway_service.codec.replies.cursor import Call, Cursor
+from gateway_service.codec.replies.formats import Place
+from gateway_service.codec.replies.grammar import Grammar
+from gateway_service.codec.tokens.symbols import SYMBOL
 from gateway_service.core.conversation import Delta
 
 Field = Literal["reasoning", "content"]
+# Each may be read to the reply's end, so there must be a limit.
+MOST_BROKEN_DRAFTS = 16
+
+
+class CallCollector(Protocol):
+    def read(self, cursor: Cursor) -> list[Call]:
+        """The calls at the cursor. None if they are malformed."""
+
+    def accept(self, calls: list[Call]) -> bool:
+        """Keeps all of the calls, or none."""
 
 
 class TextCollector:
@@ -72,37 +81,19 @@ class TextCollector:
         self._deltas.append(Delta(field, text))
 
 
-class Exits(Markers):
-    def __init__(self, section: Section, symbols: Symbols) -> None:
-        self.places = {symbols.encode(marker): place for marker, place in section.exits.items()}
-        self.otherwise = section.otherwise
-        super().__init__(self.places)
-
-
-class Grammar:
-    """A format in the symbols of one tokenizer."""
-
-    def __init__(self, format: Format, symbols: Symbols) -> None:
-        self.format = format
-        self.symbols = symbols
-        sections = {**format.sections, "raw": Section({})}
-        self.exits = {place: Exits(section, symbols) for place, section in sections.items()}
-
-
 class Scanner:
     """From the first call on, text is held to the end: only then is it known whether a call is whole.
 
-    `read_calls` takes the calls at a cursor. Where it refuses, the rest of the reply is raw text, since
-    what looks like a later call may lie inside the broken one's arguments.
+    Where a call is refused, the rest of the reply is raw text, since what looks like a later call may lie
+    inside the broken one's arguments. `calls` is None where the request allows none.
     """
 
-    def __init__(
-        self, grammar: Grammar, collector: TextCollector, read_calls: Callable[[Cursor], bool] | None
-    ) -> None:
+    def __init__(self, grammar: Grammar, collector: TextCollector, calls: CallCollector | None) -> None:
         self.place: Place = "start"
         self._grammar = grammar
         self._collector = collector
-        self._read_calls = read_calls
+        self._calls = calls
+        self._draft: list[str] = []
         self._undecided = ""
         self._held: list[str] = []
         self._given = 0
@@ -110,6 +101,10 @@ class Scanner:
     @property
     def in_call(self) -> bool:
         return any(self._held)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self.place in ("reasoning", "draft")
 
     def feed(self, text: str) -> None:
         if self.place == "call":
@@ -119,6 +114,8 @@ class Scanner:
 
     def pass_prefill(self) -> None:
         """All that was fed so far is the agent's own text, and is not given back."""
+        if self.place == "draft":
+            self._end_draft()
         if self._undecided:
             self.place = "reasoning" if self.place == "reasoning" else "content"
             self._collector.write("content", self._undecided)
@@ -130,53 +127,72 @@ class Scanner:
         in_header = self.place != "call" and self._grammar.exits[self.place].otherwise == "call"
         if not (cut and in_header):
             self._scan("".join(self._held) + self._undecided, final=True)
+        if self.place == "draft":
+            if self._calls and not cut:
+                self._take_last_drafts(self._calls)
+            self._end_draft()
 
     def _scan(self, text: str, *, final: bool) -> None:
         at, self._undecided = 0, ""
         while at < len(text):
             if self.place != "call":
                 at = self._cross(text, at, final)
-            elif self._read_calls is None:
+            elif self._calls is None:
                 self.place = "raw"
             elif final:
-                at = self._call(text, at, self._read_calls)
+                at = self._call(text, at, self._calls)
             else:
                 self._held.append(text[at:])
                 return
 
     def _cross(self, text: str, at: int, final: bool) -> int:
         """Goes through the current section, and returns how far it got."""
-        exits = self._grammar.exits[self.place]
-        end = len(text) if final else exits.undecided(text, at)
-        if exits.otherwise:
-            space = SPACE.match(text, at)
-            assert space
-            marker = exits.pattern.match(text, space.end())
-            if not marker and space.end() < end:
-                self.place = exits.otherwise
-                return at
-        else:
-            marker = exits.pattern.search(text, at)
-        if marker is None or marker.start() >= end:
-            self._write(text[at:end])
+        end, after, place = self._grammar.exits[self.place].step(text, at, final)
+        self._write(text[at:end])
+        if place is None:
             self._undecided = text[end:]
             return len(text)
-        self._write(text[at : marker.start()])
-        self.place = exits.places[marker[0]]
-        if self.place == "call":
-            return marker.start()
-        self._collector.pass_marker()
-        return marker.end()
+        if self.place == "draft":
+            self._end_draft()
+        self.place = place
+        if after > end:
+            self._collector.pass_marker()
+        return after
 
-    def _call(self, text: str, at: int, read_calls: Callable[[Cursor], bool]) -> int:
+    def _call(self, text: str, at: int, calls: CallCollector) -> int:
         cursor = Cursor(text, at, self._grammar.symbols.literal)
-        if read_calls(cursor):
+        if calls.accept(calls.read(cursor)):
             self.place = self._grammar.format.after_call
             return cursor.at
         self.place = "raw"
         return max(at, self._given)
 
+    def _take_last_drafts(self, calls: CallCollector) -> None:
+        """The model never closed its reasoning, so the calls that it ended on are meant."""
+        text, openers = "".join(self._draft), self._grammar.exits["reasoning"].pattern
+        run: list[Call] = []
+        start = at = broken = 0
+        while (opener := openers.search(text, at)) and broken < MOST_BROKEN_DRAFTS:
+            if not run or text[at : opener.start()].strip():
+                run, start = [], opener.start()
+            cursor = Cursor(text, opener.start(), self._grammar.symbols.literal)
+            if read := calls.read(cursor):
+                run += read
+            else:
+                run, broken = [], broken + 1
+            at = max(cursor.at, opener.end())
+        if not text[at:].strip() and calls.accept(run):
+            self._draft = [text[:start]]
+
+    def _end_draft(self) -> None:
+        self.place = "reasoning"
+        self._write("".join(self._draft))
+        self._draft = []
+
     def _write(self, text: str) -> None:
+        if self.place == "draft" and self._calls:
+            self._draft.append(text)
+            return
         if not text.isascii():
             text = self._grammar.symbols.spell(text) if self.place == "raw" else SYMBOL.sub("", text)
-        self._collector.write("reasoning" if self.place == "reasoning" else "content", text)
+        self._collector.write("reasoning" if self.place in ("reasoning", "draft") else "content", text)

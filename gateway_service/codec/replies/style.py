@@ -7,8 +7,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gateway_service.codec.replies.formats import Format
+from gateway_service.codec.replies.grammar import Grammar
 from gateway_service.codec.replies.parser import Parser
-from gateway_service.codec.replies.scanner import Grammar, TextCollector
+from gateway_service.codec.replies.scanner import TextCollector
 from gateway_service.codec.strings import shared_start
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.probes import SENTINEL
