@@ -20,6 +20,8 @@ class Note(StrEnum):
     ERROR_FLAG_DROPPED = auto()
     ENCRYPTED_REASONING_DROPPED = auto()
     PREFILL_REASONING_DROPPED = auto()
+    CITATIONS_DROPPED = auto()
+    OUTPUT_SCHEMA_DROPPED = auto()
 
     # Of the chat template
     TOOLS_IN_SYSTEM_PROMPT = auto()

@@ -8,6 +8,7 @@ from msgspec import Meta, Raw, Struct
 from gateway_service.core.conversation import Tools
 from gateway_service.core.decoding import decode
 from gateway_service.core.notes import Note
+from gateway_service.protocols.layouts import Layout, check_layout
 from gateway_service.protocols.parameters import free_form, refusal
 from gateway_service.protocols.reader import Reader
 
@@ -37,11 +38,13 @@ class Function(Struct):
         return {"type": "function", "function": function}
 
 
-def listed(raw: Raw, shape: type[T], path: str) -> list[tuple[T, str]]:
+def listed(raw: Raw, shape: type[T], layout: Layout, path: str, reader: Reader) -> list[tuple[T, str]]:
     """Each tool of a list that may be null, with its path."""
     raws: list[Raw] = decode(raw, list[Raw] | None, path) or []  # type: ignore[arg-type]
     _limit(len(raws), path)
-    return [(decode(one, shape, f"{path}[{index}]"), f"{path}[{index}]") for index, one in enumerate(raws)]
+    tools = [(decode(one, shape, f"{path}[{index}]"), f"{path}[{index}]") for index, one in enumerate(raws)]
+    check_layout(raw, layout, path, reader)
+    return tools
 
 
 def collect(schemas: Iterable[Schema], path: str) -> Tools:

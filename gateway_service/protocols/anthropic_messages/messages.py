@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from gateway_service.core.conversation import Image, Message, Part, Text, ToolCall, Tools
 from gateway_service.core.decoding import decode, limit_depth
 from gateway_service.core.notes import Note
+from gateway_service.protocols.anthropic_messages.layout import MESSAGE, PART, TOOL
 from gateway_service.protocols.content import (
     content_of,
     loaded_tools,
@@ -18,6 +19,7 @@ from gateway_service.protocols.content import (
     tool_call,
     unsupported,
 )
+from gateway_service.protocols.layouts import check_layout
 from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, ToolName, collect, listed
@@ -37,7 +39,6 @@ class Block(Struct):
     input: Raw = NULL
     tool_use_id: str | None = None
     content: Raw = NULL
-    is_error: bool | None = None
     tool_name: str | None = None
 
 
@@ -53,6 +54,7 @@ Located = tuple[Block, str]
 
 def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
     text = content_of(parts_of(decode(raw, Content, path), _part, path, reader), "system", reader)
+    check_layout(raw, PART, path, reader)
     if text.startswith(_BILLING_LINE):
         # Its hash can differ in each request, which would make every turn a row of its own.
         text = text.partition("\n")[2]
@@ -62,7 +64,12 @@ def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
 
 def read_message(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
     """One message on the wire can be several: each tool result in it is a message of its own."""
-    message = decode(raw, WireMessage, path)
+    messages = _messages(decode(raw, WireMessage, path), path, reader)
+    check_layout(raw, MESSAGE, path, reader)
+    return messages
+
+
+def _messages(message: WireMessage, path: str, reader: Reader) -> tuple[Message, ...]:
     blocks = _blocks(message.content, f"{path}.content")
     if message.role == "assistant":
         return (_reply(blocks, reader),)
@@ -108,8 +115,6 @@ def _call(block: Block, path: str) -> ToolCall:
 
 
 def _result(block: Block, path: str, reader: Reader) -> Message:
-    if block.is_error:
-        reader.note(Note.ERROR_FLAG_DROPPED)
     parts = parts_of(decode(block.content, Content, f"{path}.content"), _part, f"{path}.content", reader)
     call_id = required(block.tool_use_id, f"{path}.tool_use_id")
     return Message("tool", content_of(parts, "tool", reader), tool_call_id=call_id)
@@ -141,7 +146,7 @@ class Tool(Struct):
 
 
 def read_tools(raw: Raw, path: str, reader: Reader) -> Tools:
-    return collect(_schemas(listed(raw, Tool, path), reader), path)
+    return collect(_schemas(listed(raw, Tool, TOOL, path, reader), reader), path)
 
 
 def _schemas(tools: list[tuple[Tool, str]], reader: Reader) -> Iterator[Schema]:

@@ -7,11 +7,12 @@ from msgspec import Meta, Raw, Struct
 
 from client_sdk.records import MAX_STOP_STRINGS, Count, StopString
 from gateway_service.core.conversation import Conversation, TurnRequest
+from gateway_service.protocols.anthropic_messages.layout import OPTIONS
 from gateway_service.protocols.anthropic_messages.messages import read_message, read_system, read_tools
 from gateway_service.protocols.anthropic_messages.writer import MessagesWriter
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required, split_prefill
-from gateway_service.protocols.parameters import NULL, Body, Messages, Parameters, free_form
+from gateway_service.protocols.parameters import NULL, Body, Messages, Parameters, free_form, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Mode, Schema, check_choice
 
@@ -63,14 +64,20 @@ PARAMETERS = Parameters(
 
 
 def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
-    asked = PARAMETERS.decode(body)
+    asked = _parameters(body, reader)
     request = _request(asked, reader)
     expects_thinking = asked.thinking is not None and asked.thinking.type != "disabled"
     return request, MessagesWriter(request.id, asked.model, expects_thinking=expects_thinking)
 
 
 def decode_count(body: bytes, reader: Reader) -> TurnRequest:
-    return _request(PARAMETERS.decode(body), reader)
+    return _request(_parameters(body, reader), reader)
+
+
+def _parameters(body: bytes, reader: Reader) -> MessagesBody:
+    asked = PARAMETERS.decode(body)
+    OPTIONS.check(body, asked, reader)
+    return asked
 
 
 def _request(asked: MessagesBody, reader: Reader) -> TurnRequest:
@@ -113,6 +120,8 @@ def _mode(choice: Choice) -> tuple[Mode, str | None]:
 
 def _json_schema(asked: MessagesBody) -> Schema | None:
     if asked.output_config and asked.output_config.format:
+        if asked.output_format not in (None, asked.output_config.format):
+            raise refusal("output_format", "it differs from `output_config.format`. Send one of them.")
         return free_form(asked.output_config.format.schema, "output_config.format.schema")
     if asked.output_format:
         return free_form(asked.output_format.schema, "output_format.schema")

@@ -7,7 +7,10 @@ from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Image, Message, Part, Role, Text, Tools
 from gateway_service.core.decoding import decode
+from gateway_service.core.notes import Note
 from gateway_service.protocols.content import content_of, parts_of, required, spelled_call, unsupported
+from gateway_service.protocols.layouts import check_layout
+from gateway_service.protocols.openai_chat.layout import MESSAGE, TOOL
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, collect, listed
@@ -29,15 +32,24 @@ class Call(Struct):
     function: Called
 
 
-class ChatMessage(Struct):
-    """Other fields pass: clients echo a reply with bookkeeping of their own."""
+class Thought(Struct):
+    """A piece of reasoning, as OpenRouter and LiteLLM list it."""
 
+    text: str | None = None
+    summary: str | None = None
+    thinking: str | None = None
+    data: str | None = None
+
+
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[WirePart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[Thought] | None = None
+    thinking_blocks: list[Thought] | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
@@ -50,19 +62,24 @@ class Tool(Struct):
 
 
 def read_message(raw: Raw, path: str, reader: Reader) -> Message:
-    message = decode(raw, ChatMessage, path)
-    if message.role == "assistant":
-        return _reply(message, path, reader)
+    sent = decode(raw, ChatMessage, path)
+    message = _reply(sent, path, reader) if sent.role == "assistant" else _input(sent, path, reader)
+    check_layout(raw, MESSAGE, path, reader)
+    return message
+
+
+def read_tools(raw: Raw, path: str, reader: Reader) -> Tools:
+    tools = listed(raw, Tool, TOOL, path, reader)
+    return collect((_schema(tool, where, reader) for tool, where in tools), path)
+
+
+def _input(message: ChatMessage, path: str, reader: Reader) -> Message:
     if message.tool_calls:
         raise refusal(f"{path}.tool_calls", "only an assistant message can call tools.")
     role: Role = "system" if message.role == "developer" else message.role
     call_id = required(message.tool_call_id, f"{path}.tool_call_id") if role == "tool" else ""
     content = content_of(parts_of(message.content, _part, f"{path}.content", reader), role, reader)
     return Message(role, content, tool_call_id=call_id, name=message.name or "")
-
-
-def read_tools(raw: Raw, path: str, reader: Reader) -> Tools:
-    return collect((_schema(tool, where, reader) for tool, where in listed(raw, Tool, path)), path)
 
 
 def _reply(message: ChatMessage, path: str, reader: Reader) -> Message:
@@ -76,8 +93,31 @@ def _reply(message: ChatMessage, path: str, reader: Reader) -> Message:
     )
     parts = parts_of(message.content, _part, f"{path}.content", reader)
     content = content_of(chain(parts, [Text(message.refusal or "")]), "assistant", reader)
-    reasoning = message.reasoning_content or message.reasoning or ""
-    return Message("assistant", content, reasoning, calls, name=message.name or "")
+    return Message("assistant", content, _reasoning(message, path, reader), calls, name=message.name or "")
+
+
+def _reasoning(message: ChatMessage, path: str, reader: Reader) -> str:
+    """Servers differ in where they put it, so some agents send it in several fields."""
+    texts = {"reasoning_content": message.reasoning_content or "", "reasoning": message.reasoning or ""}
+    is_encrypted = False
+    for field in ("reasoning_details", "thinking_blocks"):
+        thoughts: list[Thought] = getattr(message, field) or []
+        texts[field] = "".join(
+            text or "" for one in thoughts for text in (one.summary, one.text, one.thinking)
+        )
+        is_encrypted = is_encrypted or any(one.data for one in thoughts)
+    if is_encrypted:
+        reader.note(Note.ENCRYPTED_REASONING_DROPPED)
+    return _one_text(texts, path)
+
+
+def _one_text(texts: dict[str, str], path: str) -> str:
+    first = max(texts, key=lambda field: bool(texts[field].strip()))
+    words = "".join(texts[first].split())
+    for field, text in texts.items():
+        if "".join(text.split()) not in words:
+            raise refusal(f"{path}.{field}", f"it differs from `{first}`. Send the reasoning in one field.")
+    return texts[first]
 
 
 def _part(part: WirePart, path: str, _: Reader) -> Part:

@@ -9,6 +9,7 @@ from gateway_service.core import decoding
 from gateway_service.core.conversation import Conversation, TurnRequest
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required, split_prefill
+from gateway_service.protocols.openai_chat.layout import OPTIONS
 from gateway_service.protocols.openai_chat.messages import read_message, read_tools
 from gateway_service.protocols.openai_chat.writer import ChatWriter
 from gateway_service.protocols.parameters import Body, Messages, Parameters, TopLogprobs, free_form, refusal
@@ -78,6 +79,7 @@ PARAMETERS = Parameters(
 
 def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     chat = PARAMETERS.decode(body)
+    OPTIONS.check(body, chat, reader)
     stop = [chat.stop] if chat.stop and isinstance(chat.stop, str) else chat.stop
     request = TurnRequest(
         id=reader.turn_id("chatcmpl-"),

@@ -18,6 +18,8 @@ from gateway_service.protocols.content import (
     tool_call,
     unsupported,
 )
+from gateway_service.protocols.layouts import check_layout
+from gateway_service.protocols.openai_responses.layout import ITEM
 from gateway_service.protocols.openai_responses.tools import SEARCH, Toolbox, flat_name, read_tools
 from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader
@@ -54,7 +56,12 @@ class Piece(Struct, frozen=True):
 
 
 def read_item(raw: Raw, path: str, reader: Reader) -> Piece:
-    item = decode(raw, Item, path)
+    piece = _piece(decode(raw, Item, path), path, reader)
+    check_layout(raw, ITEM, path, reader)
+    return piece
+
+
+def _piece(item: Item, path: str, reader: Reader) -> Piece:
     match item.type or ("message" if item.role or item.content else "item_reference"):
         case "message":
             sender = required(item.role, f"{path}.role")
@@ -116,9 +123,10 @@ def _split_replies(parts: Sequence[Message]) -> Iterator[Sequence[Message]]:
 
 
 def _reasoning(item: Item, path: str, reader: Reader) -> Message | None:
-    field = "content" if item.content else "summary"
-    parts = parts_of(item.content or item.summary, _part, f"{path}.{field}", reader)
-    text = content_of(parts, "assistant", reader)
+    text = content_of(parts_of(item.content, _part, f"{path}.content", reader), "assistant", reader)
+    summary = content_of(parts_of(item.summary, _part, f"{path}.summary", reader), "assistant", reader)
+    if summary.strip() not in text:
+        text = f"{text}\n\n{summary}" if text else summary
     if item.encrypted_content and not text:
         reader.note(Note.ENCRYPTED_REASONING_DROPPED)
     return Message("assistant", reasoning=text) if text else None

@@ -12,6 +12,7 @@ from gateway_service.core.notes import Note
 from gateway_service.protocols.base import Writer
 from gateway_service.protocols.content import required
 from gateway_service.protocols.openai_responses.items import read_item, to_messages
+from gateway_service.protocols.openai_responses.layout import OPTIONS
 from gateway_service.protocols.openai_responses.tools import Toolbox, flat_name, merge, read_tools
 from gateway_service.protocols.openai_responses.writer import ResponsesWriter
 from gateway_service.protocols.parameters import (
@@ -76,6 +77,7 @@ PARAMETERS = Parameters(
 
 def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     asked = PARAMETERS.decode(body)
+    OPTIONS.check(body, asked, reader)
     messages, toolbox = _context(asked, reader)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
     request = TurnRequest(

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from gateway_service.core.conversation import Tools
 from gateway_service.core.notes import Note
 from gateway_service.protocols.content import required, unsupported
+from gateway_service.protocols.openai_responses.layout import TOOL
 from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, ToolName, collect, listed
@@ -74,7 +75,7 @@ def merge(boxes: Sequence[Toolbox]) -> Toolbox:
 def _flattened(
     raw: Raw, path: str, reader: Reader, namespace: Tool | None = None
 ) -> Iterator[tuple[Tool, Tool | None, str]]:
-    for tool, where in listed(raw, Tool, path):
+    for tool, where in listed(raw, Tool, TOOL, path, reader):
         if tool.type in ("function", "custom") or (tool.type, tool.execution) == (SEARCH, "client"):
             yield tool, namespace, where
         elif tool.type == "namespace" and namespace is None:
