@@ -30,6 +30,7 @@ class Note(StrEnum):
     MESSAGES_MERGED = auto()
     ARGUMENTS_WRAPPED = auto()
     TEXT_AS_REASONING = auto()
+    RESULTS_REORDERED = auto()
 
     # Of sampling
     SEED_IGNORED = auto()

@@ -19,6 +19,7 @@ from gateway_service.codec.template.probes import (
     WRITE,
     WRITTEN,
 )
+from gateway_service.codec.template.results import pairs_by_id
 from gateway_service.core.conversation import Message, ToolCall
 from gateway_service.errors import InvalidRequest, StartupError
 
@@ -41,6 +42,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     bare_results: bool = False
     """A tool result is shown even where no call comes before it."""
     user_after_result: bool = False
+    result_ids: bool = False
+    """The model can tell which call a result is for, wherever the result stands."""
     between_turns: str = ""
     """What is written from the end of a reply's text to the start of a user's."""
     call_example: str = ""
@@ -105,6 +108,7 @@ def probe_capabilities(template: Template) -> Capabilities:
         reasoning_beside_text=bool(trial.render(QUESTION, replace(SPEAKING_CALL, reasoning="Why."), WRITTEN)),
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
+        result_ids=calls and pairs_by_id(trial.render),
         between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.text)[0],
         call_example=_call_example(trial) if calls else "",
     )

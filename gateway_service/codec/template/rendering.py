@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway_service.codec.strings import map_strings
 from gateway_service.codec.template.capabilities import Capabilities
 from gateway_service.codec.template.jinja import Template
+from gateway_service.codec.template.results import in_call_order
 from gateway_service.core.conversation import Conversation, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
 from gateway_service.core.notes import Note
@@ -41,9 +42,13 @@ class Renderer:
     def render(self, conversation: Conversation, *, first_new: int = 0, prompt: bool = True) -> Render:
         """The notes are of the messages from `first_new` on."""
         adapter = Adapter(self.capabilities)
-        adapter.add(conversation.messages[:first_new])
+        sent = list(conversation.messages)
+        ordered = sent if self.capabilities.result_ids else in_call_order(sent)
+        adapter.add(ordered[:first_new])
         adapter.notes.clear()
-        adapter.add(conversation.messages[first_new:])
+        adapter.add(ordered[first_new:])
+        if ordered[first_new:] != sent[first_new:]:
+            adapter.notes.add(Note.RESULTS_REORDERED)
         messages = [self._spell(message) for message in adapter.messages()]
         tools = conversation.tools.schemas
         if tools:
