@@ -1,7 +1,7 @@
 """Ids in, ids out: what the gateway asks of an engine, and what each kind of engine provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
@@ -16,6 +16,16 @@ StopReason = Literal["stop_token", "stop_string", "length"]
 TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 # vLLM writes -9999 for NaN, and rounding can leave a certain token just above 0.
 Logprob = Annotated[float, Meta(gt=-9999, le=1e-3)]
+
+
+class StopWatcher(Protocol):
+    """Follows one reply from request to request, and knows which of its stop strings count."""
+
+    def ends_with(self, ids: Sequence[int]) -> bool:
+        """Takes the ids of one more request, and says whether a stop string has ended the reply."""
+
+    def narrow(self, rest: "Generation") -> "Generation":
+        """The next request, which may stop sooner or elsewhere than the reply does."""
 
 
 class Generation(Struct, frozen=True, kw_only=True):
@@ -39,8 +49,10 @@ class Generation(Struct, frozen=True, kw_only=True):
     """Whether to go on after an abort that we did not ask for, or to fail."""
     worker: str | None = None
     """The worker that has the session's prefix in its cache."""
-    decode: Callable[[list[int]], str] | None = None
-    """Ids to text. With stop strings, a generation cannot be resumed without it."""
+    watcher: StopWatcher | None = None
+    """Without it, any stop string ends the reply, and a reply that has stop strings cannot be resumed."""
+    sampled_before: int = 0
+    """How many ids at the prompt's end are the start of this reply."""
 
 
 class Finish(Struct, frozen=True, kw_only=True):

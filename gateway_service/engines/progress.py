@@ -1,4 +1,4 @@
-"""One generation, joined from as many requests as aborts and crashes make of it."""
+"""One generation, joined from as many requests as aborts, crashes and stops in reasoning make of it."""
 
 from msgspec.structs import replace
 
@@ -46,29 +46,34 @@ class Progress:
             self._cached = output.cached_tokens
         self._join(output.versions)
         self._output = None
-        self._resumed, self._offset = self._offset, len(self.tokens)
+        new_ids, self._offset = self.tokens.ids[self._offset :], len(self.tokens)
         if output.reason == "abort" and not self._generation.resume:
             raise Unavailable("The engine aborted the generation, and this session has on_abort=fail.")
-        if self.tokens.ids and not self.reason:
-            self.reason = self._reached_end()
+        is_interrupted = self.reason is None
+        if new_ids and (is_interrupted or self._may_go_on(output)):
+            self.reason = self._reached_end(new_ids)
+        if is_interrupted and not self.reason:
+            self._resumed = len(self.tokens)
 
     def rest(self) -> Generation:
         """What to ask for next."""
         generation = self._generation
         if not self.tokens.ids:
             return generation
-        if generation.json_schema is not None or self._inside_stop_string():
+        if generation.json_schema is not None or (generation.sampling.stop and not generation.watcher):
             # An engine would start its grammar, or its search for a stop string, afresh.
             raise Unavailable("The engine was interrupted where this reply cannot be resumed. Ask again.")
         budget = generation.sampling.max_tokens
         sampling = replace(generation.sampling, max_tokens=budget and budget - len(self.tokens))
         prompt = [*generation.prompt, ids_json(self.tokens.ids)]
-        return replace(
+        rest = replace(
             generation,
             prompt=prompt,
             prompt_tokens=generation.prompt_tokens + len(self.tokens),
+            sampled_before=len(self.tokens),
             sampling=sampling,
         )
+        return generation.watcher.narrow(rest) if generation.watcher else rest
 
     @property
     def has_news(self) -> bool:
@@ -97,20 +102,20 @@ class Progress:
             elif start < end:
                 self._versions.append(VersionSpan(span.version, start, end))
 
-    def _reached_end(self) -> StopReason | None:
+    def _may_go_on(self, output: Output) -> bool:
+        """Whether the request may have stopped where the reply does not. No grammar can be resumed."""
+        asked = output.generation
+        if asked.watcher is None or asked.json_schema is not None:
+            return False
+        if output.reason == "stop_token":
+            return output.tokens.ids[-1] in asked.stop_ids
+        return output.reason == "stop_string" or len(output.tokens) == asked.sampling.max_tokens
+
+    def _reached_end(self, new_ids: list[int]) -> StopReason | None:
         """An abort can come with the very token that would have ended the reply."""
         generation = self._generation
-        if self.tokens.ids[-1] in generation.stop_ids:
+        if new_ids[-1] in generation.stop_ids:
             return "stop_token"
-        if generation.sampling.stop and generation.decode:
-            text = generation.decode(self.tokens.ids)
-            if any(stop in text for stop in generation.sampling.stop):
-                return "stop_string"
+        if generation.watcher and generation.watcher.ends_with(new_ids):
+            return "stop_string"
         return "length" if len(self.tokens) == generation.sampling.max_tokens else None
-
-    def _inside_stop_string(self) -> bool:
-        stops, decode = self._generation.sampling.stop, self._generation.decode
-        if not stops or decode is None:
-            return bool(stops)
-        openings = tuple(stop[:length] for stop in stops for length in range(1, len(stop)))
-        return decode(self.tokens.ids).endswith((*openings, "\N{REPLACEMENT CHARACTER}"))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from msgspec import Struct
 
@@ -16,6 +17,7 @@ from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.agents import adapter_of
 from gateway_service.turn.prompts import Prompt
+from gateway_service.turn.stops import ReplyWatcher
 
 Alternatives = Sequence[tuple[int, float]]
 
@@ -34,7 +36,8 @@ class Sampler:
     ) -> None:
         codec, options, latest = gateway.codec, session.header.options, session.tree.latest
         self._gateway, self._request, self._prompt = gateway, request, prompt
-        self._parser = codec.parser(prompt.conversation, prompt.context, sampling.stop or ())
+        new_parser = partial(codec.parser, prompt.conversation, prompt.context, sampling.stop or ())
+        self._parser = new_parser()
         self._generation = Generation(
             prompt=prompt.json_parts,
             prompt_tokens=prompt.length,
@@ -46,7 +49,7 @@ class Sampler:
             top_logprobs=request.top_logprobs or 0,
             stream=request.stream,
             stream_interval=gateway.settings.stream_interval,
-            decode=codec.decode,
+            watcher=ReplyWatcher(codec, new_parser()) if sampling.stop else None,
             session_id=session.id,
             turn_id=request.id,
             cache_salt=options.cache_salt,

@@ -12,10 +12,6 @@ from tests.engines.support import generation, join, sample, spans, until
 from tools.support.scripted_engine import Scripted, ScriptedEngine
 
 
-def letters(ids):
-    return "".join(map(chr, ids))
-
-
 @streamed_and_whole
 async def test_an_abort_is_resumed_within_the_budget(engine, pool, stream):
     engine.say(range(10, 30), abort_after=4)
@@ -36,20 +32,16 @@ async def test_versions_are_shifted_and_joined_over_many_aborts(engine, pool):
     assert spans(await sample(pool)) == [("a", 0, 2), ("b", 2, 6), ("c", 6, 9)]
 
 
-@pytest.mark.parametrize(
-    ("ids", "options", "reason"),
-    [([5, 2, 6], {}, "stop_token"), (b"ab.", {"stop": ("ab",), "decode": letters}, "stop_string")],
-)
-async def test_an_abort_on_the_last_token_is_not_sampled_past(engine, pool, ids, options, reason):
-    engine.say(ids, abort_after=2)
-    reply = await sample(pool, **options)
-    assert (reply.ids, reply.finish.reason, len(engine.log)) == (list(ids[:2]), reason, 1)
+async def test_an_abort_on_the_last_token_is_not_sampled_past(engine, pool):
+    engine.say([5, 2, 6], abort_after=2)
+    reply = await sample(pool)
+    assert (reply.ids, reply.finish.reason, len(engine.log)) == ([5, 2], "stop_token", 1)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"json_schema": {}}, {"stop": ("bc",), "decode": letters}, {"stop": ("zz",)}, {"resume": False}],
-    ids=["grammar", "inside a stop string", "no way to tell", "opted out"],
+    [{"json_schema": {}}, {"stop": ("zz",)}, {"resume": False}],
+    ids=["grammar", "stop strings that nobody watches", "opted out"],
 )
 async def test_what_cannot_be_resumed_is_unavailable(engine, pool, options):
     engine.say(b"abcd", abort_after=2)
@@ -58,12 +50,9 @@ async def test_what_cannot_be_resumed_is_unavailable(engine, pool, options):
     assert len(engine.log) == 1
 
 
-@pytest.mark.parametrize(
-    ("after", "options"), [(0, {"json_schema": {}}), (2, {"stop": ("cd",), "decode": letters})]
-)
-async def test_a_grammar_or_a_stop_string_that_has_not_begun_is_resumed(engine, pool, after, options):
-    engine.say(b"abcd", abort_after=after)
-    assert letters((await sample(pool, **options)).ids) == "abcd"
+async def test_a_grammar_that_has_not_begun_is_resumed(engine, pool):
+    engine.say(b"abcd", abort_after=0)
+    assert bytes((await sample(pool, json_schema={})).ids) == b"abcd"
 
 
 async def test_an_abort_too_near_the_context_length_to_resume_ends_as_length():

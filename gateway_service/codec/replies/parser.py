@@ -52,6 +52,11 @@ class Parser:
         """The stop string that has ended the answer. One in reasoning ends nothing."""
         return self._stops.found if self._stops else None
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the reply so far may end inside a stop string, or inside a marker that bears on one."""
+        return self._stops is not None and (self._stops.is_undecided or self._decoder.in_character)
+
     def feed(self, ids: Sequence[int]) -> list[Delta]:
         text = self._decoder.feed(ids)
         self.scanner.feed(self._stops.feed(text) if self._stops else text)

@@ -19,6 +19,10 @@ class Stops:
         self._unplaced = ""
         self._held = ""
 
+    @property
+    def is_undecided(self) -> bool:
+        return bool(self._held or self._unplaced)
+
     def feed(self, text: str, *, final: bool = False) -> str:
         text, at, passed = self._unplaced + text, 0, []
         self._unplaced = ""

@@ -46,6 +46,10 @@ class Decoder:
         self._pieces = symbols.pieces
         self._partial = b""
 
+    @property
+    def in_character(self) -> bool:
+        return bool(self._partial)
+
     def feed(self, ids: Sequence[int]) -> str:
         if self._symbols.keys().isdisjoint(ids):
             return self._decode(ids)

@@ -157,6 +157,9 @@ class Vllm:
         sampling["watermarking"] = False
         if generation.stream and generation.stream_interval > 1:
             sampling["stream_interval"] = generation.stream_interval
+        if generation.sampling.seed is not None:
+            # Each request starts its random numbers afresh, so a resumed one would draw the same again.
+            sampling["seed"] += generation.sampled_before
         if generation.json_schema is not None:
             sampling["structured_outputs"] = {"json": generation.json_schema}
         body = {"request_id": request_id, "sampling_params": sampling, "stream": generation.stream}
