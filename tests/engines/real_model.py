@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway_service.errors import ContextOverflow
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import real_model, sample
-from tools.support.gateway import system, trained_ids, user
+from tools.support.gateway import assistant, system, trained_ids, user
 
 STORY = [system("Be brief."), user("Tell a very long story.")]
 
@@ -97,6 +97,23 @@ class RealModelChecks:
         assert await cached_tokens(salt) == 0
         assert await cached_tokens(salt) > 10
         assert await cached_tokens(uuid4().hex) == 0
+
+    async def test_a_stop_string_in_reasoning_changes_no_token(self, start_gateway, engine):
+        """The model does not reason, but it copies an earlier reply that does."""
+        said = "<think>\nred, green, blue, pink, grey\n</think>\nOne, two, three"
+        messages = [system("Repeat."), user(said), assistant(said), user(said), assistant("<think>\nred")]
+        settings = {"engine": engine, "engine_api_key": engine.api_key, "reply_format": "hermes+think"}
+        async with start_gateway("smollm2", **settings) as gateway:
+
+            async def ask(**parameters):
+                session = await gateway.session(sampling={"temperature": 0, "max_tokens": 20})
+                reply = await session.chat(messages, continue_final_message=True, **parameters)
+                return reply, trained_ids(*await session.rows())
+
+            (whole, all_ids), (stopped, ids) = await asyncio.gather(ask(), ask(stop=","))
+        assert stopped["reasoning_content"] == whole["reasoning_content"] == ", green, blue, pink, grey"
+        assert (stopped["content"], ids) == ("One", all_ids[: len(ids)])
+        assert gateway.decode(ids).endswith("One,")
 
     async def test_a_budget_that_does_not_fit_is_an_overflow(self, pool):
         with pytest.raises(ContextOverflow, match="276 tokens > 256 maximum"):
