@@ -16,7 +16,7 @@ BOOKKEEPING = frozenset(
         *("id", "type", "role", "object", "model", "status", "phase", "created_by", "created_at"),
         *("timestamp", "finish_reason", "stop_reason", "stop_sequence", "usage", "logprobs"),
         *("cache_control", "prompt_cache_breakpoint", "signature", "thought_signature"),
-        *("caller", "allowed_callers", "toolset_name"),
+        *("agent", "message_type", "caller", "allowed_callers", "toolset_name"),
         *("metadata", "extra_content", "provider_specific_fields", "provider_data"),
         "internal_chat_message_metadata_passthrough",
         # The official clients' copies of a text or of arguments, which stand beside the original.
@@ -111,7 +111,7 @@ def _check_value(value: object, layout: Layout, path: str, reader: Reader) -> No
 def _is_content(name: str, value: object) -> bool:
     if name in _PAYLOADS:
         return value not in (None, "", [], {})
-    return not name.endswith("_id") and _holds_text(value)
+    return not name.endswith(("_id", "Id")) and _holds_text(value)
 
 
 def _holds_text(value: object) -> bool:

@@ -92,6 +92,7 @@ PASSED_IN_PLACE = {
         *(("json_schema", name) for name in ("name", "description")),
         *((kind, name) for kind in ("reasoning.text", "thinking") for name in ("format", "data")),
         ("function", "call_id"),
+        ("tool", "tool_name"),
     },
     Messages: {
         *(("json_schema", name) for name in ("name", "description")),
@@ -119,7 +120,7 @@ def objects(value, path="", field=""):
         for index, item in enumerate(value):
             yield from objects(item, f"{path}[{index}]", field)
     elif isinstance(value, dict):
-        yield value, path, value.get("type", field)
+        yield value, path, value.get("type") or value.get("role", field)
         for name, item in list(value.items()):
             if not path or name not in FREE_FORM:
                 yield from objects(item, f"{path}.{name}".removeprefix("."), name)
@@ -163,7 +164,7 @@ def test_what_holds_no_content_changes_nothing(client):
     section = PAGE.partition("## Passed over")[2].partition("\n\n- ")[0]
     bookkeeping = set(re.findall(r"`(\w+)`", section.partition("|---|---|")[2])) - {"id", "type", "role"}
     assert len(bookkeeping) > 20
-    extras = dict.fromkeys([*bookkeeping, "trace_id"], MARKER)
+    extras = dict.fromkeys([*bookkeeping, "trace_id", "messageId"], MARKER)
     extras |= {"seen": True, "tokens": 7, "extra": {"cost": [0.5], "why": ""}, "result": None, "parts": []}
     for body in bodies(client):
         plain, _ = decode(client, body)

@@ -12,7 +12,7 @@ MESSAGE = Kinds(
     "role",
     {
         **dict.fromkeys(("system", "developer", "user"), Fields("name", content=_PART)),
-        "tool": Fields("name", "tool_call_id", content=_PART),
+        "tool": Fields("name", "tool_name", "tool_call_id", content=_PART),
         "assistant": Fields(
             *("name", "refusal", "reasoning_content", "reasoning"),
             content=_PART,
