@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
-	test-redis test-ray test-scale test-harnesses test-trainers test-slime
+	test-redis test-ray test-scale test-harnesses test-trainers test-slime test-granite
 
 .DEFAULT_GOAL := help
 .PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
@@ -84,6 +84,9 @@ test-trainers: setup ## The trainers' own classes, and two steps of training
 
 test-slime: setup ## slime and miles, from SLIME_CHECKOUT and MILES_CHECKOUT
 	tests/full/slime/run $(ARGS)
+
+test-granite: setup ## A real tool call by Granite 3.1 (1B; needs 2.7 GB of disk and 8 GB of memory)
+	$(BIN)/pytest tests/full/granite $(ARGS)
 
 lint: .venv/dev ## ruff, mypy and import-linter
 	$(BIN)/ruff check
