@@ -19,6 +19,7 @@ class Settings:
     context_length: int | None = None
     chat_template: Path | None = None
     reply_format: str | None = None
+    reply_format_file: Path | None = None
     escape_special_tokens: bool = True
     replace_images: bool = False
 

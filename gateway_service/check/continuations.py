@@ -57,7 +57,7 @@ def _continued(codec: Codec, messages: list[Message], cut: bool, before: Convers
     ending = codec.endings.call if reply.tool_calls else codec.endings.text
     whole = codec.start(conversation).ids
     sampled = as_sampled(codec, before, reply, cut=cut)
-    if ending.stop is None and ending.boundary is not None and not cut:
+    if ending.stop is None and ending.boundary is not None and not cut and sampled[-1:] != [ending.boundary]:
         sampled.append(ending.boundary)
     context = codec.extend(
         conversation, len(before.messages) + 1, reply_prefix="", sampled=sampled, reply=reply

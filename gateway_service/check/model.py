@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway_service.check.continuations import FIRST_TURN, as_sampled, check_continuations
 from gateway_service.check.findings import Finding, Outcome, first_difference
 from gateway_service.codec import Codec, Context
+from gateway_service.codec.codec import UNREADABLE_CALLS
 from gateway_service.codec.replies.detect import meaning
 from gateway_service.codec.template import probes
 from gateway_service.codec.tokens.tokenizer import PROBES
@@ -17,6 +19,7 @@ from gateway_service.errors import InvalidRequest
 
 REPLIES = [
     probes.THOUGHT,
+    probes.calling(probes.call("read_note", {})),
     probes.calling(probes.HARD_CALL),
     replace(probes.THOUGHT, content="", tool_calls=(probes.HARD_CALL,)),
     replace(probes.THOUGHT, tool_calls=(probes.HARD_CALL, probes.READ)),
@@ -43,7 +46,11 @@ def check_model(codec: Codec, template_kwargs: dict[str, Any] | None = None) -> 
 
 def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
     """Each reply, as the template writes it, must be read back a token at a time."""
+    if codec.choice is None:
+        return "FAIL", UNREADABLE_CALLS
     for reply in REPLIES:
+        if reply.tool_calls and codec.renderer.capabilities.text_hides_calls:
+            reply = replace(reply, content="")
         try:
             ids = as_sampled(codec, asked, reply)
         except InvalidRequest:
@@ -57,7 +64,12 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
         left_out = {part: "" for part in ("reasoning", "content") if getattr(reply, part) not in text}
         if _meaning(got) != _meaning(replace(reply, **left_out)):
             return "FAIL", f"{codec.reply_format} reads {text!r} as {_meaning(got)}"
-    return "ok", codec.reply_format
+    detail = codec.reply_format
+    if codec.choice.name == "derived":
+        detail += f" {msgspec.json.encode(codec.style.format.syntax).decode()}"
+    if codec.choice.evidence:
+        return "note", f"{detail}, from {codec.choice.evidence}: the template writes no call to prove it"
+    return "ok", detail
 
 
 def _meaning(message: Message) -> tuple[object, ...]:
@@ -68,7 +80,7 @@ def _tools(codec: Codec) -> Outcome:
     capabilities = codec.renderer.capabilities
     if capabilities.tools:
         return "ok", "the template's own"
-    calls = "the template's own calls" if capabilities.calls else "Hermes-style calls"
+    calls = "the template's own calls" if capabilities.calls else f"{codec.reply_format} calls"
     return "note", f"in the system prompt, with {calls}"
 
 

@@ -21,6 +21,11 @@ import structlog
 )
 @click.option("--reply-format", help="Overrides the detected format of reasoning and tool calls.")
 @click.option(
+    "--reply-format-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A JSON file that describes the format, in place of --reply-format.",
+)
+@click.option(
     "--template-kwargs",
     metavar="JSON",
     default="{}",
@@ -38,6 +43,7 @@ def command(
     engine_api_key: str | None,
     chat_template: Path | None,
     reply_format: str | None,
+    reply_format_file: Path | None,
     template_kwargs: str,
     tolerance: float,
 ) -> None:
@@ -52,7 +58,9 @@ def command(
         kwargs = decode(os.fsencode(template_kwargs), dict[str, Any], "--template-kwargs")
     except InvalidRequest as error:
         raise click.UsageError(str(error)) from None
-    codec = Codec.load(model, chat_template=chat_template, reply_format=reply_format)
+    codec = Codec.load(
+        model, chat_template=chat_template, reply_format=reply_format, reply_format_file=reply_format_file
+    )
     findings = list(check_model(codec, kwargs))
     click.echo("\n".join(map(str, findings)))
     if engine is not None:

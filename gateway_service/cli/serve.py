@@ -72,6 +72,11 @@ def key(value: str) -> str:
     "--chat-template", "Overrides the model's chat template.", type=click.Path(dir_okay=False, path_type=Path)
 )
 @setting("--reply-format", "Overrides the detected format of reasoning and tool calls.")
+@setting(
+    "--reply-format-file",
+    "A JSON file that describes the format, in place of --reply-format.",
+    type=click.Path(dir_okay=False, path_type=Path),
+)
 @setting("--escape-special-tokens/--no-escape-special-tokens", "Encode special tokens in messages as text.")
 @setting("--replace-images/--no-replace-images", "Swap each image for a short note, in place of a 400.")
 @setting("--max-body-bytes", "Largest request body of an agent.", type=POSITIVE)

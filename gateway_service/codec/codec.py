@@ -16,14 +16,18 @@ from gateway_service.codec.extend.bridge import BridgeBuilder, beyond_stop_strin
 from gateway_service.codec.extend.reply_prefix import ReplyPrefix, dictated
 from gateway_service.codec.extend.windows import Reach, Windows
 from gateway_service.codec.files import ModelFiles, read_model
-from gateway_service.codec.replies.detect import Chooser
+from gateway_service.codec.replies.detect import HERMES, Chooser, named
+from gateway_service.codec.replies.format_file import read_format
+from gateway_service.codec.replies.formats import Choice, Inline
+from gateway_service.codec.replies.hints import hinted
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.style import ASKED
 from gateway_service.codec.template import probes
-from gateway_service.codec.template.capabilities import probe_capabilities
+from gateway_service.codec.template.capabilities import Trial, probe_capabilities
 from gateway_service.codec.template.endings import Endings, stub
 from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.template.syntax import HERMES as HERMES_SYNTAX
 from gateway_service.codec.tokens.symbols import Symbols
 from gateway_service.codec.tokens.tokenizer import Tokenizer
 from gateway_service.core.conversation import Conversation, Message, ToolCall, digest
@@ -35,6 +39,10 @@ CACHE_BYTES = 32 * 2**20
 # Where config.json does not tell: embeddings are padded past the last token, and the padding can be sampled.
 MAX_PADDING_IDS = 2048
 ENTRY_OVERHEAD = 256
+UNREADABLE_CALLS = (
+    "The gateway cannot learn from the chat template how this model writes tool calls. "
+    "Start it with --reply-format NAME, or describe them in a --reply-format-file."
+)
 
 
 class Context(Struct, frozen=True):
@@ -59,10 +67,16 @@ class Codec:
         *,
         chat_template: Path | None = None,
         reply_format: str | None = None,
+        reply_format_file: Path | None = None,
         escape_special_tokens: bool = True,
     ) -> "Codec":
         files = read_model(model, chat_template)
-        return cls(files, reply_format=reply_format, escape_special_tokens=escape_special_tokens)
+        return cls(
+            files,
+            reply_format=reply_format,
+            reply_format_file=reply_format_file,
+            escape_special_tokens=escape_special_tokens,
+        )
 
     def __init__(
         self,
@@ -70,8 +84,10 @@ class Codec:
         tokenizer: Tokenizer | None = None,
         *,
         reply_format: str | None = None,
+        reply_format_file: Path | None = None,
         escape_special_tokens: bool = True,
     ) -> None:
+        choice = _given(reply_format, reply_format_file)
         template = Template(files)
         capabilities = probe_capabilities(template)
         tokenizer = tokenizer or Tokenizer(
@@ -79,7 +95,11 @@ class Codec:
         )
         eos_ids = [*files.eos_ids, tokenizer.token_id(files.named_tokens.get("eos_token", ""))]
         self.tokenizer = tokenizer
-        self.renderer = Renderer(template, capabilities, tokenizer.escape if escape_special_tokens else str)
+        if choice is None and not capabilities.calls:
+            choice = hinted(Trial(template, capabilities), tokenizer) if capabilities.tools else HERMES
+        syntax = choice.family.syntax if choice and isinstance(choice.family, Inline) else HERMES_SYNTAX
+        escape = tokenizer.escape if escape_special_tokens else str
+        self.renderer = Renderer(template, capabilities, escape, syntax)
         self.endings = Endings(self.renderer, tokenizer, {token for token in eos_ids if token is not None})
         self.stop_ids = self.endings.stop_ids
         if not self.stop_ids:
@@ -87,12 +107,11 @@ class Codec:
                 "No token ends a reply. Set `eos_token_id` in the model's generation_config.json."
             )
         chooser = Chooser(self.renderer, Symbols(tokenizer, self.stop_ids), self.endings)
-        if reply_format is None:
-            style = chooser.probed(files.response_template)
-        else:
-            style = chooser.named(reply_format)
-        self.style = style or chooser.fallback
-        self._reads_calls = style is not None or not capabilities.calls
+        if choice is None and capabilities.calls:
+            choice = chooser.probed(files.response_template)
+        self.choice = choice
+        """None where the model's calls cannot be read."""
+        self.style = chooser.style(choice or HERMES)
         self._windows = Windows(self.renderer)
         self._bridges = BridgeBuilder(tokenizer, self.endings, self.style)
         self._roots = Cache(CACHE_BYTES)
@@ -107,7 +126,7 @@ class Codec:
                 template.source,
                 files.named_tokens,
                 self.stop_ids,
-                self.reply_format,
+                (syntax, self.style.format.thinking) if reply_format_file else self.reply_format,
                 escape_special_tokens,
             )
         ).hex()
@@ -207,9 +226,8 @@ class Codec:
         return array("I", kept).tolist() + self.tokenizer.encode(text[cut:])
 
     def _open(self, conversation: Conversation, prompt: str) -> tuple[str, ReplyPrefix]:
-        if conversation.tools.schemas and not self._reads_calls:
-            problem = "The gateway cannot read this model's tool calls. Start it with --reply-format."
-            raise InvalidRequest(problem, "tools")
+        if conversation.tools.schemas and self.choice is None:
+            raise InvalidRequest(UNREADABLE_CALLS, "tools")
         own = self.style.reply_prefix(prompt)
         reply_prefix = dictated(conversation, self.style, self.endings, self.renderer.escape)
         if reply_prefix is None:
@@ -236,10 +254,18 @@ class Codec:
 
     def _remarks(self) -> list[str]:
         capabilities = self.renderer.capabilities
-        style = "tools" if capabilities.calls else "Hermes-style tools"
+        style = (
+            "Hermes-style tools"
+            if not capabilities.calls and self.renderer.syntax is HERMES_SYNTAX
+            else "tools"
+        )
+        misreads = bool(self.choice and self.choice.misreads)
+        evidence = self.choice.evidence if self.choice else ""
         remarks = {
             f"the template shows no tools, so {style} go into the system prompt": not capabilities.tools,
-            "no reply format reads the template's tool calls, so tools are refused": not self._reads_calls,
+            "no reply format reads the model's tool calls, so tools are refused": self.choice is None,
+            f"the template writes no calls, so their format is taken from {evidence}": bool(evidence),
+            "the reply format misreads some of the template's own calls: run `check`": misreads,
             "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),
             "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
         }
@@ -255,6 +281,14 @@ class Codec:
             )
         except InvalidRequest:
             return False
+
+
+def _given(name: str | None, file: Path | None) -> Choice | None:
+    if name is not None and file:
+        raise StartupError("Give either --reply-format or --reply-format-file.")
+    if file:
+        return read_format(file)
+    return None if name is None else named(name)
 
 
 def _as_echoed(calls: Sequence[ToolCall], echoed: Sequence[ToolCall]) -> Sequence[ToolCall]:

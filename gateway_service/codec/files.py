@@ -41,12 +41,12 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
     config, generation, settings, tokens = (_json(folder.find(name)) for name in CONFIGS)
     config |= config.get("text_config") or {}
     eos_ids = _eos_ids(generation) + _eos_ids(config)
-    templates = {"default": _text(chat_template)} if chat_template else _templates(folder, settings)
+    templates = {"default": read_text(chat_template)} if chat_template else _templates(folder, settings)
     if "default" not in templates:
         raise StartupError(
             f"{model} has no chat template. Use an instruct model, or pass --chat-template FILE."
         )
-    definition, named_tokens = _text(tokenizer), _named_tokens(tokens) | _named_tokens(settings)
+    definition, named_tokens = read_text(tokenizer), _named_tokens(tokens) | _named_tokens(settings)
     if listed := settings.get("added_tokens_decoder"):
         definition = with_added_tokens(definition, listed, named_tokens.values())
     return ModelFiles(
@@ -61,7 +61,7 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
     )
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -73,7 +73,7 @@ def _text(path: Path) -> str:
 def _json(path: Path | None) -> dict[str, Any]:
     try:
         # Python's own writer leaves `Infinity` in some configs, which only its own reader takes.
-        return msgspec.convert(json.loads(_text(path)), dict[str, Any]) if path else {}
+        return msgspec.convert(json.loads(read_text(path)), dict[str, Any]) if path else {}
     except (ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{path} is not a JSON object: {error}.") from None
 
@@ -81,7 +81,7 @@ def _json(path: Path | None) -> dict[str, Any]:
 def _templates(folder: ModelFolder, settings: dict[str, Any]) -> dict[str, str]:
     if default := folder.find("chat_template.jinja"):
         paths = {"default": default, "tool_use": folder.find("additional_chat_templates/tool_use.jinja")}
-        return {name: _text(path) for name, path in paths.items() if path}
+        return {name: read_text(path) for name, path in paths.items() if path}
     if "chat_template" not in settings:
         settings = _json(folder.find("chat_template.json"))
     inline = settings.get("chat_template") or []

@@ -26,11 +26,13 @@ def join_text(parts: Iterable[str], role: Role) -> str:
     return ("" if role == "assistant" else "\n").join(filter(None, parts))
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, omit_defaults=True):
     id: str
     name: str
     arguments: str
     """JSON text, unless an agent echoes something else."""
+    own_id: str = ""
+    """The id that the model wrote, which it is shown in place of `id`. No agent sees or sends it."""
 
     def parsed_arguments(self) -> Any:
         """The arguments' value, or their text where that is not JSON."""
@@ -88,6 +90,13 @@ class Tools(Struct, frozen=True, dict=True):
     @cached_property
     def by_name(self) -> dict[str, dict[str, Any]]:
         return {schema["function"]["name"]: schema["function"] for schema in self.schemas}
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The names of the tools and of their parameters."""
+        schemas = (function.get("parameters") for function in self.by_name.values())
+        properties = (schema.get("properties") for schema in schemas if isinstance(schema, dict))
+        return frozenset(self.by_name).union(*(keys for keys in properties if isinstance(keys, dict)))
 
 
 NO_TOOLS = Tools()

@@ -31,6 +31,8 @@ class Note(StrEnum):
     ARGUMENTS_WRAPPED = auto()
     TEXT_AS_REASONING = auto()
     RESULTS_REORDERED = auto()
+    TEXT_APART_FROM_CALLS = auto()
+    CALL_ID_RESHAPED = auto()
 
     # Of sampling
     SEED_IGNORED = auto()

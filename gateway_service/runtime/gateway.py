@@ -118,6 +118,7 @@ def _load_codec(model: str, settings: Settings) -> Codec:
             model,
             chat_template=settings.chat_template,
             reply_format=settings.reply_format,
+            reply_format_file=settings.reply_format_file,
             escape_special_tokens=settings.escape_special_tokens,
         )
     except StartupError as error:

@@ -19,7 +19,9 @@ from gateway_service.runtime.attempts import Outline
 from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.agents import agent_of
+from gateway_service.sessions.echoes import is_same
 from gateway_service.sessions.matching import Match, find_match
+from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 
 T = TypeVar("T")
@@ -115,7 +117,9 @@ async def build_prompt(
         context = await render(first_new, partial(_appended, codec, conversation, parent, match))
     if context is None:
         path = tree.path(parent) if parent and options.history == "template" else []
-        parent, first_new, context = await render(0, partial(_rendered_afresh, codec, conversation, path))
+        parent, first_new, context = await render(
+            0, lambda: _rendered_afresh(codec, _with_own_ids(conversation, tree, match), path)
+        )
     json_parts, length = tree.prompt(parent, context.ids, context.drops_last_id)
     return Prompt(conversation, match, parent, conversation.messages[first_new:], context, json_parts, length)
 
@@ -147,6 +151,25 @@ def _appended(codec: Codec, conversation: Conversation, parent: Turn, match: Mat
         added=match.added,
         stop_string=parent.stop_string,
     )
+
+
+def _with_own_ids(conversation: Conversation, tree: Tree, match: Match) -> Conversation:
+    """Each echoed call with the id that the model wrote for it, even where the agent has given it another."""
+    own_ids = {call.id: call.own_id for turn in list(tree.turns.values()) for call in turn.reply.tool_calls}
+    if not any(own_ids.values()):
+        return conversation
+    messages = list(conversation.messages)
+    for index, echo in enumerate(messages):
+        if not echo.tool_calls:
+            continue
+        replies = (turn.reply for turn in reversed(tree.by_request.get(match.chain[index], [])))
+        sampled = next((reply for reply in replies if is_same(reply, echo)), echo).tool_calls
+        calls = (
+            replace(call, own_id=own_ids.get(call.id, original.own_id))
+            for call, original in zip(echo.tool_calls, sampled, strict=True)
+        )
+        messages[index] = replace(echo, tool_calls=tuple(calls))
+    return replace(conversation, messages=messages)
 
 
 def _rendered_afresh(

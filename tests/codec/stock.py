@@ -10,6 +10,9 @@ from gateway_service.codec.files import ModelFiles
 from gateway_service.codec.tokens.tokenizer import Tokenizer
 from tools.support.models import FAMILIES, PLAIN, SPECIAL, STOCK, TEMPLATES, model_folder
 
+# These write no calls, and the shared tokenizer has every family's opener, so it cannot tell theirs.
+TOLD = {"lfm2": "pythonic", "lfm2_v3": "pythonic"}
+
 
 @cache
 def source(name):
@@ -56,7 +59,7 @@ def codec_for(template, family="", *, response_template=None, **options):
 
 @cache
 def stock(name):
-    return codec_for(source(name), name)
+    return codec_for(source(name), name, reply_format=TOLD.get(name))
 
 
 @cache

@@ -97,7 +97,7 @@ def test_a_finding_is_one_line_that_cannot_drive_the_terminal():
 
 
 def test_calls_that_no_format_reads_fail():
-    codec = codec_for(source("qwen3").replace("tool_call>", "act>"))
+    codec = codec_for(source("qwen3").replace("tool_call.name", "tool_call.name | reverse"))
     assert list(failures(check_model(codec))) == ["reply format"]
 
 

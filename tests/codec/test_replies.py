@@ -344,7 +344,7 @@ class TestUnknownFormat:
     reply = hermes().replace("tool_call>", "act>")
 
     def test_tools_are_refused_and_reasoning_is_still_found(self):
-        codec = codec_for(self.template)
+        codec = codec_for(self.template.replace("tool_call.name", "tool_call.name | reverse"))
         assert meaning(parse(codec, "<ponder>\nHm\n</ponder>\n\nHi", chat())[0]) == ("Hm", "Hi", [])
         assert any("tools are refused" in remark for remark in codec.remarks)
         with pytest.raises(InvalidRequest, match="--reply-format"):

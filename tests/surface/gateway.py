@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway_service import errors
-from gateway_service.codec.replies.formats import FAMILIES, THINKING
+from gateway_service.codec.replies.families import FAMILIES, THINKING
 from gateway_service.core.notes import Note
 from gateway_service.http import app as gateway_app
 from gateway_service.http.exchange import STATUSES

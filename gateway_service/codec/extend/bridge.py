@@ -30,9 +30,8 @@ class BridgeBuilder:
         """None where the template does not end the reply in the way that it was seen to, or cannot end it."""
         endings = self._endings
         ending = endings.call if called else endings.text
-        if not after_sentinel.startswith(ending.closers):
+        if (rest := ending.rest(after_sentinel)) is None:
             return None
-        rest = after_sentinel[len(ending.closers) :]
         boundary = endings.leading_token(rest)
         last = sampled[-1] if sampled else None
         if ending.stop is not None and (boundary is None or boundary not in (ending.stop, ending.boundary)):

@@ -11,12 +11,13 @@ from gateway_service.codec.replies.style import Style
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
 from gateway_service.codec.template.probes import SENTINEL
+from gateway_service.codec.template.syntax import Syntax
 from gateway_service.core.conversation import Conversation, Message
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 
 # The model is left to open the first argument, since a call may have none.
-_FIRST_ARGUMENT = re.compile(r'(?: ?\{"|<[^<>]*"|<parameter=|<arg_key>)\Z')
+_FIRST_ARGUMENT = re.compile(r"""(?: ?\{\s*\\?["']|<[^<>]*")\Z""")
 
 
 class ReplyPrefix(Struct, frozen=True):
@@ -53,9 +54,11 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
     name = conversation.forced_tool or (next(iter(tools)) if len(tools) == 1 else None)
     if not tools or (name is not None and name not in tools):
         raise InvalidRequest("`tool_choice` asks for a tool that is not among `tools`.", "tool_choice")
-    reply = probes.calling(probes.call(SENTINEL, {}) if name is None else probes.call(name, {SENTINEL: 0}))
+    # The id may be part of the prefix, and should not be that of an earlier call.
+    number = len(conversation.messages)
+    reply = probes.calling(probes.call(name or SENTINEL, {SENTINEL: 0} if name else {}, number))
     lead, rest = _around_sentinel(conversation, style, reply, "tool_choice")
-    text = lead if name is None else _FIRST_ARGUMENT.sub("", lead)
+    text = lead if name is None else _before_first_argument(lead, style.format.syntax)
     if not style.parser(conversation, text).scanner.in_call:
         raise InvalidRequest(
             "This model can only be made to call a tool that `tool_choice` names.", "tool_choice"
@@ -64,6 +67,12 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
     if name is not None and endings.before_stop(rest) == '": 0}':
         return ReplyPrefix(text, tools[name].get("parameters") or {"type": "object"})
     return ReplyPrefix(text)
+
+
+def _before_first_argument(lead: str, syntax: Syntax | None) -> str:
+    if syntax and syntax.argument:
+        return lead.removesuffix(syntax.argument.partition("$key")[0].lstrip())
+    return _FIRST_ARGUMENT.sub("", lead)
 
 
 def _around_sentinel(conversation: Conversation, style: Style, reply: Message, param: str) -> tuple[str, str]:

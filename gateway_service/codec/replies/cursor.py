@@ -4,30 +4,36 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from gateway_service.codec.replies.patterns import Pattern
 from gateway_service.core.conversation import Tools
 
-Call = tuple[str, dict[str, Any]]
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    own_id: str = ""
+
+
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Two values under one key may be what is left of two calls."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise ValueError(f"{key!r} has two values")
+    return fields
+
 
 SPACE = re.compile(r"\s*")
-NAME = re.compile("[^\\s<>\"'(){}\\[\\]=,\ud800-\udfff]+")
-_JSON = json.JSONDecoder()
-GEMMA_QUOTE = '<|"|>'
+_JSON = json.JSONDecoder(object_pairs_hook=unique)
 CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "'": "'", '"': '"'}
-JSON_TYPES = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
 
-_SCALAR = re.compile(r"[\w.+-]+")
+_SCALAR = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|true|false|null|none", re.IGNORECASE)
 _QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""", re.DOTALL)
+_BARE_KEY = re.compile("[^:{}<\ud800-\udfff]*")
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)")
 
 
@@ -52,14 +58,24 @@ class Cursor:
             if not self.take(word):
                 raise ValueError(f"expected {word}")
 
-    def until(self, word: str, *, before: tuple[str, ...] = ()) -> str:
-        """The text up to `word`. With `before`, up to the first that one of those follows."""
+    def sees_match(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.match(self.text, self._past_space()))
+
+    def slots(self, pattern: Pattern) -> dict[str, str] | None:
+        """Takes the pattern if it comes next, and gives what fills its slots."""
+        if pattern.is_empty:
+            return {}
+        found = pattern.regex.match(self.text, self._past_space())
+        if not found:
+            return None
+        self.at = found.end()
+        return pattern.slots(found)
+
+    def until(self, word: str) -> str:
         start, word = self.at, self.literal(word)
-        while True:
-            end = self.text.index(word, self.at)
-            self.at = end + len(word)
-            if not before or self.sees(*before):
-                return self.text[start:end]
+        end = self.text.index(word, start)
+        self.at = end + len(word)
+        return self.text[start:end]
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str]:
         found = pattern.match(self.text, self._past_space())
@@ -68,21 +84,18 @@ class Cursor:
         self.at = found.end()
         return found
 
-    def name(self) -> str:
-        return self.match(NAME)[0]
-
     def object(self) -> dict[str, Any]:
         value, self.at = _JSON.raw_decode(self.text, self._past_space())
         if not isinstance(value, dict):
             raise ValueError("expected a JSON object")
         return value
 
-    def items(self, close: str, separator: str = ",") -> Iterator[None]:
+    def items(self, close: str) -> Iterator[None]:
         """Yields where each item of a list starts, and takes the word that closes the list."""
         while not self.take(close):
             yield
             if not self.sees(close):
-                self.expect(separator)
+                self.expect(",")
 
     def _past_space(self) -> int:
         space = SPACE.match(self.text, self.at)
@@ -90,24 +103,23 @@ class Cursor:
         return space.end()
 
 
-def read_value(cursor: Cursor) -> Any:
-    """JSON, a Python literal, or Gemma's notation with its bare keys and its own quote."""
-    if cursor.take(GEMMA_QUOTE):
-        return cursor.until(GEMMA_QUOTE)
+def read_value(cursor: Cursor, quote: str = "") -> Any:
+    """JSON or a Python literal. Keys may be bare, and a string may stand unescaped between two `quote`s."""
+    if quote and cursor.take(quote):
+        return cursor.until(quote)
     if cursor.sees("'", '"'):
         return _unquote(cursor.match(_QUOTED)[0])
     if cursor.take("["):
-        return [read_value(cursor) for _ in cursor.items("]")]
+        return [read_value(cursor, quote) for _ in cursor.items("]")]
     if cursor.take("{"):
-        return {_read_key(cursor): read_value(cursor) for _ in cursor.items("}")}
+        return unique([(_read_key(cursor, quote), read_value(cursor, quote)) for _ in cursor.items("}")])
     word = cursor.match(_SCALAR)[0]
     return CONSTANTS[word.lower()] if word.lower() in CONSTANTS else json.loads(word)
 
 
-def _read_key(cursor: Cursor) -> str:
-    if not cursor.sees(GEMMA_QUOTE, "'", '"'):
-        return cursor.until(":").strip()
-    key: str = read_value(cursor)
+def _read_key(cursor: Cursor, quote: str) -> str:
+    is_quoted = cursor.sees("'", '"', quote or '"')
+    key: str = read_value(cursor, quote) if is_quoted else cursor.match(_BARE_KEY)[0].strip()
     cursor.expect(":")
     return key
 
@@ -122,58 +134,3 @@ def _unescape(escape: re.Match[str]) -> str:
     if code_point := escape[1][1:]:
         return chr(int(code_point, 16))
     return ESCAPES.get(escape[1], escape[0])
-
-
-def typed(text: str, key: str, parameters: Any) -> Any:
-    """The value of an unquoted argument. Text that fits none of the schema's types stays text."""
-    choices = list(_choices(_dig(parameters, ["properties", key]), parameters))
-    allowed = {name for choice in choices for name in _types(choice)}
-    if allowed and any(choice.get("nullable") for choice in choices):
-        allowed.add("null")
-    if allowed == {"string"} or any(text in _listed(choice) for choice in choices):
-        return text
-    cursor = Cursor(text)
-    try:
-        value = read_value(cursor)
-        spelling = json.dumps(value, allow_nan=False)
-    except ValueError:
-        return text
-    takes_any_text = not allowed or any("string" in _types(one) and not _listed(one) for one in choices)
-    if takes_any_text and (text.strip() == "none" or (type(value) in (int, float) and spelling != text)):
-        return text
-    fits = not allowed or allowed & JSON_TYPES[type(value)]
-    if not fits or isinstance(value, str) or text[cursor.at :].strip():
-        return text
-    return value
-
-
-def _choices(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """The schema, and those that it is made of."""
-    pending, seen = [schema], set()
-    while pending:
-        if isinstance(one := pending.pop(), dict):
-            yield one
-            pending += _list(one.get("anyOf")) + _list(one.get("oneOf")) + _list(one.get("allOf"))
-            if isinstance(reference := one.get("$ref"), str) and reference not in seen:
-                seen.add(reference)
-                pending.append(_dig(root, reference.split("/")[1:]))
-
-
-def _types(schema: dict[str, Any]) -> set[str]:
-    declared = schema.get("type")
-    types = {name for name in [declared, *_list(declared)] if isinstance(name, str)}
-    return types or {name for value in _listed(schema) for name in JSON_TYPES[type(value)]}
-
-
-def _listed(schema: dict[str, Any]) -> list[Any]:
-    return _list(schema.get("enum")) + ([schema["const"]] if "const" in schema else [])
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _dig(value: Any, path: list[str]) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value

@@ -1,23 +1,48 @@
 """Picks the reply format that reads back what the template itself writes."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from gateway_service.codec.replies.cursor import Call, Cursor
-from gateway_service.codec.replies.formats import FAMILIES, THINKING, Format, Inline, Thinking
+import msgspec
+from msgspec.structs import replace
+
+from gateway_service.codec.replies.declared import declared_family
+from gateway_service.codec.replies.derive import derive
+from gateway_service.codec.replies.families import FAMILIES, THINKING
+from gateway_service.codec.replies.formats import Choice, Format, Frame, Inline
+from gateway_service.codec.replies.frames import find_frame, find_thinking
 from gateway_service.codec.replies.grammar import Grammar
 from gateway_service.codec.replies.parser import Parser
 from gateway_service.codec.replies.scanner import TextCollector
 from gateway_service.codec.replies.style import ASKED, Style
+from gateway_service.codec.strings import map_strings
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
 from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.template.syntax import Syntax
 from gateway_service.codec.tokens.symbols import Symbols
-from gateway_service.core.conversation import ToolCall
+from gateway_service.core.conversation import Message, ToolCall
 from gateway_service.errors import StartupError
 
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+HERMES = Choice("hermes", FAMILIES["hermes"])
+# The first counts most. A template that cannot write the hard call faithfully may still write an easy one.
+TRIALS = [
+    probes.calling(probes.HARD_CALL),
+    probes.calling(probes.WRITE),
+    probes.calling(probes.WRITE, probes.READ),
+    replace(probes.ANSWER, tool_calls=(probes.WRITE,)),
+    probes.calling(probes.call("read_note", {})),
+]
+
+
+def named(name: str) -> Choice:
+    family, _, thinking = name.partition("+")
+    if family not in FAMILIES or thinking not in ("", "own_markers", *THINKING):
+        raise StartupError(
+            f"Unknown reply format {name!r}. Use one of {', '.join(FAMILIES)}; "
+            f"for reasoning, add one of {', '.join(f'+{one}' for one in THINKING)}."
+        )
+    return Choice(family, FAMILIES[family], thinking=THINKING.get(thinking))
 
 
 class Chooser:
@@ -25,85 +50,57 @@ class Chooser:
         self._renderer = renderer
         self._symbols = symbols
         self._endings = endings
-        self._thinking = self._find_thinking()
-        self.fallback = self._style(FAMILIES["hermes"].format("hermes", self._thinking))
+        self._frame = Frame()
+        self._frame = Frame(find_thinking(renderer, self.style(HERMES)))
+        self._frame = find_frame(self.style(HERMES), endings.text.closers)
 
-    def named(self, name: str) -> Style:
-        family, _, thinking = name.partition("+")
-        known = THINKING | ({self._thinking.name: self._thinking} if self._thinking else {})
-        if family not in FAMILIES or thinking not in ("", *known):
-            raise StartupError(
-                f"Unknown reply format {name!r}. Use one of {', '.join(FAMILIES)}; "
-                f"for reasoning, add one of {', '.join(f'+{one}' for one in THINKING)}."
-            )
-        return self._style(FAMILIES[family].format(family, known.get(thinking, self._thinking)))
+    def style(self, choice: Choice) -> Style:
+        grammar = Grammar(self._format(choice), self._symbols)
+        return Style(self._renderer, grammar, self._endings.text.closers)
 
-    def probed(self, response_template: dict[str, Any] | None) -> Style | None:
-        # A template that cannot write the hard call faithfully may still write an easy one.
-        calls = probes.HARD_CALL, probes.WRITE
-        texts = [self._endings.before_stop(self.fallback.probe(probes.calling(call))) for call in calls]
-        for call, text in zip(calls, texts, strict=True):
-            for format in self._formats(response_template):
-                reply = Parser(Grammar(format, self._symbols), TextCollector(), ASKED, text).finish(
-                    cut=False
-                )[1]
-                if not reply.text and list(map(meaning, reply.tool_calls)) == [meaning(call)]:
-                    return self._style(format)
-        return None
+    def probed(self, response_template: dict[str, Any] | None) -> Choice | None:
+        """The first of those that read the most."""
+        style = self.style(HERMES)
+        texts = [self._endings.before_stop(style.probe(reply)) for reply in TRIALS]
+        trials = [(reply, text) for reply, text in zip(TRIALS, texts, strict=True) if "_note" in text]
+        best, best_score = None, [False] * len(trials)
+        for choice in self._choices(style, response_template if texts[0] else None):
+            if choice.name == "response_template" and best:
+                continue
+            grammar = Grammar(self._format(choice), self._symbols)
+            score = [_reads(grammar, reply, text) for reply, text in trials]
+            if any(score[:2]) and score > best_score:
+                best, best_score = replace(choice, misreads=not all(score)), score
+            if best and all(best_score):
+                break
+        return best
 
-    def _formats(self, response_template: dict[str, Any] | None) -> Iterator[Format]:
-        for name, family in FAMILIES.items():
-            yield family.format(name, self._thinking)
+    def _choices(self, style: Style, response_template: dict[str, Any] | None) -> Iterator[Choice]:
+        symbols = self._symbols
+
+        def write(reply: Message) -> str:
+            return symbols.encode(style.past_reasoning(self._endings.before_stop(style.probe(reply)))).strip()
+
+        yield from (Choice(name, family) for name, family in FAMILIES.items())
         example = self._renderer.capabilities.call_example
-        if response_template and (
-            declared := declared_family(response_template, example, self._symbols.spell)
-        ):
-            yield declared.format("response_template", self._thinking)
+        if response_template and (declared := declared_family(response_template, example, symbols.spell)):
+            yield Choice("response_template", declared)
+        for syntax in derive(write):
+            spelled = map_strings(msgspec.to_builtins(syntax), symbols.spell)
+            yield Choice("derived", Inline(msgspec.convert(spelled, Syntax)))
 
-    def _find_thinking(self) -> Thinking | None:
-        """Known markers count even where a template only strips them from earlier replies."""
-        source = self._renderer.template.source
-        for known in THINKING.values():
-            if known.open in source or known.close in source:
-                return known
-        text = self._style(FAMILIES["hermes"].format("hermes", None)).probe(probes.THOUGHT)
-        before, _, rest = text.partition(probes.THOUGHT.reasoning)
-        markers = before.strip(), rest.partition(probes.THOUGHT.text)[0].strip()
-        return Thinking("own_markers", *markers) if all(markers) else None
+    def _format(self, choice: Choice) -> Format:
+        frame = replace(self._frame, thinking=choice.thinking or self._frame.thinking)
+        return choice.family.format(choice.name, frame, self._symbols.literal)
 
-    def _style(self, format: Format) -> Style:
-        return Style(self._renderer, Grammar(format, self._symbols), self._endings.text.closers)
+
+def _reads(grammar: Grammar, reply: Message, text: str) -> bool:
+    _, got = Parser(grammar, TextCollector(), ASKED, text).finish(cut=False)
+    expected = reply.text if reply.text in text and reply.text not in got.reasoning else ""
+    return got.text.strip() == expected and [*map(meaning, got.tool_calls)] == [
+        *map(meaning, reply.tool_calls)
+    ]
 
 
 def meaning(call: ToolCall) -> tuple[str, object]:
     return call.name, call.parsed_arguments()
-
-
-def declared_family(template: dict[str, Any], example: str, spell: Callable[[str], str]) -> Inline | None:
-    """Reads calls by the `response_template` that some tokenizers declare, for a format that is not built in.
-
-    `example` is a call as the chat template writes it, which shows the tags around one.
-    """
-    tags = _TAG.findall(example)
-    if not tags:
-        return None
-    try:
-        from transformers.utils.chat_parsing import parse_response
-    except ImportError:
-        raise StartupError(
-            "This model's tool calls are read by its `response_template`, which needs transformers. "
-            "Run: pip install 'transformers>=5.27'"
-        ) from None
-    closer = tags[-1] if example.rstrip().endswith(tags[-1]) else ""
-
-    def read(cursor: Cursor) -> list[Call]:
-        # That parser would take a call that was cut short as whole.
-        end = cursor.text.rindex(cursor.literal(closer), cursor.at) + len(cursor.literal(closer))
-        text, cursor.at = spell(cursor.text[cursor.at : end]), end
-        try:
-            calls = parse_response(text, template, prefix="", tools=list(cursor.tools.schemas))["tool_calls"]
-            return [(str(call["function"]["name"]), dict(call["function"]["arguments"])) for call in calls]
-        except (KeyError, TypeError) as error:
-            raise ValueError("the response template finds no call") from error
-
-    return Inline(read, tags[0])

@@ -4,18 +4,27 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gateway_service.codec.replies import calls
 from gateway_service.codec.replies.cursor import Call, Cursor
+from gateway_service.codec.replies.patterns import TAG, units
+from gateway_service.codec.replies.reader import Reader
+from gateway_service.codec.template.syntax import SLOT, Syntax
 
 Place = Literal["start", "body", "reasoning", "draft", "content", "call", "raw"]
 """A draft is reasoning from a call's opener on."""
 CallReader = Callable[[Cursor], list[Call]]
+Encode = Callable[[str], str]
+# A plain word that is shorter is too common to open calls by itself.
+SHORTEST_OPENER = 8
 
 
 class Section(Struct, frozen=True):
     exits: Mapping[str, Place]
-    """Where each marker leads. One that leads to `call` is the start of that call."""
+    """Where each marker leads. One that leads to `call` is the start of that call.
+
+    One that holds `$name` stands for a marker for each tool.
+    """
     otherwise: Place | None = None
     """Set where a section holds no text: it leads here unless a marker comes first."""
 
@@ -26,12 +35,23 @@ class Thinking(Struct, frozen=True):
     close: str
 
 
+class Frame(Struct, frozen=True):
+    """What a template writes around reasoning and around text."""
+
+    thinking: Thinking | None = None
+    text_open: str = ""
+    text_close: str = ""
+
+
 class Format(Struct, frozen=True, kw_only=True):
     name: str
     read: CallReader
     sections: Mapping[Place, Section]
     after_call: Place
     thinking: Thinking | None = None
+    syntax: Syntax | None = None
+    guess: str = ""
+    """A bracket that opens calls at the start of an answer, and is text if none follows."""
     message_end: str = ""
     header_ends: tuple[str, ...] = ()
     """Both are set where a reply is a series of messages."""
@@ -44,25 +64,68 @@ class Format(Struct, frozen=True, kw_only=True):
 class Inline(Struct, frozen=True):
     """Reasoning comes first, between two markers; calls stand in the text."""
 
-    read: CallReader
-    opener: str
+    syntax: Syntax
     leading: tuple[str, ...] = ()
     """Markers that open a call only before any text."""
     headers: tuple[str, ...] = ()
     """What a model writes first where the prompt has not opened its turn."""
 
-    def format(self, name: str, thinking: Thinking | None) -> Format:
-        first: dict[str, Place] = {thinking.open: "reasoning", thinking.close: "body"} if thinking else {}
-        closing: dict[str, Place] = {thinking.close: "body"} if thinking else {}
-        sections: dict[Place, Section] = {
-            "start": Section(first | dict.fromkeys(self.headers, "start"), "body"),
-            "reasoning": Section(closing | {self.opener: "draft"}),
-            "draft": Section(closing),
-            "body": Section(dict.fromkeys(self.leading, "call"), "content"),
-            "content": Section({self.opener: "call"}),
-        }
-        name = f"{name}+{thinking.name}" if thinking else name
-        return Format(name=name, read=self.read, sections=sections, after_call="body", thinking=thinking)
+    def format(self, name: str, frame: Frame, encode: Encode) -> Format:
+        reader = Reader(self.syntax, encode)
+        opener = _opener(reader.syntax)
+        guess = opener[0] if "$name" in opener and opener[0] in "[{" else ""
+        openers = {opener, (reader.syntax.after_text + opener).lstrip()}
+        headers = *self.headers, self.syntax.before_text.strip()
+        format = _inline(name, reader, frame, openers, (*self.leading, *guess), headers)
+        return replace(format, syntax=self.syntax, guess=guess)
+
+
+class Declared(Struct, frozen=True):
+    """As `Inline`, with a reader from elsewhere."""
+
+    read: CallReader
+    opener: str
+
+    def format(self, name: str, frame: Frame, encode: Encode) -> Format:
+        return _inline(name, self.read, frame, {self.opener})
+
+
+def _opener(syntax: Syntax) -> str:
+    """The shortest start of a block that text is unlikely to hold. It may take a tool's name."""
+    lead, slot, after, *_ = SLOT.split((syntax.open + syntax.call).lstrip())
+    if tag := TAG.search(lead):
+        return lead[: tag.end()]
+    if len(syntax.open.strip()) >= SHORTEST_OPENER:
+        return syntax.open.strip()
+    if lead.startswith("<") or slot != "name":
+        return lead.strip() or after.strip()
+    return f"{lead}$name{''.join(units(after)[:1])}"
+
+
+def _inline(
+    name: str,
+    read: CallReader,
+    frame: Frame,
+    openers: set[str],
+    leading: tuple[str, ...] = (),
+    headers: tuple[str, ...] = (),
+) -> Format:
+    thinking = frame.thinking
+    closing: dict[str, Place] = {thinking.close: "body"} if thinking else {}
+    opening: dict[str, Place] = {thinking.open: "reasoning"} if thinking else {}
+    sections: dict[Place, Section] = {
+        "start": Section(opening | closing | _to("start", *headers), "body"),
+        "reasoning": Section(_to("draft", *openers) | closing),
+        "draft": Section(closing),
+        "body": Section(_to("content", frame.text_open) | _to("call", *leading), "content"),
+        "content": Section(_to("body", frame.text_close) | _to("call", *openers)),
+    }
+    name = f"{name}+{thinking.name}" if thinking else name
+    return Format(name=name, read=read, sections=sections, after_call="body", thinking=thinking)
+
+
+def _to(place: Place, *markers: str) -> dict[str, Place]:
+    return dict.fromkeys(filter(None, markers), place)
 
 
 class Headed(Struct, frozen=True):
@@ -75,7 +138,7 @@ class Headed(Struct, frozen=True):
     content: tuple[str, ...]
     header_ends: tuple[str, ...] = ("<|message|>",)
 
-    def format(self, name: str, thinking: Thinking | None) -> Format:
+    def format(self, name: str, frame: Frame, encode: Encode) -> Format:
         headers: dict[str, Place] = {self.start: "start", self.reasoning: "reasoning"}
         message = Section({self.end: "start"})
         sections: dict[Place, Section] = {
@@ -93,49 +156,15 @@ class Headed(Struct, frozen=True):
         )
 
 
-THINKING = {
-    thinking.name: thinking
-    for thinking in [
-        Thinking("think", "<think>", "</think>"),
-        Thinking("bracket_think", "[THINK]", "[/THINK]"),
-        Thinking("thought_channel", "<|channel>thought", "<channel|>"),
-    ]
-}
+Family = Inline | Headed | Declared
 
-_HARMONY_TEXT = ["final", "commentary", "final <|constrain|>json", "final <|constrain|>JSON", "final json"]
 
-FAMILIES: dict[str, Inline | Headed] = {
-    "hermes": Inline(calls.hermes, "<tool_call>"),
-    "qwen_xml": Inline(calls.qwen_xml, "<tool_call>"),
-    "glm": Inline(calls.glm, "<tool_call>"),
-    "llama3": Inline(calls.llama3, "<|python_tag|>", ('{"name"', '{"type"')),
-    "deepseek": Inline(calls.deepseek, calls.deepseek_token("tool calls begin")),
-    "dsml": Inline(calls.dsml, f"<{calls.DSML} calls>"),
-    "mistral": Inline(calls.mistral, "[TOOL_CALLS]"),
-    "gemma": Inline(calls.gemma, "<|tool_call>", headers=("<|turn>model",)),
-    "olmo": Inline(calls.olmo, "<function_calls>"),
-    "pythonic": Inline(calls.pythonic, "<|tool_call_start|>"),
-    "pythonic_raw": Inline(calls.pythonic_raw, "<|tool_call_start|>"),
-    "harmony": Headed(
-        calls.harmony,
-        start="<|start|>assistant",
-        end="<|end|>",
-        reasoning="<|channel|>analysis<|message|>",
-        content=tuple(f"<|channel|>{channel}<|message|>" for channel in _HARMONY_TEXT),
-    ),
-    "muse": Headed(
-        calls.muse,
-        start="<|start|>assistant",
-        end="<|eom|>",
-        reasoning="to=self<|message|>",
-        content=("to=user<|message|>", "to=commentary<|message|>", "<|message|>"),
-    ),
-    "inkling": Headed(
-        calls.inkling,
-        start="<|message_model|>",
-        end="<|end_message|>",
-        reasoning="<|content_thinking|>",
-        content=("<|content_text|>",),
-        header_ends=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
-    ),
-}
+class Choice(Struct, frozen=True):
+    name: str
+    family: Family
+    evidence: str = ""
+    """What it was inferred from, where the template writes no call to prove it."""
+    thinking: Thinking | None = None
+    """In place of the template's."""
+    misreads: bool = False
+    """Some of the template's own replies are not read back, and no other format does better."""

@@ -1,11 +1,16 @@
 """A format in the symbols of one tokenizer."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from gateway_service.codec.replies.cursor import SPACE
 from gateway_service.codec.replies.formats import Format, Place, Section
 from gateway_service.codec.strings import Markers
 from gateway_service.codec.tokens.symbols import Symbols
+from gateway_service.core.conversation import Tools
+
+# Enough to tell a call from text, whatever the length of a tool's name.
+LONGEST_MARKER = 200
 
 
 class Step(NamedTuple):
@@ -18,8 +23,14 @@ class Step(NamedTuple):
 
 
 class Exits(Markers):
-    def __init__(self, section: Section, symbols: Symbols) -> None:
-        self.places = {symbols.encode(marker): place for marker, place in section.exits.items()}
+    def __init__(self, section: Section, symbols: Symbols, names: tuple[str, ...]) -> None:
+        self.places: dict[str, Place] = {}
+        for marker, place in section.exits.items():
+            if "$name" in marker:
+                marker = symbols.encode(marker)
+                self.places |= {marker.replace("$name", name)[:LONGEST_MARKER]: place for name in names}
+            else:
+                self.places[symbols.encode(marker)] = place
         self.otherwise = section.otherwise
         super().__init__(self.places)
 
@@ -40,8 +51,13 @@ class Exits(Markers):
 
 
 class Grammar:
-    def __init__(self, format: Format, symbols: Symbols) -> None:
+    def __init__(self, format: Format, symbols: Symbols, names: tuple[str, ...] = ()) -> None:
         self.format = format
         self.symbols = symbols
         sections = {**format.sections, "raw": Section({})}
-        self.exits = {place: Exits(section, symbols) for place, section in sections.items()}
+        self.exits = {place: Exits(section, symbols, names) for place, section in sections.items()}
+        self._needs_names = any("$name" in marker for marker in format.sections["content"].exits)
+        self._named = lru_cache(maxsize=16)(lambda names: Grammar(format, symbols, names))
+
+    def for_tools(self, tools: Tools) -> "Grammar":
+        return self._named(tuple(tools.by_name)) if self._needs_names else self

@@ -35,6 +35,7 @@ class Parser:
     ) -> None:
         self.malformed = False
         """Whether a call came back as raw text."""
+        grammar = grammar.for_tools(conversation.tools)
         self._collector = collector
         self._conversation = conversation
         self._decoder = Decoder(grammar.symbols)
@@ -105,11 +106,11 @@ class Calls:
         self.made += made
         return True
 
-    def _tool_call(self, name: str, arguments: dict[str, Any]) -> ToolCall:
+    def _tool_call(self, name: str, arguments: dict[str, Any], own_id: str) -> ToolCall:
         # What an agent could not send back must not be handed to it as a call.
         limit_depth(arguments, "arguments")
         name, arguments = map_strings([name, arguments], self._grammar.symbols.spell)
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         if not name or SURROGATE.search(name + text):
             raise ValueError("a call needs a name, and whole characters")
-        return ToolCall(f"call_{secrets.token_hex(12)}", name, text)
+        return ToolCall(f"call_{secrets.token_hex(12)}", name, text, own_id)

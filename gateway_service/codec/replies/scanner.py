@@ -1,5 +1,6 @@
 """Walks a reply through its format's sections, in time linear in its length however it is cut."""
 
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from gateway_service.codec.replies.cursor import Call, Cursor
@@ -24,9 +25,9 @@ class CallCollector(Protocol):
 class TextCollector:
     """Collects a reply's reasoning and text, without the whitespace that only sets markers apart."""
 
-    def __init__(self, lead: str = "", trail: str = "") -> None:
-        """`lead` and `trail` are the whitespace that the template itself puts around a reply's text."""
-        self._lead = lead
+    def __init__(self, leads: Sequence[str] = (), trail: str = "") -> None:
+        """`leads` and `trail` are whitespace that the template itself puts around a reply's text."""
+        self._leads = leads
         self._trail = trail
         self._parts: dict[Field, list[str]] = {"reasoning": [], "content": []}
         self._begun: set[Field] = set()
@@ -46,7 +47,10 @@ class TextCollector:
         self._space = [space] if space else []
         if field not in self._begun:
             self._begun.add(field)
-            words = words.lstrip("\n") if self._after_marker else words.removeprefix(self._lead)
+            if self._after_marker:
+                words = words.lstrip("\n")
+            if field == "content":
+                words = words.removeprefix(next(filter(words.startswith, self._leads), ""))
         elif field in self._ended:
             # The reply has another message of the same kind.
             self._ended.remove(field)
@@ -164,7 +168,8 @@ class Scanner:
         if calls.accept(calls.read(cursor)):
             self.place = self._grammar.format.after_call
             return cursor.at
-        self.place = "raw"
+        guess, openers = self._grammar.format.guess, self._grammar.exits["content"].pattern
+        self.place = "content" if guess and not openers.match(text, at) else "raw"
         return max(at, self._given)
 
     def _take_last_drafts(self, calls: CallCollector) -> None:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gateway_service.codec.replies.formats import Format
 from gateway_service.codec.replies.grammar import Grammar
 from gateway_service.codec.replies.parser import Parser
+from gateway_service.codec.replies.patterns import shared_units, units
 from gateway_service.codec.replies.scanner import TextCollector
-from gateway_service.codec.strings import shared_start
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.codec.template.rendering import Renderer
@@ -29,9 +29,18 @@ class Style:
         self._grammar = grammar
         thinking = self.format.thinking
         opened, closed = map(re.escape, (thinking.open, thinking.close)) if thinking else ("(?!)", "(?!)")
-        self._reply_prefix = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{closed}\s*)\Z")
-        lead = self.probe(Message("assistant", SENTINEL)).partition(SENTINEL)[0]
-        self._lead = lead if lead.isspace() else ""
+        # A closer of several markers may be no more than the end of a turn and the start of the next.
+        alone = closed if thinking and len(units(thinking.close)) == 1 else "(?!)"
+        self._reply_prefix = re.compile(rf"(?:{opened}\s*(?:{closed}\s*)?|{alone}\s*)\Z")
+        self._leaves_last_open = False
+        """The template takes a last reply for one that is still being written, inside its reasoning."""
+        if thinking and thinking.open in (answer := self.probe(probes.ANSWER)):
+            self._leaves_last_open = thinking.close not in answer
+        spoken = (
+            self.probe(Message("assistant", SENTINEL, tool_calls=calls)) for calls in ((), (probes.WRITE,))
+        )
+        leads = {self._lead(text.partition(SENTINEL)[0]) for text in spoken}
+        self._leads = sorted(filter(str.isspace, leads), key=len, reverse=True)
         self._trail = closers if closers.isspace() else ""
         thought = self.probe(replace(probes.THOUGHT, reasoning=SENTINEL)).partition(SENTINEL)[2]
         self.reasoning_end = thought.partition(probes.THOUGHT.text)[0] or (thinking.close if thinking else "")
@@ -41,7 +50,9 @@ class Style:
         if not self._renderer.capabilities.parallel_calls:
             # The template would refuse the agent's next request.
             conversation = replace(conversation, parallel_calls=False)
-        return Parser(self._grammar, TextCollector(self._lead, self._trail), conversation, reply_prefix, stop)
+        return Parser(
+            self._grammar, TextCollector(self._leads, self._trail), conversation, reply_prefix, stop
+        )
 
     def reply_prefix(self, prompt: str) -> str:
         """The part of a prompt that is already reply: reasoning that the template opens, or skips."""
@@ -59,21 +70,43 @@ class Style:
             return not closers.endswith(end)
         return not any(symbols.literal(marker) in message for marker in self.format.header_ends)
 
+    def _lead(self, before_text: str) -> str:
+        rest = self.past_reasoning(before_text)
+        return rest if rest == before_text else rest.lstrip("\n")
+
+    def past_reasoning(self, text: str) -> str:
+        """A reply's text without the reasoning at its start."""
+        thinking = self.format.thinking
+        if not thinking or not text.lstrip().startswith((thinking.open, thinking.close)):
+            return text
+        return text.partition(thinking.close)[2]
+
     def written(self, conversation: Conversation, reply: Message) -> str:
         """The template's own text for a reply to the conversation, from its prefix on."""
-        prompt = self._renderer.render(conversation).text
+        following = []
+        if self._leaves_last_open:
+            following = [probes.result(call, "Done.") for call in reply.tool_calls] or [probes.FOLLOW_UP]
+        return self._written(conversation, [reply, *following])
+
+    def _written(self, conversation: Conversation, messages: list[Message]) -> str:
+        render = self._renderer.render
+        prompt = render(conversation).text
         prompt = prompt.removesuffix(self.reply_prefix(prompt))
-        answered = replace(conversation, messages=[*conversation.messages, reply])
-        text = self._renderer.render(answered, prompt=False).text
+        text = render(replace(conversation, messages=[*conversation.messages, *messages]), prompt=False).text
         if text.startswith(prompt):
             return text[len(prompt) :]
         # The template has rewritten what came earlier, so the reply is found by the last message.
         last = conversation.messages[-1].text
         after_last, reply_on = prompt.rpartition(last)[2], text.rpartition(last)[2]
-        return reply_on[len(shared_start(after_last, reply_on)) :]
+        opening = prompt.removeprefix(render(conversation, prompt=False).text).strip()
+        if opening and opening in reply_on:
+            before, _, reply = reply_on.partition(opening)
+            if "".join(after_last.split()).startswith("".join(before.split())):
+                return reply
+        return reply_on[len(shared_units(after_last, reply_on)) :]
 
-    def probe(self, reply: Message) -> str:
+    def probe(self, reply: Message, asked: Conversation = ASKED) -> str:
         """The text for a reply to the probing question; empty if the template refuses it."""
         with suppress(InvalidRequest):
-            return self.written(ASKED, reply)
+            return self.written(asked, reply)
         return ""

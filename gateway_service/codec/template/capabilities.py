@@ -1,6 +1,7 @@
 """What a chat template accepts, found by trying it."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway_service.codec.template import probes
+from gateway_service.codec.template.ids import IdRule, Ids
 from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.probes import (
     ANSWER,
@@ -24,12 +26,16 @@ from gateway_service.core.conversation import Message, ToolCall
 from gateway_service.errors import InvalidRequest, StartupError
 
 SPEAKING_CALL = replace(ANSWER, tool_calls=(WRITE,))
+LONGEST_DEMANDED_ID = 40
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
     text_parts: bool = False
     """Content must be a list of parts."""
     string_arguments: bool = False
+    null_content: bool = False
+    """Calls are shown only where the content beside them is null."""
+    ids: IdRule | None = None
     system: bool = False
     late_system: bool = False
     """A system message in mid-conversation is shown, in place."""
@@ -37,6 +43,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     tools: bool = False
     calls: bool = False
     parallel_calls: bool = False
+    text_hides_calls: bool = False
     reasoning_beside_text: bool = False
     """A message may hold reasoning, text and a call at once."""
     bare_results: bool = False
@@ -44,14 +51,24 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     user_after_result: bool = False
     result_ids: bool = False
     """The model can tell which call a result is for, wherever the result stands."""
+    ids_in_results_only: bool = False
+    """A result shows its id, while a call shows one that the template makes up."""
     between_turns: str = ""
     """What is written from the end of a reply's text to the start of a user's."""
     call_example: str = ""
+
+    def pairs_results(self, calls: Sequence[ToolCall]) -> bool:
+        """Whether ids tell the model which of these calls a result is for."""
+        if self.ids_in_results_only and not all(call.own_id for call in calls):
+            return False
+        return self.result_ids and len({call.own_id or call.id for call in calls}) == len(calls)
 
     def spell(self, message: Message) -> dict[str, Any]:
         """The message as the template reads it."""
         content = [{"type": "text", "text": message.text}] if self.text_parts else message.text
         fields: dict[str, Any] = {"role": message.role, "content": content}
+        if self.null_content and message.tool_calls and not message.text:
+            fields["content"] = None
         if message.reasoning:
             fields["reasoning_content"] = fields["thinking"] = message.reasoning
         if message.tool_calls:
@@ -75,7 +92,8 @@ class Trial:
         self.capabilities = capabilities
 
     def render(self, *messages: Message, prompt: bool = True) -> str:
-        spelled = [self.capabilities.spell(message) for message in messages]
+        ids = Ids(self.capabilities.ids)
+        spelled = [self.capabilities.spell(ids.shown(message)) for message in messages]
         try:
             return self.template.render(spelled, probes.TOOLS.schemas, {}, prompt=prompt)
         except InvalidRequest:
@@ -86,54 +104,85 @@ class Trial:
         text, at = self.render(*messages), 0
         return all((at := text.find(part, at)) >= 0 for message in messages for part in _signs(message))
 
+    def shows_tools(self) -> bool:
+        return "read_note" in self.render(SYSTEM, QUESTION) + self.render(QUESTION)
+
+    def but(self, **changes: Any) -> "Trial":
+        return Trial(self.template, replace(self.capabilities, **changes))
+
     def after_sentinel(self, *messages: Message, prompt: bool = True) -> str:
         return self.render(*messages, prompt=prompt).partition(SENTINEL)[2]
 
 
 def probe_capabilities(template: Template) -> Capabilities:
-    trial = _spelling(template)
+    trial = _call_spelling(_text_spelling(template))
     shows, called = trial.shows, probes.calling(WRITE)
     calls = shows(QUESTION, called, WRITTEN)
     opening = [SYSTEM] if shows(SYSTEM, QUESTION) else []
     late = [[REMINDER], [ANSWER, REMINDER, FOLLOW_UP], *([[called, WRITTEN, REMINDER]] if calls else [])]
+    answered = trial.render(QUESTION, called, WRITTEN)
+    spoken = trial.render(QUESTION, SPEAKING_CALL, WRITTEN)
     marked = Message("assistant", SENTINEL)
     return replace(
         trial.capabilities,
         system=bool(opening),
         late_system=all(shows(*start, QUESTION, *messages) for start in (opening, []) for messages in late),
         repeated_roles=shows(QUESTION, FOLLOW_UP),
-        tools=calls and "read_note" in trial.render(*opening, QUESTION),
+        tools=trial.shows_tools(),
         calls=calls,
         parallel_calls=not calls or shows(QUESTION, *probes.CONTINUATIONS["parallel results"]),
+        text_hides_calls=calls and bool(spoken) and "milk" not in spoken,
         reasoning_beside_text=bool(trial.render(QUESTION, replace(SPEAKING_CALL, reasoning="Why."), WRITTEN)),
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
         result_ids=calls and pairs_by_id(trial.render),
+        ids_in_results_only=calls and answered.rfind("milk") < answered.find(WRITE.id) == answered.rfind(WRITE.id),
         between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.text)[0],
         call_example=_call_example(trial) if calls else "",
     )
 
 
-def _spelling(template: Template) -> Trial:
+def _text_spelling(template: Template) -> Trial:
     trials = [Trial(template, Capabilities(text_parts=parts)) for parts in (False, True)]
     trial = next((trial for trial in trials if trial.shows(QUESTION)), None)
     if trial is None:
         try:
-            template.render([Capabilities().spell(QUESTION)], (), {})
+            for tools in (), probes.TOOLS.schemas:
+                template.render([Capabilities().spell(QUESTION)], tools, {})
         except InvalidRequest as error:
             raise StartupError(f"Even one user message fails. {error}") from None
         raise StartupError("The chat template does not show a user's message. Pass a Jinja file that does.")
-    strings = Trial(template, replace(trial.capabilities, string_arguments=True))
-    episode = QUESTION, probes.calling(WRITE), WRITTEN
-    if not trial.shows(*episode) and strings.shows(*episode):
-        return strings
     return trial
 
 
+def _call_spelling(plain: Trial) -> Trial:
+    """The first spelling in which a call and its result are shown, if there is any."""
+    nulls = (False, True) if plain.shows_tools() else (False,)
+    for null, named, strings in product(nulls, (False, True), (False, True)):
+        trial = plain.but(null_content=null, string_arguments=strings, ids=IdRule(names_result=named))
+        # Only a refusal can be for the sake of an id.
+        if not trial.shows(*_episode(WRITE.id)) and trial.render(*_episode(WRITE.id)):
+            continue
+        lengths = range(1, LONGEST_DEMANDED_ID + 1)
+        if shortest := next((size for size in lengths if trial.shows(*_episode("1" * size))), None):
+            text = trial.render(*_episode("1" * shortest)).rpartition(QUESTION.text)[2]
+            rule = IdRule(
+                length=shortest if shortest > 1 else 0,
+                is_exact=shortest > 1 and not trial.shows(*_episode("1" * (shortest + 1))),
+                holds_name=WRITE.name not in text,
+                names_result=named,
+            )
+            return trial.but(ids=None if rule == IdRule() else rule)
+    return plain
+
+
+def _episode(id: str) -> tuple[Message, ...]:
+    return QUESTION, probes.calling(replace(WRITE, id=id)), replace(WRITTEN, tool_call_id=id)
+
+
 def _call_example(trial: Trial) -> str:
-    example = probes.call("tool_name", {"argument_name": "value"})
     with_call = trial.after_sentinel(
-        QUESTION, Message("assistant", SENTINEL, tool_calls=(example,)), prompt=False
+        QUESTION, Message("assistant", SENTINEL, tool_calls=(probes.EXAMPLE,)), prompt=False
     )
     return with_call.removesuffix(
         trial.after_sentinel(QUESTION, Message("assistant", SENTINEL), prompt=False)
@@ -141,4 +190,4 @@ def _call_example(trial: Trial) -> str:
 
 
 def _signs(message: Message) -> Sequence[str]:
-    return [call.name for call in message.tool_calls] or [message.text]
+    return [call.parsed_arguments()["text"] for call in message.tool_calls] or [message.text]

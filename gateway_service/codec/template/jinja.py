@@ -38,6 +38,13 @@ class Template:
         """The literals that the template may look for in a message, such as `/no_think`."""
         self._given = {**sandbox.globals, **files.named_tokens, "documents": None}
         self.reserved = RESERVED.union(self._given)
+        self._no_tools: tuple[()] | None = None
+        try:
+            self.render([{"role": "user", "content": "Hi"}], (), {})
+        except InvalidRequest as error:
+            # One that was written for tools alone loops over them, even where there are none.
+            if "NoneType" in str(error):
+                self._no_tools = ()
 
     def render(
         self,
@@ -52,7 +59,7 @@ class Template:
         template = self._with_tools if tools else self._plain
         variables = kwargs | self._given
         variables["messages"] = messages
-        variables["tools"] = tools or None
+        variables["tools"] = tools or self._no_tools
         variables["add_generation_prompt"] = prompt
         variables["strftime_now"] = lambda form: datetime.fromtimestamp(date, UTC).strftime(form)
         try:
@@ -82,6 +89,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         except (RecursionError, SyntaxError):
             raise StartupError("The chat template is nested too deeply to compile.") from None
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is OwnList and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
+class OwnList(list[Any]):
+    """A copy that a template keeps in a namespace, and so may change."""
+
 
 class Generation(Extension):
     """`{% generation %}` marks the trained text for other tools, and changes nothing."""
@@ -97,8 +113,9 @@ class PublicNamespace(Namespace):
     """Holds no name such as `__html__`, by which a template could get its own code called unchecked."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for name in dict(*args, **kwargs):
+        given = dict(*args, **kwargs)
+        super().__init__({name: OwnList(one) if type(one) is list else one for name, one in given.items()})
+        for name in given:
             _require_public(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -125,6 +142,8 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    if isinstance(value, Iterator):
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -20,7 +20,10 @@ HARD_ARGUMENTS = {
 
 
 def _tool(name: str) -> dict[str, Any]:
-    properties = {key: {"type": kind, "description": f"The {key}."} for key, kind in TYPES.items()}
+    properties: dict[str, Any] = {
+        key: {"type": kind, "description": f"The {key}."} for key, kind in TYPES.items()
+    }
+    properties["options"]["additionalProperties"] = True
     parameters = {"type": "object", "properties": properties, "required": []}
     return {
         "type": "function",
@@ -43,6 +46,7 @@ def calling(*calls: ToolCall) -> Message:
 TOOLS = Tools([_tool("write_note"), _tool("read_note")])
 WRITE, READ = call("write_note", {"text": "milk"}, 1), call("read_note", {"text": "eggs"}, 2)
 HARD_CALL = call("write_note", HARD_ARGUMENTS, 3)
+EXAMPLE = call("tool_name", {"argument_name": "value"})
 
 SYSTEM = Message("system", "Keep my notes.")
 REMINDER = Message("system", "Time is short.")

@@ -9,9 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway_service.codec.strings import map_strings
+from gateway_service.codec.template import probes
 from gateway_service.codec.template.capabilities import Capabilities
+from gateway_service.codec.template.ids import Ids
 from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.results import in_call_order
+from gateway_service.codec.template.syntax import Syntax
 from gateway_service.core.conversation import Conversation, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
 from gateway_service.core.notes import Note
@@ -34,16 +37,20 @@ class Render(Struct, frozen=True):
 
 
 class Renderer:
-    def __init__(self, template: Template, capabilities: Capabilities, escape: Callable[[str], str]) -> None:
+    def __init__(
+        self, template: Template, capabilities: Capabilities, escape: Callable[[str], str], syntax: Syntax
+    ) -> None:
+        """`syntax` is for the calls that the template does not write itself."""
+        self.syntax = syntax
         self.template = template
         self.capabilities = capabilities
         self.escape = escape
 
     def render(self, conversation: Conversation, *, first_new: int = 0, prompt: bool = True) -> Render:
         """The notes are of the messages from `first_new` on."""
-        adapter = Adapter(self.capabilities)
+        adapter = Adapter(self.capabilities, self.escape, self.syntax)
         sent = list(conversation.messages)
-        ordered = sent if self.capabilities.result_ids else in_call_order(sent)
+        ordered = in_call_order(sent, self.capabilities.pairs_results)
         adapter.add(ordered[:first_new])
         adapter.notes.clear()
         adapter.add(ordered[first_new:])
@@ -54,7 +61,7 @@ class Renderer:
         if tools:
             limit_depth(tools, "tools")
         if tools and not self.capabilities.tools:
-            self._add_system_text(messages, tool_prompt(self.capabilities, conversation.tools, self.escape))
+            self._add_system_text(messages, self._tool_prompt(conversation.tools))
             tools = ()
             if not first_new:
                 adapter.notes.add(Note.TOOLS_IN_SYSTEM_PROMPT)
@@ -63,14 +70,19 @@ class Renderer:
             name: map_strings(value, self.escape) for name, value in self.checked_kwargs(conversation).items()
         }
         text = self.template.render(messages, tools, kwargs, date=conversation.date, prompt=prompt)
-        return Render(text, tuple(sorted(adapter.notes)))
+        return Render(adapter.ids.restore(text, self.escape), tuple(sorted(adapter.notes)))
 
     def _spell(self, message: Message) -> dict[str, Any]:
         fields = self.capabilities.spell(message)
         return {
-            name: value if name == "role" else map_strings(value, self.escape)
+            name: value if name in ("role", "content") else map_strings(value, self.escape)
             for name, value in fields.items()
         }
+
+    def _tool_prompt(self, tools: Tools) -> str:
+        schemas = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in tools.schemas)
+        example = self.capabilities.call_example or self.syntax.write([probes.EXAMPLE])
+        return TOOL_PROMPT.format(schemas=self.escape(schemas), example=example)
 
     def _add_system_text(self, messages: list[dict[str, Any]], text: str) -> None:
         role: Role = "system" if self.capabilities.system else "user"
@@ -96,22 +108,14 @@ class Renderer:
         return kwargs
 
 
-def hermes_call(name: str, arguments: str) -> str:
-    quoted = json.dumps(name, ensure_ascii=False)
-    return f'<tool_call>\n{{"name": {quoted}, "arguments": {arguments}}}\n</tool_call>'
-
-
-def tool_prompt(capabilities: Capabilities, tools: Tools, escape: Callable[[str], str]) -> str:
-    schemas = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in tools.schemas)
-    example = capabilities.call_example or hermes_call("tool_name", '{"argument_name": "value"}')
-    return TOOL_PROMPT.format(schemas=escape(schemas), example=example)
-
-
 class Adapter:
-    """Takes a conversation's messages in order."""
+    """Takes a conversation's messages in order, and escapes their text."""
 
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities, escape: Callable[[str], str], syntax: Syntax) -> None:
         self.notes: set[Note] = set()
+        self.ids = Ids(capabilities.ids)
+        self._escape = escape
+        self._syntax = syntax
         self._capabilities = capabilities
         self._groups: list[list[Message]] = []
         self._begun = False
@@ -119,14 +123,26 @@ class Adapter:
 
     def add(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            adapted = self._adapt(message)
-            if self._groups and self._joins(self._groups[-1], adapted, message.role):
+            adapted = self._adapt(self.ids.shown(message))
+            adapted = replace(adapted, content=self._escape(adapted.text))
+            if adapted.tool_calls and not self._capabilities.calls:
+                adapted = self._calls_as_text(adapted)
+            if adapted.tool_calls and adapted.text and self._capabilities.text_hides_calls:
+                self.notes.add(Note.TEXT_APART_FROM_CALLS)
+                self._groups += [
+                    [replace(adapted, tool_calls=())],
+                    [Message("assistant", tool_calls=adapted.tool_calls)],
+                ]
+            elif self._groups and self._joins(self._groups[-1], adapted, message.role):
                 self._groups[-1].append(adapted)
                 self.notes.add(Note.MESSAGES_MERGED)
             else:
                 self._groups.append([adapted])
             self._begun = self._begun or message.role != "system"
             self._previous_role = message.role
+        if self.ids.reshaped:
+            self.notes.add(Note.CALL_ID_RESHAPED)
+            self.ids.reshaped = False
 
     def messages(self) -> list[Message]:
         return [group[0] if len(group) == 1 else _merged(group) for group in self._groups]
@@ -162,14 +178,17 @@ class Adapter:
         capabilities = self._capabilities
         calls = tuple(map(self._with_object, message.tool_calls))
         if not capabilities.calls:
-            parts = [message.text, *(hermes_call(call.name, call.arguments) for call in calls)]
-            return replace(message, content="\n".join(filter(None, parts)), tool_calls=())
+            return replace(message, tool_calls=calls)
         if len(calls) > 1 and not capabilities.parallel_calls:
             raise InvalidRequest("The model's chat template takes one tool call in a message.", "messages")
         if message.text and message.reasoning and not capabilities.reasoning_beside_text:
             self.notes.add(Note.TEXT_AS_REASONING)
             message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.text}")
         return replace(message, tool_calls=calls)
+
+    def _calls_as_text(self, message: Message) -> Message:
+        parts = [message.text, self._syntax.write(message.tool_calls, self._escape)]
+        return replace(message, content=self._syntax.before_text + self._syntax.after_text.join(filter(None, parts)), tool_calls=())
 
     def _with_object(self, call: ToolCall) -> ToolCall:
         try:

@@ -19,12 +19,12 @@ def pairs_by_id(render: Callable[..., str]) -> bool:
     return answering(*calls) != answering(*reversed(calls))
 
 
-def in_call_order(messages: Sequence[Message]) -> list[Message]:
+def in_call_order(messages: Sequence[Message], is_paired: Callable[[Sequence[ToolCall]], bool]) -> list[Message]:
     """The results that follow a reply change places with one another. All else stays where it is."""
     ordered = list(messages)
     replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
     for start, end in pairwise([*replies, len(messages)]):
-        if calls := messages[start].tool_calls:
+        if (calls := messages[start].tool_calls) and not is_paired(calls):
             places = [index for index in range(start, end) if messages[index].role == "tool"]
             for place, result in zip(places, _sorted([messages[at] for at in places], calls), strict=True):
                 ordered[place] = result

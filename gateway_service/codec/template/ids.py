@@ -1,0 +1,72 @@
+"""The ids under which a template is given calls and their results."""
+
+from collections.abc import Callable
+from hashlib import shake_128
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway_service.codec.strings import any_of
+from gateway_service.codec.template.syntax import fill
+from gateway_service.core.conversation import Message, ToolCall
+
+# A template that writes a call's id and not its name cannot show how the id holds the name.
+NAMING_ID = "functions.$name:$index"
+
+
+class IdRule(Struct, frozen=True, kw_only=True):
+    length: int = 0
+    """The shortest that the template takes."""
+    is_exact: bool = False
+    holds_name: bool = False
+    names_result: bool = False
+    """A result must carry its call's name as well."""
+
+
+class Ids:
+    """Takes a conversation's messages in order. A model's own id comes before the agent's."""
+
+    def __init__(self, rule: IdRule | None) -> None:
+        self.reshaped = False
+        """Whether an id that the model did not write has been changed."""
+        self._rule = rule or IdRule()
+        self._calls: dict[str, ToolCall] = {}
+        self._stand_ins: dict[str, str] = {}
+
+    def shown(self, message: Message) -> Message:
+        if message.tool_calls:
+            calls = [replace(call, id=self._of(call, index)) for index, call in enumerate(message.tool_calls)]
+            self._calls |= {sent.id: call for sent, call in zip(message.tool_calls, calls, strict=True)}
+            return replace(message, tool_calls=tuple(calls))
+        if not message.tool_call_id:
+            return message
+        if (call := self._calls.get(message.tool_call_id)) is None:
+            return replace(message, tool_call_id=self._fitting(message.tool_call_id))
+        name = message.name or (call.name if self._rule.names_result else "")
+        return replace(message, tool_call_id=call.id, name=name)
+
+    def restore(self, text: str, escape: Callable[[str], str]) -> str:
+        """Puts the model's own ids in place of those that stood in for them."""
+        if not self._stand_ins:
+            return text
+        return any_of(self._stand_ins).sub(lambda found: escape(self._stand_ins[found[0]]), text)
+
+    def _of(self, call: ToolCall, index: int) -> str:
+        if call.own_id and self._rule.length in (0, len(call.own_id)):
+            return call.own_id
+        if call.own_id:
+            self._stand_ins[self._hashed(call.own_id)] = call.own_id
+            return self._hashed(call.own_id)
+        if self._rule.holds_name and call.name not in call.id:
+            self.reshaped = True
+            return fill(NAMING_ID, name=call.name, index=str(index))
+        return self._fitting(call.id)
+
+    def _fitting(self, id: str) -> str:
+        if len(id) == self._rule.length or (len(id) > self._rule.length and not self._rule.is_exact):
+            return id
+        self.reshaped = True
+        return self._hashed(id)
+
+    def _hashed(self, id: str) -> str:
+        return shake_128(id.encode()).hexdigest(self._rule.length)[: self._rule.length]

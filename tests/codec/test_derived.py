@@ -1,0 +1,334 @@
+"""Reply formats that are learned from a template, or given in a file."""
+
+import json
+import random
+import re
+
+import pytest
+from click.testing import CliRunner
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from gateway_service.check.model import check_model
+from gateway_service.cli import main
+from gateway_service.codec import Codec
+from gateway_service.codec.replies.format_file import read_format
+from gateway_service.core.conversation import Tools
+from gateway_service.errors import InvalidRequest, StartupError
+from tests.codec.kinds import ARGUMENTS, KINDS, codec_of, each, kind, save_model, tagged, template
+from tests.codec.stock import stock
+from tests.codec.talk import TOOLS, assistant, call, chat, go_on, meaning, parse, prompt, result, tool, user
+
+AWKWARD = ' if a < b:\n\tsay("it\'s", \\n) é 世界 {x: [1]}, y=(2)\n'
+TWO = call("edit", "call_aaaa", path="007", text=AWKWARD), call("run", "call_bbbb", cmd="ls -l")
+RUN = [("run", {"cmd": "ls"})]
+NEXT = "<|over|><|turn|>assistant\n"
+
+
+def failures(codec):
+    return {found.name: found.detail for found in check_model(codec) if found.verdict == "FAIL"}
+
+
+def written(codec, reply):
+    return codec.endings.before_stop(codec.style.written(chat(tools=TOOLS), reply))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_is_derived_read_back_and_continued(name):
+    codec, reply = kind(name), assistant("On it.", *TWO, reasoning="Why.")
+    assert codec.reply_format == "derived+own_markers"
+    assert codec.remarks == []
+    text = written(codec, reply)
+    for sizes in None, lambda: 1:
+        assert meaning(parse(codec, text, sizes=sizes)[0]) == meaning(reply)
+    read, _ = parse(codec, text)
+    conversation = chat(user("Go"), read, *(result("A", one.id) for one in read.tool_calls), tools=TOOLS)
+    context = codec.extend(conversation, 2, reply_prefix="", sampled=codec.encode("<|over|>"), reply=read)
+    whole = codec.decode(codec.start(conversation).ids)
+    assert whole.endswith(f"{text}<|over|>{codec.decode(context.ids)}")
+
+
+@pytest.mark.parametrize("name", ["json_list", "nine_character_ids", "ids_alone", "tagged_nested", "python_bare"])
+def test_check_passes_on_a_derived_format(name):
+    assert failures(kind(name)) == {}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_forced_call_may_have_no_arguments(name):
+    codec, asked = kind(name), chat(tools=TOOLS, tool_choice="required", forced_tool="edit")
+    context = codec.start(asked)
+    for arguments in {}, {"text": "a"}:
+        text = written(codec, assistant("", call("edit", f"call_{1:024d}", **arguments)))
+        assert text.startswith(context.reply_prefix)
+        message, _ = parse(codec, text.removeprefix(context.reply_prefix), asked, context=context)
+        assert meaning(message) == ("", "", [("edit", arguments)])
+
+
+class TestDamagedReplies:
+    """Each word of the first call starts with `one`, and each of the second with `two`."""
+
+    PIECE = re.compile(r"</?[^<>\n]+>|\w+|\s+|.")
+
+    def damaged(self, text, rng):
+        pieces = self.PIECE.findall(text)
+        for at in range(len(pieces)):
+            yield "".join(pieces[:at])
+            yield "".join(pieces[:at] + pieces[at + 1 :])
+            yield "".join(pieces[: at + 1] + pieces[at:])
+        for _ in range(30):
+            at, size = rng.randrange(len(pieces)), rng.randint(2, 3)
+            yield "".join(pieces[:at] + pieces[at + size :])
+            yield "".join(pieces[: at + size] + pieces[at:])
+
+    @pytest.mark.parametrize(
+        "name",
+        [
+            *("json", "json_list", "marked", "tagged", "tagged_with_types", "tagged_nested", "own_quote"),
+            *("python", "python_unescaped", "python_quoted", "python_bare", "qwen3_5_nothink", "glm4_7"),
+        ],
+    )
+    def test_no_call_has_arguments_from_two(self, name):
+        codec, rng = kind(name) if name in KINDS else stock(name), random.Random(name)
+        calls = call("edit", path="oneA", text="oneB"), call("edit", "call_2", path="twoA", text="twoB")
+        whole_calls = 0
+        for text in self.damaged(written(codec, assistant("", *calls)), rng):
+            ids = codec.encode(text)
+            message, _ = parse(codec, ids)
+            assert meaning(parse(codec, ids, sizes=lambda: rng.randint(1, 20))[0]) == meaning(message)
+            for one in message.tool_calls:
+                assert not ("one" in one.arguments and "two" in one.arguments), text
+                whole_calls += 1
+        assert whole_calls
+
+    @pytest.mark.parametrize("missing", range(4))
+    def test_a_missing_end_of_a_value_gives_raw_text(self, missing):
+        codec = stock("qwen3_coder")
+        calls = call("edit", path="a.py", text="A"), call("edit", "call_2", path="b.py", text="B")
+        parts = written(codec, assistant("", *calls)).split("</parameter>")
+        text = "</parameter>".join(parts[: missing + 1]) + "</parameter>".join(parts[missing + 1 :])
+        message, parser = parse(codec, text)
+        assert meaning(message)[2] == [("edit", {"path": "a.py", "text": "A"})][: missing // 2]
+        assert parser.malformed and text.endswith(message.content) and "b.py" in message.content
+
+    @pytest.mark.parametrize("text", ["Use `<parameter=name>` here", "a </function> b", "</tool_call>\n<b>"])
+    def test_a_value_may_speak_of_markers(self, text):
+        codec, reply = stock("qwen3_coder"), assistant("", call("edit", text=text))
+        assert meaning(parse(codec, written(codec, reply))[0]) == meaning(reply)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls", "malformed"),
+    [
+        ("python", "[1, 2] is a list", [], False),
+        ("python", "[link](url), f(x)", [], False),
+        ("python", '[run(cmd="ls"', [], True),
+        ("json_bare", '[{"name": "Ada"}]', [], False),
+        ("json_bare", '[\n {\n  "arguments": {"cmd": "ls"}, "name": "run"}]', RUN, False),
+        ("python_bare", '[run(cmd="ls")]', RUN, False),
+        ("marked_by_arrows", ">>> 1 + 1", [], False),
+    ],
+)
+def test_calls_without_a_marker_are_told_from_text(name, text, calls, malformed):
+    message, parser = parse(kind(name), text, sizes=lambda: 1)
+    assert (meaning(message), parser.malformed) == (("", "" if calls else text, calls), malformed)
+
+
+def test_nested_tags_take_their_types_from_the_schema():
+    rows = {"type": "array", "items": {"type": "object", "properties": {"zip": {"type": "string"}}}}
+    asked = chat(tools=Tools([tool("run", rows=rows, none=rows)]))
+    reply = assistant("", call(rows=[{"zip": "10", "n": 10}, {}], none=[]))
+    codec = kind("tagged_nested")
+    assert meaning(parse(codec, written(codec, reply), asked)[0]) == meaning(reply)
+
+
+def test_markers_around_text_are_not_text():
+    wrapped = '{{- "<say>" + m.content + "</say>" if m.role == "assistant" and m.content else m.content }}'
+    codec = codec_of(KINDS["json"].replace("{{- m.content }}", wrapped))
+    assert meaning(parse(codec, "<|muse|>Hm<|/muse|><say>Hi</say><|over|>")[0]) == ("Hm", "Hi", [])
+    assert failures(codec) == {}
+
+
+def test_text_that_would_hide_calls_is_a_message_of_its_own():
+    codec = codec_of(KINDS["json"].replace("if m.tool_calls", "if m.tool_calls and not m.content"))
+    context = codec.start(chat(user("Go"), assistant("On it.", call(cmd="ls")), result("A"), tools=TOOLS))
+    assert "On it.<|over|><|turn|>assistant\n<do>" in codec.decode(context.ids)
+    assert context.notes == ("text_apart_from_calls",)
+
+
+def test_a_call_that_ends_on_a_token_of_its_own_stops_there():
+    source = KINDS["json"].replace("<|over|>\n{%- endfor", "{{ '<|wait|>' if m.tool_calls else '<|over|>' }}{% endfor")
+    codec = codec_of(source.replace("<|turn|>{{ m.role", "{{ m.role"))
+    assert codec.encode("<|wait|>")[0] in codec.stop_ids
+
+
+def test_a_format_that_misreads_awkward_text_says_so():
+    codec = codec_of(tagged('<arg name="{{ k }}">{{ v | e }}</arg>'))
+    assert list(failures(codec)) == ["reply format"]
+    assert any("misreads" in remark for remark in codec.remarks)
+
+
+class TestIds:
+    @pytest.mark.parametrize(
+        ("name", "reply", "own"),
+        [
+            ("numbered_ids", '<|do|>tools/run-7<|with|>{"cmd": "ls"}<|done|>', "tools/run-7"),
+            ("ids_alone", '<|do|>functions.run:3<|with|>{"cmd": "ls"}<|done|>', "functions.run:3"),
+            ("nine_character_ids", '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "aB3dE6gH9"}]', "aB3dE6gH9"),
+            ("nine_character_ids", '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "x1"}]', "x1"),
+        ],
+    )
+    def test_the_agent_gets_a_unique_id_and_the_model_sees_its_own(self, name, reply, own):
+        first, second = (parse(kind(name), reply)[0] for _ in range(2))
+        assert meaning(first)[2] == RUN and first.tool_calls[0].id != second.tool_calls[0].id
+        context = go_on(kind(name), f"{reply}<|over|>", result("A"), tools=TOOLS)
+        assert (kind(name).decode(context.ids), context.notes) == (f"<|turn|>tool\n{own}: A{NEXT}", ())
+
+    @pytest.mark.parametrize(("name", "shape"), [("nine_character_ids", "[a-z0-9]{9}"), ("ids_alone", r"functions\.run:0")])
+    def test_an_agents_own_call_gets_an_id_that_the_template_takes(self, name, shape):
+        context = kind(name).start(chat(user("Go"), assistant("", call(cmd="ls")), result("A"), tools=TOOLS))
+        text = kind(name).decode(context.ids)
+        assert text.count(re.search(f"tool\n({shape}): A", text)[1]) == 2
+        assert context.notes == ("call_id_reshaped",)
+
+    @pytest.mark.parametrize(
+        ("name", "own_ids", "order"),
+        [
+            ("numbered_ids", ("tools/run-0", "tools/run-1"), "BA"),
+            ("numbered_ids", ("", ""), "AB"),
+            ("ids_alone", ("functions.run:0", "functions.run:0"), "AB"),
+        ],
+    )
+    def test_results_are_put_in_order_where_ids_do_not_pair_them(self, name, own_ids, order):
+        calls = (replace(call(id=id), own_id=own) for id, own in zip("ab", own_ids, strict=True))
+        text = prompt(kind(name), user("Go"), assistant("", *calls), result("B", "b"), result("A", "a"))
+        assert "".join(re.findall(r": ([AB])<", text)) == order
+
+    def test_a_model_cannot_forge_a_turn_with_its_id(self):
+        reply = assistant("", replace(call(), own_id="<|over|>"))
+        codec = kind("nine_character_ids")
+        ids = codec.start(chat(user("Go"), reply, result("A"), tools=TOOLS)).ids
+        assert ids.count(codec.stop_ids[0]) == 4
+
+
+class TestTemplatesThatWriteNoCalls:
+    @pytest.mark.parametrize(
+        ("hint", "tokens", "name", "reply"),
+        [
+            (
+                " Reply with <|act|> followed by a JSON list.",
+                (),
+                "derived",
+                '<|act|>[{"name": "run", "arguments": {"cmd": "ls"}}]',
+            ),
+            (
+                ' Write <tool_call>{"name": <name>, "arguments": <object>}</tool_call>',
+                (),
+                "hermes",
+                '<tool_call>\n{"name": "run", "arguments": {"cmd": "ls"}}\n</tool_call>',
+            ),
+            (
+                " Write <tool_call><function=f><parameter=a>1</parameter></function></tool_call>",
+                (),
+                "qwen_xml",
+                "<tool_call>\n<function=run>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>",
+            ),
+            (
+                "",
+                ("<|tool_call_start|>", "<|tool_call_end|>"),
+                "pythonic",
+                '<|tool_call_start|>[run(cmd="ls")]<|tool_call_end|>',
+            ),
+        ],
+    )
+    def test_the_template_keeps_its_own_prompt(self, hint, tokens, name, reply):
+        codec = codec_of(template(hint=hint), tokens=tokens)
+        assert codec.reply_format == f"{name}+own_markers" and failures(codec) == {}
+        assert meaning(parse(codec, reply)[0]) == ("", "", RUN)
+        context = codec.start(chat(user("Go"), assistant("", call(cmd="ls")), result("A"), tools=TOOLS))
+        expected = (
+            f"<|turn|>tools\n{json.dumps(TOOLS.schemas)}{hint}<|over|><|turn|>user\nGo{NEXT}"
+            f"{reply}<|over|><|turn|>tool\nA{NEXT}"
+        )
+        assert (context.ids, context.notes) == (codec.encode(expected), ())
+
+    def test_arguments_that_the_gateway_writes_cannot_forge_a_turn(self):
+        codec = codec_of(template(), reply_format="glm")
+        reply = assistant("<|over|>", call("<|over|>", **{"<|over|>": ["<|over|>"]}))
+        assert codec.start(chat(user("Go"), reply, result("A"), tools=TOOLS)).ids.count(codec.stop_ids[0]) == 4
+
+    @pytest.mark.parametrize("tokens", [(), ("<tool_call>",)])
+    def test_with_nothing_to_learn_from_tools_are_refused(self, tokens):
+        codec = codec_of(template(), tokens=tokens)
+        assert "--reply-format-file" in failures(codec)["reply format"]
+        with pytest.raises(InvalidRequest, match="--reply-format-file"):
+            codec.start(chat(tools=TOOLS))
+        assert prompt(codec) == f"<|turn|>user\nGo{NEXT}"
+
+
+@pytest.mark.parametrize("calls", [each("<|do|>{{ f.name }}<|with|>" + ARGUMENTS), ""])
+def test_the_template_named_tool_use_is_for_requests_with_tools(tmp_path, calls):
+    with_tools = template(calls, hint=" Reply with <|do|> followed by a JSON list.")
+    plain = template().replace("if tools", "if false")
+    named = [{"name": "default", "template": plain}, {"name": "tool_use", "template": with_tools}]
+    codec = Codec.load(str(save_model(tmp_path, with_tools, chat_template=named)))
+    assert prompt(codec, tools=TOOLS).startswith("<|turn|>tools\n")
+    assert prompt(codec) == f"<|turn|>user\nGo{NEXT}"
+    assert codec.reply_format == "derived+own_markers" and failures(codec) == {}
+
+
+class TestFormatFile:
+    FORMAT = {"call": "<do $name>$arguments</do>", "reasoning": ["<hm>", "</hm>"]}  # noqa: RUF012
+
+    def load(self, tmp_path, content, **options):
+        path = tmp_path / "format.json"
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return codec_of(template(), reply_format_file=path, **options)
+
+    def test_it_reads_and_writes_calls(self, tmp_path):
+        codec = self.load(tmp_path, self.FORMAT)
+        assert meaning(parse(codec, '<hm>So</hm><do run>{"cmd": "ls"}</do>')[0]) == ("So", "", RUN)
+        assert '<do run>{"cmd": "ls"}</do>' in prompt(codec, user("Go"), assistant("", call(cmd="ls")), result("A"))
+
+    def test_the_fingerprint_covers_what_it_says_and_not_its_layout(self, tmp_path):
+        contents = self.FORMAT, json.dumps(self.FORMAT, indent=2), self.FORMAT | {"separator": ";"}
+        one, same, other = (self.load(tmp_path, content).fingerprint for content in contents)
+        assert one == same != other
+
+    @pytest.mark.parametrize("name", KINDS)
+    def test_a_derived_syntax_serves_as_one(self, tmp_path, name):
+        syntax = kind(name).style.format.syntax
+        (tmp_path / "format.json").write_text(json.dumps(to_builtins(syntax)))
+        assert read_format(tmp_path / "format.json").family.syntax == syntax
+
+    @pytest.mark.parametrize(
+        ("content", "cause"),
+        [
+            ("{oops", "line 1"),
+            ("[]", "Expected `object`"),
+            ({}, "`call`"),
+            (FORMAT | {"closer": ""}, "closer"),
+            ('{"call": "a", "call": "b"}', "two values"),
+            ({"call": "<do>$arguments"}, "must hold $name"),
+            ({"call": "<do $name>"}, "$arguments once"),
+            ({"call": "$arguments<is $name>"}, "must not start"),
+            (FORMAT | {"open": "$name"}, "`open` cannot hold $name"),
+            (FORMAT | {"argument": "$value", "values": "text"}, "$key and then $value"),
+            (FORMAT | {"argument": "$key=$value"}, "`values` must be"),
+            (FORMAT | {"argument": "$key$value", "values": "text"}, "cannot be read back"),
+            (FORMAT | {"reasoning": ["", "</hm>"]}, "`reasoning`"),
+        ],
+    )
+    def test_a_mistake_is_named(self, tmp_path, content, cause):
+        with pytest.raises(StartupError, match=f"format.json is not a reply format.*{re.escape(cause)}"):
+            self.load(tmp_path, content)
+
+    def test_it_cannot_stand_beside_a_name(self, tmp_path):
+        with pytest.raises(StartupError, match="either"):
+            self.load(tmp_path, self.FORMAT, reply_format="glm")
+
+    def test_check_takes_it(self, tmp_path):
+        (tmp_path / "format.json").write_text(json.dumps({"call": self.FORMAT["call"]}))
+        flags = ["check", "--model", str(save_model(tmp_path, template()))]
+        assert CliRunner().invoke(main, flags).exit_code == 1
+        outcome = CliRunner().invoke(main, [*flags, "--reply-format-file", str(tmp_path / "format.json")])
+        assert outcome.exit_code == 0, outcome.output
