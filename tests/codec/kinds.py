@@ -1,4 +1,4 @@
-"""Small templates of our own, one for each kind of syntax. Their vocabulary is bytes, so that they load at once."""
+"""Small templates of our own, one for each kind of syntax. Their vocabulary is bytes, which loads at once."""
 
 import json
 import re
@@ -71,7 +71,10 @@ KINDS = {
     "nine_character_ids": template(
         "<|do|>["
         + each(
-            NINE.replace("ID", "c.id") + '{"name": "{{ f.name }}", "args": ' + ARGUMENTS + ', "id": "{{ c.id }}"}',
+            NINE.replace("ID", "c.id")
+            + '{"name": "{{ f.name }}", "args": '
+            + ARGUMENTS
+            + ', "id": "{{ c.id }}"}',
             ", ",
         )
         + "]",

@@ -48,7 +48,9 @@ def test_each_kind_is_derived_read_back_and_continued(name):
     assert whole.endswith(f"{text}<|over|>{codec.decode(context.ids)}")
 
 
-@pytest.mark.parametrize("name", ["json_list", "nine_character_ids", "ids_alone", "tagged_nested", "python_bare"])
+@pytest.mark.parametrize(
+    "name", ["json_list", "nine_character_ids", "ids_alone", "tagged_nested", "python_bare"]
+)
 def test_check_passes_on_a_derived_format(name):
     assert failures(kind(name)) == {}
 
@@ -156,7 +158,9 @@ def test_text_that_would_hide_calls_is_a_message_of_its_own():
 
 
 def test_a_call_that_ends_on_a_token_of_its_own_stops_there():
-    source = KINDS["json"].replace("<|over|>\n{%- endfor", "{{ '<|wait|>' if m.tool_calls else '<|over|>' }}{% endfor")
+    source = KINDS["json"].replace(
+        "<|over|>\n{%- endfor", "{{ '<|wait|>' if m.tool_calls else '<|over|>' }}{% endfor"
+    )
     codec = codec_of(source.replace("<|turn|>{{ m.role", "{{ m.role"))
     assert codec.encode("<|wait|>")[0] in codec.stop_ids
 
@@ -173,7 +177,11 @@ class TestIds:
         [
             ("numbered_ids", '<|do|>tools/run-7<|with|>{"cmd": "ls"}<|done|>', "tools/run-7"),
             ("ids_alone", '<|do|>functions.run:3<|with|>{"cmd": "ls"}<|done|>', "functions.run:3"),
-            ("nine_character_ids", '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "aB3dE6gH9"}]', "aB3dE6gH9"),
+            (
+                "nine_character_ids",
+                '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "aB3dE6gH9"}]',
+                "aB3dE6gH9",
+            ),
             ("nine_character_ids", '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "x1"}]', "x1"),
         ],
     )
@@ -183,7 +191,9 @@ class TestIds:
         context = go_on(kind(name), f"{reply}<|over|>", result("A"), tools=TOOLS)
         assert (kind(name).decode(context.ids), context.notes) == (f"<|turn|>tool\n{own}: A{NEXT}", ())
 
-    @pytest.mark.parametrize(("name", "shape"), [("nine_character_ids", "[a-z0-9]{9}"), ("ids_alone", r"functions\.run:0")])
+    @pytest.mark.parametrize(
+        ("name", "shape"), [("nine_character_ids", "[a-z0-9]{9}"), ("ids_alone", r"functions\.run:0")]
+    )
     def test_an_agents_own_call_gets_an_id_that_the_template_takes(self, name, shape):
         context = kind(name).start(chat(user("Go"), assistant("", call(cmd="ls")), result("A"), tools=TOOLS))
         text = kind(name).decode(context.ids)
@@ -254,7 +264,9 @@ class TestTemplatesThatWriteNoCalls:
     def test_arguments_that_the_gateway_writes_cannot_forge_a_turn(self):
         codec = codec_of(template(), reply_format="glm")
         reply = assistant("<|over|>", call("<|over|>", **{"<|over|>": ["<|over|>"]}))
-        assert codec.start(chat(user("Go"), reply, result("A"), tools=TOOLS)).ids.count(codec.stop_ids[0]) == 4
+        assert (
+            codec.start(chat(user("Go"), reply, result("A"), tools=TOOLS)).ids.count(codec.stop_ids[0]) == 4
+        )
 
     @pytest.mark.parametrize("tokens", [(), ("<tool_call>",)])
     def test_with_nothing_to_learn_from_tools_are_refused(self, tokens):
@@ -287,7 +299,9 @@ class TestFormatFile:
     def test_it_reads_and_writes_calls(self, tmp_path):
         codec = self.load(tmp_path, self.FORMAT)
         assert meaning(parse(codec, '<hm>So</hm><do run>{"cmd": "ls"}</do>')[0]) == ("So", "", RUN)
-        assert '<do run>{"cmd": "ls"}</do>' in prompt(codec, user("Go"), assistant("", call(cmd="ls")), result("A"))
+        assert '<do run>{"cmd": "ls"}</do>' in prompt(
+            codec, user("Go"), assistant("", call(cmd="ls")), result("A")
+        )
 
     def test_the_fingerprint_covers_what_it_says_and_not_its_layout(self, tmp_path):
         contents = self.FORMAT, json.dumps(self.FORMAT, indent=2), self.FORMAT | {"separator": ";"}

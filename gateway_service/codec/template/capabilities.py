@@ -136,7 +136,8 @@ def probe_capabilities(template: Template) -> Capabilities:
         bare_results=shows(QUESTION, ANSWER, WRITTEN),
         user_after_result=shows(QUESTION, called if calls else ANSWER, WRITTEN, FOLLOW_UP),
         result_ids=calls and pairs_by_id(trial.render),
-        ids_in_results_only=calls and answered.rfind("milk") < answered.find(WRITE.id) == answered.rfind(WRITE.id),
+        ids_in_results_only=calls
+        and answered.rfind("milk") < answered.find(WRITE.id) == answered.rfind(WRITE.id),
         between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.text)[0],
         call_example=_call_example(trial) if calls else "",
     )

@@ -188,7 +188,11 @@ class Adapter:
 
     def _calls_as_text(self, message: Message) -> Message:
         parts = [message.text, self._syntax.write(message.tool_calls, self._escape)]
-        return replace(message, content=self._syntax.before_text + self._syntax.after_text.join(filter(None, parts)), tool_calls=())
+        return replace(
+            message,
+            content=self._syntax.before_text + self._syntax.after_text.join(filter(None, parts)),
+            tool_calls=(),
+        )
 
     def _with_object(self, call: ToolCall) -> ToolCall:
         try:

@@ -19,7 +19,9 @@ def pairs_by_id(render: Callable[..., str]) -> bool:
     return answering(*calls) != answering(*reversed(calls))
 
 
-def in_call_order(messages: Sequence[Message], is_paired: Callable[[Sequence[ToolCall]], bool]) -> list[Message]:
+def in_call_order(
+    messages: Sequence[Message], is_paired: Callable[[Sequence[ToolCall]], bool]
+) -> list[Message]:
     """The results that follow a reply change places with one another. All else stays where it is."""
     ordered = list(messages)
     replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
