@@ -3,6 +3,8 @@
 Each template is put over SmolLM2's vocabulary, with the marker tokens that it writes. A `SOURCES.tsv` in the
 folder may give a `file`'s `bos`, `stop tokens`, `other tokens` and `template kwargs`. Without a line there,
 the stop token is the first marker after a reply's text.
+
+The expected prompts and replies are those that `transformers` renders, and the expected calls are constants.
 """
 
 import csv
@@ -23,7 +25,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from gateway_service.check.model import check_model
 from gateway_service.codec import Codec
 from gateway_service.codec.files import ModelFiles
-from gateway_service.core.conversation import Conversation, Message, Tools
+from gateway_service.codec.replies.patterns import shared_units
+from gateway_service.codec.template.probes import calling
+from gateway_service.core.conversation import Conversation, Message, ToolCall, Tools
 from gateway_service.errors import InvalidRequest, StartupError
 from tools.support.models import PLAIN, SPECIAL, model_folder
 
@@ -87,7 +91,10 @@ class Model:
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def episode(self, calls):
+    def decode(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def episode(self, calls, content=""):
         """The render of calls and their results, in the first spelling that shows them. None if none does."""
         own_ids = [f"functions.{name}:{index}" for index, (name, _) in enumerate(calls)]
         refusals = []
@@ -100,14 +107,13 @@ class Model:
                 {"role": "tool", "tool_call_id": one["id"], "content": f"Done {index}."}
                 for index, one in enumerate(made)
             ]
+            reply = {"role": "assistant", "content": content} | ({} if content else {"tool_calls": made})
             try:
-                text = self.render(
-                    [*ASKED, {"role": "assistant", "content": "", "tool_calls": made}, *results]
-                )
+                text = self.render([*ASKED, reply, *results])
             except Refused as refusal:
                 refusals.append(refusal)
                 continue
-            if "zebra" in text:
+            if re.search(".*".join(arguments["path"] for _, arguments in calls), text, re.DOTALL):
                 return text
         if len(refusals) == 4:
             raise refusals[0]
@@ -141,50 +147,68 @@ def compare(model, codec):
     first, prompt = codec.start(asked), model.render(ASKED)
     if "load_file" in prompt and first.ids != model.encode(prompt):
         raise Wrong("the first prompt differs")
-    remarks = set()
+    writes_calls = model.episode(CALLS[1:]) is not None
+    remarks = set() if writes_calls else {"the template writes no calls, so they are in the gateway's words"}
     for calls in CALLS[1:], CALLS:
+        made = [ToolCall(f"call_{n}", name, _json(arguments)) for n, (name, arguments) in enumerate(calls)]
         try:
-            whole = model.episode(calls)
+            whole = model.episode(calls, "" if writes_calls else codec.renderer.syntax.write(made))
         except Refused:
-            if len(calls) == 1:
-                raise
-            return "one call at a time"
+            whole = None
+        if whole is None and (len(calls) == 1 or _renders(codec, _answered(asked, calling(*made)))):
+            raise Refused("it does not show each call")
         if whole is None:
-            return "the template writes no calls, so only the first prompt is compared"
-        sampled = _sampled(model, codec, prompt, whole)
+            return "one call at a time"
+        sampled = _sampled(model, codec.stop_ids, prompt, whole)
         for pieces in [sampled], [[token] for token in sampled]:
             reply = _read(codec.parser(asked, first), pieces)
             if (
                 reply.text.strip()
                 or [(one.name, one.parsed_arguments()) for one in reply.tool_calls] != calls
             ):
-                raise Wrong(f"{codec.decode(sampled)!r} is read as {reply}")
-        results = [
-            Message("tool", f"Done {n}.", tool_call_id=one.id) for n, one in enumerate(reply.tool_calls)
-        ]
-        answered = replace(asked, messages=[*asked.messages, reply, *results])
+                raise Wrong(f"{model.decode(sampled)!r} is read as {reply}")
+        answered = _answered(asked, reply)
+        fresh = codec.start(answered).ids
+        _same(model, "a fresh render", fresh, whole, "" if "load_file" in prompt else QUESTION)
         context = codec.extend(answered, 2, reply_prefix=first.reply_prefix, sampled=sampled, reply=reply)
         if context is None:
             remarks.add("forks")
-            row = codec.start(answered).ids
         else:
             row = sampled[: -1 if context.drops_last_id else None] + context.ids
-        got, expected = (text.rpartition("zebra")[2] for text in (codec.decode(row), whole))
-        if got != expected:
-            raise Wrong(f"after a call comes {got!r}, not {expected!r}")
-    return ", ".join(remarks)
+            _same(model, "the row", row, whole, "zebra")
+    return ", ".join(sorted(remarks))
 
 
-def _sampled(model, codec, prompt, whole):
-    """What the render has beyond the prompt, up to the first stop token after the calls."""
+def _renders(codec, conversation):
+    with suppress(InvalidRequest):
+        return bool(codec.start(conversation))
+    return False
+
+
+def _answered(asked, reply):
+    results = [Message("tool", f"Done {n}.", tool_call_id=one.id) for n, one in enumerate(reply.tool_calls)]
+    return replace(asked, messages=[*asked.messages, reply, *results])
+
+
+def _same(model, what, ids, text, word):
+    """Compares ids and text: all of them, or those after the word."""
+    got, expected = (one.rpartition(word)[2] if word else one for one in (model.decode(ids), text))
+    # The first token may reach back into the word.
+    tail = model.encode(expected)[1 if word else 0 :]
+    if got != expected or ids[len(ids) - len(tail) :] != tail:
+        at = max(0, len(shared_units(got, expected)) - 20)
+        raise Wrong(f"{what} has {got[at : at + 120]!r}, not {expected[at : at + 120]!r}")
+
+
+def _sampled(model, stop_ids, prompt, whole):
+    """What the render has beyond the prompt, up to where an engine would stop."""
     before, after = (model.encode(text.rpartition(QUESTION)[2]) for text in (prompt, whole))
     # Some templates indent a reply's header otherwise than the prompt's.
-    seen = [token for token in before if codec.decode([token]).strip()]
-    visible = [at for at, token in enumerate(after) if codec.decode([token]).strip()]
+    seen = [token for token in before if model.decode([token]).strip()]
+    visible = [at for at, token in enumerate(after) if model.decode([token]).strip()]
     shared = list(takewhile(lambda pair: after[pair[0]] == pair[1], zip(visible, seen, strict=False)))
     ids = after[shared[-1][0] + 1 if shared else 0 :]
-    ends = (at + 1 for at, token in enumerate(ids) if token in codec.stop_ids)
-    return ids[: next((end for end in ends if "zebra" in codec.decode(ids[:end])), None)]
+    return ids[: next((at + 1 for at, token in enumerate(ids) if token in stop_ids), None)]
 
 
 def _read(parser, pieces):

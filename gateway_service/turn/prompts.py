@@ -114,7 +114,7 @@ async def build_prompt(
 
     parent, first_new, context = match.turn, match.first_new, None
     if parent and options.history == "append":
-        context = await render(first_new, partial(_appended, codec, conversation, parent, match))
+        context = await render(first_new, partial(_appended, codec, conversation, tree, parent, match))
     if context is None:
         path = tree.path(parent) if parent and options.history == "template" else []
         parent, first_new, context = await render(
@@ -141,7 +141,11 @@ def _needs_large_history(codec: Codec, conversation: Conversation, first_new: in
     return first_new > 0 and codec.renders_history(conversation, first_new) and not _is_small(conversation)
 
 
-def _appended(codec: Codec, conversation: Conversation, parent: Turn, match: Match) -> Context | None:
+def _appended(
+    codec: Codec, conversation: Conversation, tree: Tree, parent: Turn, match: Match
+) -> Context | None:
+    if any(message.tool_calls for message in conversation.messages[match.first_new :]):
+        conversation = _with_own_ids(conversation, tree, match)
     return codec.extend(
         conversation,
         match.first_new,

@@ -68,6 +68,28 @@ KINDS = {
     "json_counted": template(
         "Actions:\n" + each('{"n": {{ loop.index }}, "name": "{{ f.name }}", "args": ' + ARGUMENTS + "}", ";")
     ),
+    "json_flat": template(
+        each('<do>{"tool": "{{ f.name }}"' + pairs(', "{{ k }}": {{ v | tojson }}') + "}</do>")
+    ),
+    "prefixed_fields": template(
+        each('<do>{"to": "tools.{{ f.name }}", "args": ' + ARGUMENTS + ', "id": "c_{{ c.id }}"}</do>'),
+        result=f"c_{RESULT_ID}",
+    ),
+    "shortened_ids": template(
+        each("<|do|>{{ f.name }}<|id|>{{ c.id[-6:] | upper }}<|with|>" + ARGUMENTS),
+        result="{{ m.tool_call_id[-6:] | upper }}: ",
+    ),
+    "alphanumeric_ids": template(
+        each(
+            '{% if not c.id.isalnum() %}{{ raise_exception("plain") }}{% endif %}'
+            "<|do|>{{ f.name }}<|id|>{{ c.id }}<|with|>" + ARGUMENTS
+        ),
+        result=RESULT_ID,
+    ),
+    "counted_ids": template(
+        each('<do id="c{{ loop.index }}" tool="{{ f.name }}">' + ARGUMENTS + "</do>"), result=RESULT_ID
+    ),
+    "attributes": template(each('<do tool="{{ f.name }}"' + pairs(" {{ k }}={{ v | tojson }}") + "/>")),
     "nine_character_ids": template(
         "<|do|>["
         + each(
@@ -100,6 +122,9 @@ KINDS = {
     "tagged_by_key": tagged("<|x|><{{ k }}>" + TEXT + "</{{ k }}>"),
     "tagged_with_types": tagged(
         """<arg name="{{ k }}" as="{{ 'raw' if v is string else 'json' }}">""" + TEXT + "</arg>"
+    ),
+    "tagged_type_first": tagged(
+        """<arg as="{{ 'raw' if v is string else 'json' }}" name="{{ k }}">""" + TEXT + "</arg>"
     ),
     "tagged_verbatim": tagged(
         '<arg name="{{ k }}">{% if v is string and "<" in v %}<![CDATA[{{ v }}]]>{% else %}'

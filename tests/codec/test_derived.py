@@ -17,6 +17,7 @@ from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.kinds import ARGUMENTS, KINDS, codec_of, each, kind, save_model, tagged, template
 from tests.codec.stock import stock
+from tests.codec.table import PAGE
 from tests.codec.talk import TOOLS, assistant, call, chat, go_on, meaning, parse, prompt, result, tool, user
 
 AWKWARD = ' if a < b:\n\tsay("it\'s", \\n) é 世界 {x: [1]}, y=(2)\n'
@@ -150,6 +151,18 @@ def test_markers_around_text_are_not_text():
     assert failures(codec) == {}
 
 
+def test_a_template_may_read_reasoning_under_that_name():
+    codec = codec_of(KINDS["json"].replace("reasoning_content", "reasoning"))
+    assert meaning(parse(codec, "<|muse|>Hm<|/muse|>Hi<|over|>")[0]) == ("Hm", "Hi", [])
+
+
+def test_a_named_format_keeps_its_name_where_the_template_writes_more():
+    codec = codec_of(template(each('{"name": "{{ f.name }}", "parameters": ' + ARGUMENTS + "}")))
+    reply = assistant("On it.", *TWO)
+    assert codec.reply_format == "llama3+own_markers"
+    assert meaning(parse(codec, written(codec, reply))[0]) == meaning(reply)
+
+
 def test_text_that_would_hide_calls_is_a_message_of_its_own():
     codec = codec_of(KINDS["json"].replace("if m.tool_calls", "if m.tool_calls and not m.content"))
     context = codec.start(chat(user("Go"), assistant("On it.", call(cmd="ls")), result("A"), tools=TOOLS))
@@ -183,6 +196,10 @@ class TestIds:
                 "aB3dE6gH9",
             ),
             ("nine_character_ids", '<|do|>[{"name": "run", "args": {"cmd": "ls"}, "id": "x1"}]', "x1"),
+            ("prefixed_fields", '<do>{"id": "c_7", "args": {"cmd": "ls"}, "to": "tools.run"}</do>', "c_7"),
+            ("shortened_ids", '<|do|>run<|id|>AB12CD<|with|>{"cmd": "ls"}', "AB12CD"),
+            ("alphanumeric_ids", '<|do|>run<|id|>x1<|with|>{"cmd": "ls"}', "x1"),
+            ("counted_ids", '<do id="c1" tool="run">{"cmd": "ls"}</do>', "c1"),
         ],
     )
     def test_the_agent_gets_a_unique_id_and_the_model_sees_its_own(self, name, reply, own):
@@ -261,6 +278,12 @@ class TestTemplatesThatWriteNoCalls:
         )
         assert (context.ids, context.notes) == (codec.encode(expected), ())
 
+    @pytest.mark.parametrize("sizes", [None, lambda: 1])
+    def test_the_marker_that_a_prompt_asks_for_may_lack_its_bars(self, sizes):
+        codec = codec_of(template(hint=" Reply with <|act|> followed by a JSON list."))
+        message, _ = parse(codec, '<act>[{"arguments": {"cmd": "ls"}, "name": "run"}]', sizes=sizes)
+        assert meaning(message) == ("", "", RUN)
+
     def test_arguments_that_the_gateway_writes_cannot_forge_a_turn(self):
         codec = codec_of(template(), reply_format="glm")
         reply = assistant("<|over|>", call("<|over|>", **{"<|over|>": ["<|over|>"]}))
@@ -303,6 +326,10 @@ class TestFormatFile:
             codec, user("Go"), assistant("", call(cmd="ls")), result("A")
         )
 
+    def test_the_manuals_example_reads_what_it_says(self, tmp_path):
+        reply, content = re.search(r"reads `(<.*?)`:\s+```json(.*?)```", PAGE.read_text(), re.DOTALL).groups()
+        assert meaning(parse(self.load(tmp_path, content), reply)[0])[2] == [("ls", {"path": "src"})]
+
     def test_the_fingerprint_covers_what_it_says_and_not_its_layout(self, tmp_path):
         contents = self.FORMAT, json.dumps(self.FORMAT, indent=2), self.FORMAT | {"separator": ";"}
         one, same, other = (self.load(tmp_path, content).fingerprint for content in contents)
@@ -329,6 +356,7 @@ class TestFormatFile:
             (FORMAT | {"argument": "$value", "values": "text"}, "$key and then $value"),
             (FORMAT | {"argument": "$key=$value"}, "`values` must be"),
             (FORMAT | {"argument": "$key$value", "values": "text"}, "cannot be read back"),
+            (FORMAT | {"other_opens": [" "]}, "empty text"),
             (FORMAT | {"reasoning": ["", "</hm>"]}, "`reasoning`"),
         ],
     )

@@ -2,8 +2,10 @@
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from gateway_service.codec import Codec
+from gateway_service.codec.replies.parser import Calls
 from tests.codec.kinds import KINDS, template, tokenizer_for
 from tools import templates
 
@@ -21,9 +23,17 @@ def test_each_template_gets_a_verdict(measure):
     assert outcome.exit_code == 0 and outcome.output.endswith("right: 1; fails loudly: 1\n")
 
 
-def test_a_fault_that_check_misses_is_silently_wrong(measure, monkeypatch):
-    extend = Codec.extend
+@pytest.mark.parametrize(
+    ("owner", "method", "damage"),
+    [
+        (Codec, "start", lambda context: replace(context, ids=context.ids[1:])),
+        (Codec, "extend", lambda context: context and replace(context, ids=context.ids[1:])),
+        (Calls, "_tool_call", lambda call: replace(call, arguments=call.arguments.replace(" def", "def"))),
+    ],
+)
+def test_a_fault_that_check_misses_is_silently_wrong(measure, monkeypatch, owner, method, damage):
+    sound = getattr(owner, method)
     monkeypatch.setattr(templates, "check_model", lambda *_: [])
-    monkeypatch.setattr(Codec, "extend", lambda *a, **k: (c := extend(*a, **k)) and type(c)(c.ids[1:]))
+    monkeypatch.setattr(owner, method, lambda *args, **kwargs: damage(sound(*args, **kwargs)))
     outcome = measure()
     assert outcome.exit_code == 1 and "silently wrong  a" in outcome.output

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway_service.codec.replies.patterns import loose
 from gateway_service.codec.replies.style import Style
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.endings import Endings
@@ -71,7 +72,8 @@ def _forced_call(conversation: Conversation, style: Style, endings: Endings) -> 
 
 def _before_first_argument(lead: str, syntax: Syntax | None) -> str:
     if syntax and syntax.argument:
-        return lead.removesuffix(syntax.argument.partition("$key")[0].lstrip())
+        head = syntax.argument.partition("$key")[0]
+        return re.sub(rf"{loose(head)}{re.escape(head.removeprefix(head.rstrip()))}\Z", "", lead)
     return _FIRST_ARGUMENT.sub("", lead)
 
 

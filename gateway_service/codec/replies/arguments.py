@@ -49,7 +49,8 @@ class Arguments:
             if cursor.slots(compiled(fill(self._tail, key=key))) is None:
                 raise ValueError("expected the end of a value")
             if not syntax.argument_separator.strip() and not self._is_tagged:
-                cursor.take(",")
+                if not cursor.sees_match(self._head.regex):
+                    cursor.take(",")
             elif cursor.slots(compiled(syntax.argument_separator)) is None:
                 break
         return pairs

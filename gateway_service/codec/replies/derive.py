@@ -16,14 +16,18 @@ from gateway_service.codec.replies.arguments import QUOTES
 from gateway_service.codec.replies.cursor import Cursor, read_value
 from gateway_service.codec.replies.patterns import shared_units, units
 from gateway_service.codec.template import probes
+from gateway_service.codec.template.capabilities import Capabilities
 from gateway_service.codec.template.syntax import SLOT, Syntax, Values
 from gateway_service.core.conversation import Message, ToolCall
 
 # In alphabetical order, since some templates sort them.
 ARGUMENTS = {"alpha": "milk", "omega": "eggs"}
-IDS = {"write_note": "idOfFirst", "read_note": "idOfOther"}
+IDS = {"write_note": "qzxjvkwqy", "read_note": "jqvzwxkjz"}
+# A template may cut an id short, or change its case.
+_ID = re.compile(f"[{''.join(IDS.values())}]{{4,}}", re.IGNORECASE)
 AWKWARD = '<a & "b">\nc'
 _NAMING_ID = re.compile(r"[\w.:/-]*\$name[\w.:/-]*\$index")
+_COUNTING_ID = re.compile(r"""(?<=["'])[\w.:/-]*\$index(?=["'])""")
 
 Write = Callable[[Message], str]
 """A reply's text, from after any reasoning up to the stop token. Empty if the template refuses it."""
@@ -46,14 +50,23 @@ class Repeat(NamedTuple):
         return cls(before.removesuffix(head), head, tail, separator, after.removeprefix(tail))
 
 
-def derive(write: Write) -> Iterator[Syntax]:
+def derive(write_reply: Write, capabilities: Capabilities) -> Iterator[Syntax]:
     """Candidates, the plainest first. Only reading the template's replies back tells which is right."""
+
+    def write(reply: Message) -> str:
+        if capabilities.ids and capabilities.ids.holds_name:
+            return write_reply(reply)
+        # A model's own id is shown as it is, whatever length the template demands.
+        calls = tuple(replace(call, own_id=call.id) for call in reply.tool_calls)
+        return write_reply(replace(reply, tool_calls=calls))
+
     one = _slotted(write(probes.calling(_call(ARGUMENTS))))
     two = _slotted(write(probes.calling(_call(ARGUMENTS), _call(ARGUMENTS, "read_note"))))
     empty = _slotted(write(probes.calling(_call({}))))
     spoken = _slotted(write(replace(probes.ANSWER, tool_calls=(_call(ARGUMENTS),))))
     one, two, empty, spoken = _numbered(one, two, empty, spoken)
-    id = found[0] if (found := _NAMING_ID.search(one)) else ""
+    found = _NAMING_ID.search(one) or (capabilities.ids_in_results_only and _COUNTING_ID.search(one))
+    id = found[0] if found else ""
     if id:
         one, two, empty, spoken = (text.replace(id, "$id") for text in (one, two, empty, spoken))
     before_text, shown, after_text = spoken.partition(probes.ANSWER.text)
@@ -75,9 +88,9 @@ def _call(arguments: dict[str, Any], name: str = "write_note") -> ToolCall:
 
 
 def _slotted(text: str) -> str:
-    for name, id in IDS.items():
-        text = text.replace(name, "$name").replace(id, "$id")
-    return text
+    for name in IDS:
+        text = text.replace(name, "$name")
+    return _ID.sub("$id", text)
 
 
 def _numbered(*texts: str) -> list[str]:
@@ -126,6 +139,9 @@ def _pairs(text: str, write: Write) -> Iterator[tuple[str, Syntax]]:
     if not found:
         return
     before, middle, between, _, after = found.groups()
+    quote = _quote(text)
+    # The quote that ends a value must not be taken for the one that ends the name before the first key.
+    between, after = between.removeprefix(quote), after.removeprefix(quote)
     series = Repeat.of(before, between.replace("alpha", "$key"), after.replace("omega", "$key"))
     body = text[len(series.open) : len(text) - len(series.close)]
     head, middle = f"{series.head}$key", middle.replace("alpha", "$key")
@@ -138,13 +154,15 @@ def _pairs(text: str, write: Write) -> Iterator[tuple[str, Syntax]]:
     def after_key(value: Any) -> str:
         return write(probes.calling(_call({"alpha": value}))).partition("alpha")[2].replace("alpha", "$key")
 
-    if quote := _quote(text):
-        argument = f"{head}{middle.removesuffix(quote)}$value{series.tail.removeprefix(quote)}"
+    if quote:
+        argument = f"{head}{middle.removesuffix(quote)}$value{series.tail}"
         yield body, syntax(argument, "literal", quote="" if quote in QUOTES else quote)
         yield body, syntax(argument, "unescaped")
         yield body, syntax(argument, "quoted")
-    typed_middle, string_type = _with_type(middle, after_key(7654).partition("7654")[0])
-    tagged = syntax(f"{head}{typed_middle}$value{series.tail}", "text", string_type=string_type)
+    numeric = write(probes.calling(_call({"alpha": 7654}))).partition("7654")[0]
+    lead = _slotted(numeric).replace("alpha", "$key")[len(series.open) :]
+    typed_lead, string_type = _with_type(head + middle, lead)
+    tagged = syntax(f"{typed_lead}$value{quote}{series.tail}", "text", string_type=string_type)
     opening, shown, rest = after_key(AWKWARD).removeprefix(middle).partition(AWKWARD)
     if shown and opening:
         tagged = replace(tagged, verbatim=(opening, rest.partition(series.tail)[0]))

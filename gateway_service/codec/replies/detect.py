@@ -70,7 +70,9 @@ class Chooser:
             grammar = Grammar(self._format(choice), self._symbols)
             score = [_reads(grammar, reply, text) for reply, text in trials]
             if any(score[:2]) and score > best_score:
-                best, best_score = replace(choice, misreads=not all(score)), score
+                # Stored sessions know a format by its name, so one that only reads more does not rename it.
+                name = best.name if best and best_score[0] else choice.name
+                best, best_score = replace(choice, name=name, misreads=not all(score)), score
             if best and all(best_score):
                 break
         return best
@@ -85,7 +87,7 @@ class Chooser:
         example = self._renderer.capabilities.call_example
         if response_template and (declared := declared_family(response_template, example, symbols.spell)):
             yield Choice("response_template", declared)
-        for syntax in derive(write):
+        for syntax in derive(write, self._renderer.capabilities):
             spelled = map_strings(msgspec.to_builtins(syntax), symbols.spell)
             yield Choice("derived", Inline(msgspec.convert(spelled, Syntax)))
 

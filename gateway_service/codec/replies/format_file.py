@@ -44,6 +44,9 @@ def read_format(path: Path) -> Choice:
 
 def _check_slots(syntax: Syntax) -> None:
     texts = [*msgspec.structs.asdict(syntax).items(), *(("call", other) for other in syntax.other_calls)]
+    texts += (("other_opens", other) for other in syntax.other_opens)
+    if not all(map(str.strip, (*syntax.other_opens, *syntax.other_calls))):
+        raise ValueError("`other_opens` and `other_calls` cannot hold an empty text")
     for field, text in texts:
         if isinstance(text, str) and (stray := set(SLOT.findall(text)) - SLOTS.get(field, set())):
             raise ValueError(f"`{field}` cannot hold ${min(stray)}")

@@ -75,6 +75,7 @@ class Inline(Struct, frozen=True):
         opener = _opener(reader.syntax)
         guess = opener[0] if "$name" in opener and opener[0] in "[{" else ""
         openers = {opener, (reader.syntax.after_text + opener).lstrip()}
+        openers |= {_opener(replace(reader.syntax, open=other)) for other in reader.syntax.other_opens}
         headers = *self.headers, self.syntax.before_text.strip()
         format = _inline(name, reader, frame, openers, (*self.leading, *guess), headers)
         return replace(format, syntax=self.syntax, guess=guess)

@@ -24,7 +24,9 @@ def hinted(trial: Trial, tokenizer: Tokenizer) -> Choice | None:
             return Choice(name, FAMILIES[name], "the example in its prompt")
     if told := _JSON_LIST_AFTER_MARKER.search(prompt):
         call = '{"name": "$name", "arguments": $arguments}'
-        syntax = Syntax(open=f"{told[1]}[", call=call, separator=", ", close="]")
+        # Granite 3.1 is told a special token, and writes it as plain text without the bars.
+        others = (f"{told[1].replace('|', '')}[",) if "|" in told[1] else ()
+        syntax = Syntax(open=f"{told[1]}[", other_opens=others, call=call, separator=", ", close="]")
         return Choice("derived", Inline(syntax), "the words of its prompt")
     owners: dict[tuple[str, str], str] = {}
     for name, syntax in _known():

@@ -28,7 +28,8 @@ class Reader:
     def __call__(self, cursor: Cursor) -> list[Call]:
         syntax = self.syntax
         cursor.slots(compiled(syntax.after_text))
-        _expect(cursor, syntax.open)
+        if all(cursor.slots(compiled(other)) is None for other in syntax.other_opens):
+            _expect(cursor, syntax.open)
         calls = [self._call(cursor)]
         while self._is_block and cursor.slots(compiled(syntax.separator)) is not None:
             if not any(cursor.sees_match(form.start) for form in self._forms):
@@ -108,6 +109,10 @@ class Fielded:
                 yield from self._fields(inner, fields.get(key))
             elif key in fields and (slot := SLOT.fullmatch(str(inner))):
                 yield slot[1], fields[key]
+            elif SLOT.search(str(inner)) and isinstance(text := fields.get(key), str):
+                pattern = compiled(str(inner))
+                if found := pattern.regex.fullmatch(text):
+                    yield from pattern.slots(found).items()
             elif inner == "$arguments" and (self._is_bare or fields.keys() - shape.keys()):
                 # It is an answer that happens to be JSON, or its arguments are somewhere else.
                 raise ValueError("expected arguments")

@@ -27,6 +27,7 @@ from gateway_service.errors import InvalidRequest, StartupError
 
 SPEAKING_CALL = replace(ANSWER, tool_calls=(WRITE,))
 LONGEST_DEMANDED_ID = 40
+PLAIN_ID_LENGTH = 9
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -70,7 +71,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
         if self.null_content and message.tool_calls and not message.text:
             fields["content"] = None
         if message.reasoning:
-            fields["reasoning_content"] = fields["thinking"] = message.reasoning
+            fields["reasoning_content"] = fields["reasoning"] = fields["thinking"] = message.reasoning
         if message.tool_calls:
             fields["tool_calls"] = [self._spell_call(call) for call in message.tool_calls]
         if message.tool_call_id:
@@ -166,10 +167,15 @@ def _call_spelling(plain: Trial) -> Trial:
             continue
         lengths = range(1, LONGEST_DEMANDED_ID + 1)
         if shortest := next((size for size in lengths if trial.shows(*_episode("1" * size))), None):
+            is_plain = not trial.shows(*_episode("_" * shortest))
+            if is_plain:
+                # The ids that stand in for others must be long enough to differ.
+                shortest = max(shortest, PLAIN_ID_LENGTH)
             text = trial.render(*_episode("1" * shortest)).rpartition(QUESTION.text)[2]
             rule = IdRule(
                 length=shortest if shortest > 1 else 0,
                 is_exact=shortest > 1 and not trial.shows(*_episode("1" * (shortest + 1))),
+                is_plain=is_plain,
                 holds_name=WRITE.name not in text,
                 names_result=named,
             )

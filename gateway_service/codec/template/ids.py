@@ -18,6 +18,8 @@ class IdRule(Struct, frozen=True, kw_only=True):
     length: int = 0
     """The shortest that the template takes."""
     is_exact: bool = False
+    is_plain: bool = False
+    """Only letters and digits are taken."""
     holds_name: bool = False
     names_result: bool = False
     """A result must carry its call's name as well."""
@@ -63,7 +65,9 @@ class Ids:
         return self._fitting(call.id)
 
     def _fitting(self, id: str) -> str:
-        if len(id) == self._rule.length or (len(id) > self._rule.length and not self._rule.is_exact):
+        rule = self._rule
+        has_length = len(id) == rule.length or (len(id) > rule.length and not rule.is_exact)
+        if has_length and (id.isalnum() or not rule.is_plain):
             return id
         self.reshaped = True
         return self._hashed(id)

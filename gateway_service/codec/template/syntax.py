@@ -20,6 +20,7 @@ class Syntax(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkno
     before_text: str = ""
     after_text: str = ""
     open: str = ""
+    other_opens: tuple[str, ...] = ()
     call: str
     other_calls: tuple[str, ...] = ()
     separator: str = ""

@@ -9,7 +9,7 @@ from gateway_service.local_engine.checkpoint import checkpoint_folder
 from gateway_service.local_engine.process import embedded_engine
 from gateway_service.server import running
 from gateway_service.settings import Settings
-from tools.support.gateway import connect, system, tool_result, trained_ids, user
+from tools.support.gateway import connect, tool_result, trained_ids, user
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
