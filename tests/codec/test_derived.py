@@ -230,6 +230,16 @@ class TestIds:
         text = prompt(kind(name), user("Go"), assistant("", *calls), result("B", "b"), result("A", "a"))
         assert "".join(re.findall(r": ([AB])<", text)) == order
 
+    @pytest.mark.parametrize(("field", "order"), [(', "id": "%s12345678"', "BA"), ("%.0s", "AB")])
+    def test_results_are_put_in_order_where_the_model_left_its_ids_out(self, field, order):
+        calls = ", ".join(f'{{"name": "run", "args": {{}}{field % letter}}}' for letter in "ab")
+        codec, sampled = kind("nine_character_ids"), f"<|do|>[{calls}]<|over|>"
+        reply, _ = parse(codec, sampled)
+        first, second = reply.tool_calls
+        conversation = chat(user("Go"), reply, result("B", second.id), result("A", first.id), tools=TOOLS)
+        context = codec.extend(conversation, 2, reply_prefix="", sampled=codec.encode(sampled), reply=reply)
+        assert "".join(re.findall(r": ([AB])<", codec.decode(context.ids))) == order
+
     def test_a_model_cannot_forge_a_turn_with_its_id(self):
         reply = assistant("", replace(call(), own_id="<|over|>"))
         codec = kind("nine_character_ids")

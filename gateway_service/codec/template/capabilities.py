@@ -54,13 +54,15 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """The model can tell which call a result is for, wherever the result stands."""
     ids_in_results_only: bool = False
     """A result shows its id, while a call shows one that the template makes up."""
+    ids_in_calls: bool = False
     between_turns: str = ""
     """What is written from the end of a reply's text to the start of a user's."""
     call_example: str = ""
 
-    def pairs_results(self, calls: Sequence[ToolCall]) -> bool:
+    def pairs_results(self, calls: Sequence[ToolCall], *, as_sampled: bool) -> bool:
         """Whether ids tell the model which of these calls a result is for."""
-        if self.ids_in_results_only and not all(call.own_id for call in calls):
+        needs_own_ids = self.ids_in_results_only or (as_sampled and self.ids_in_calls)
+        if needs_own_ids and not all(call.own_id for call in calls):
             return False
         return self.result_ids and len({call.own_id or call.id for call in calls}) == len(calls)
 
@@ -139,6 +141,7 @@ def probe_capabilities(template: Template) -> Capabilities:
         result_ids=calls and pairs_by_id(trial.render),
         ids_in_results_only=calls
         and answered.rfind("milk") < answered.find(WRITE.id) == answered.rfind(WRITE.id),
+        ids_in_calls=calls and _shows_id(trial),
         between_turns=trial.after_sentinel(QUESTION, marked, FOLLOW_UP).partition(FOLLOW_UP.text)[0],
         call_example=_call_example(trial) if calls else "",
     )
@@ -185,6 +188,11 @@ def _call_spelling(plain: Trial) -> Trial:
 
 def _episode(id: str) -> tuple[Message, ...]:
     return QUESTION, probes.calling(replace(WRITE, id=id)), replace(WRITTEN, tool_call_id=id)
+
+
+def _shows_id(trial: Trial) -> bool:
+    replies = (probes.calling(replace(WRITE, id=id)) for id in (WRITE.id, probes.READ.id))
+    return len({trial.render(QUESTION, reply, prompt=False) for reply in replies}) > 1
 
 
 def _call_example(trial: Trial) -> str:

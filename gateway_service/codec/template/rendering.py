@@ -47,10 +47,13 @@ class Renderer:
         self.escape = escape
 
     def render(self, conversation: Conversation, *, first_new: int = 0, prompt: bool = True) -> Render:
-        """The notes are of the messages from `first_new` on."""
+        """The notes are of the messages from `first_new` on. The one before stands for a sampled reply."""
         adapter = Adapter(self.capabilities, self.escape, self.syntax)
         sent = list(conversation.messages)
-        ordered = in_call_order(sent, self.capabilities.pairs_results)
+        sampled = sent[first_new - 1].tool_calls if first_new else ()
+        ordered = in_call_order(
+            sent, lambda calls: self.capabilities.pairs_results(calls, as_sampled=calls is sampled)
+        )
         adapter.add(ordered[:first_new])
         adapter.notes.clear()
         adapter.add(ordered[first_new:])
