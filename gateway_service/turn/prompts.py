@@ -159,7 +159,9 @@ def _appended(
 
 def _with_own_ids(conversation: Conversation, tree: Tree, match: Match) -> Conversation:
     """Each echoed call with the id that the model wrote for it, even where the agent has given it another."""
-    own_ids = {call.id: call.own_id for turn in list(tree.turns.values()) for call in turn.reply.tool_calls}
+    made = (call for turn in list(tree.turns.values()) for call in turn.reply.tool_calls)
+    # An id may stand for the name, so a call that the agent has turned to another tool loses it.
+    own_ids = {(call.id, call.name): call.own_id for call in made}
     if not any(own_ids.values()):
         return conversation
     messages = list(conversation.messages)
@@ -169,7 +171,7 @@ def _with_own_ids(conversation: Conversation, tree: Tree, match: Match) -> Conve
         replies = (turn.reply for turn in reversed(tree.by_request.get(match.chain[index], [])))
         sampled = next((reply for reply in replies if is_same(reply, echo)), echo).tool_calls
         calls = (
-            replace(call, own_id=own_ids.get(call.id, original.own_id))
+            replace(call, own_id=own_ids.get((call.id, call.name), original.own_id))
             for call, original in zip(echo.tool_calls, sampled, strict=True)
         )
         messages[index] = replace(echo, tool_calls=tuple(calls))

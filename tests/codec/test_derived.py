@@ -240,6 +240,16 @@ class TestIds:
         context = codec.extend(conversation, 2, reply_prefix="", sampled=codec.encode(sampled), reply=reply)
         assert "".join(re.findall(r": ([AB])<", codec.decode(context.ids))) == order
 
+    @pytest.mark.parametrize(("id", "index"), [("call_run_1", 0), ("functions.rerun:4", 0), ("functions.run:4", 4)])
+    def test_an_id_that_stands_for_the_name_has_the_models_shape(self, id, index):
+        text = prompt(kind("ids_alone"), user("Go"), assistant("", call(id=id)), result("A", id))
+        assert f"<|do|>functions.run:{index}<|with|>" in text
+
+    def test_calls_to_which_the_agent_gave_one_id_keep_their_own(self):
+        calls = (replace(call(), own_id=f"functions.run:{index}") for index in range(2))
+        text = prompt(kind("ids_alone"), user("Go"), assistant("", *calls), result("A"), result("B"))
+        assert re.findall(r"run:(\d): (\w)", text) == [("0", "A"), ("1", "B")]
+
     def test_a_model_cannot_forge_a_turn_with_its_id(self):
         reply = assistant("", replace(call(), own_id="<|over|>"))
         codec = kind("nine_character_ids")

@@ -50,6 +50,18 @@ async def test_the_model_sees_its_own_ids_even_after_a_fork(tmp_path, redis_url,
         assert len(ids) == 2 and len(await session.rows()) == 2
 
 
+async def test_a_call_that_the_agent_turns_to_another_tool_is_shown_so(tmp_path):
+    async with serving(save_model(tmp_path, KINDS["ids_alone"])) as (gateway, tokenizer):
+        gateway.engine.say(tokenizer.encode("<|do|>functions.run:5<|with|>{}<|done|><|over|>").ids)
+        session = await gateway.session()
+        reply = await session.chat([user("Go")], tools=SCHEMAS)
+        [call] = reply["tool_calls"]
+        call["function"]["name"] = "edit"
+        gateway.engine.say(tokenizer.encode("Done<|over|>").ids)
+        await session.chat([user("Edit"), reply, tool_result(call, "A")], tools=SCHEMAS)
+        assert tokenizer.decode(gateway.engine.log[-1].prompt).count("functions.edit:0") == 2
+
+
 async def test_a_session_from_before_its_format_was_corrected_finalizes_whole(tmp_path, redis_url):
     folder = save_model(tmp_path, template(hint=" Reply with <|act|> followed by a JSON list."))
     async with serving(folder, redis=redis_url, reply_format="hermes") as (old, tokenizer):

@@ -1,17 +1,15 @@
 """The ids under which a template is given calls and their results."""
 
+from collections import deque
 from collections.abc import Callable
 from hashlib import shake_128
+from string import digits
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway_service.codec.strings import any_of
-from gateway_service.codec.template.syntax import fill
 from gateway_service.core.conversation import Message, ToolCall
-
-# A template that writes a call's id and not its name cannot show how the id holds the name.
-NAMING_ID = "functions.$name:$index"
 
 
 class IdRule(Struct, frozen=True, kw_only=True):
@@ -32,18 +30,22 @@ class Ids:
         self.reshaped = False
         """Whether an id that the model did not write has been changed."""
         self._rule = rule or IdRule()
-        self._calls: dict[str, ToolCall] = {}
+        self._calls: dict[str, deque[ToolCall]] = {}
         self._stand_ins: dict[str, str] = {}
 
     def shown(self, message: Message) -> Message:
         if message.tool_calls:
             calls = [replace(call, id=self._of(call, index)) for index, call in enumerate(message.tool_calls)]
-            self._calls |= {sent.id: call for sent, call in zip(message.tool_calls, calls, strict=True)}
+            self._calls |= {sent.id: deque() for sent in message.tool_calls}
+            for sent, call in zip(message.tool_calls, calls, strict=True):
+                self._calls[sent.id].append(call)
             return replace(message, tool_calls=tuple(calls))
         if not message.tool_call_id:
             return message
-        if (call := self._calls.get(message.tool_call_id)) is None:
+        if not (waiting := self._calls.get(message.tool_call_id)):
             return replace(message, tool_call_id=self._fitting(message.tool_call_id))
+        # Calls to which the agent has given one id get its results in turn.
+        call = waiting.popleft() if len(waiting) > 1 else waiting[0]
         name = message.name or (call.name if self._rule.names_result else "")
         return replace(message, tool_call_id=call.id, name=name)
 
@@ -59,9 +61,11 @@ class Ids:
         if call.own_id:
             self._stand_ins[self._hashed(call.own_id)] = call.own_id
             return self._hashed(call.own_id)
-        if self._rule.holds_name and call.name not in call.id:
+        # A template that writes a call's id and not its name cannot show how the id holds the name.
+        named = f"functions.{call.name}:"
+        if self._rule.holds_name and call.id.rstrip(digits) != named:
             self.reshaped = True
-            return fill(NAMING_ID, name=call.name, index=str(index))
+            return f"{named}{index}"
         return self._fitting(call.id)
 
     def _fitting(self, id: str) -> str:
