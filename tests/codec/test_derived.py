@@ -311,7 +311,7 @@ class TestTemplatesThatWriteNoCalls:
             codec.start(chat(user("Go"), reply, result("A"), tools=TOOLS)).ids.count(codec.stop_ids[0]) == 4
         )
 
-    @pytest.mark.parametrize("tokens", [(), ("<tool_call>",)])
+    @pytest.mark.parametrize("tokens", [(), ("<tool_call>",), ("<|python_tag|>",), ("[TOOL_CALLS]",)])
     def test_with_nothing_to_learn_from_tools_are_refused(self, tokens):
         codec = codec_of(template(), tokens=tokens)
         assert "--reply-format-file" in failures(codec)["reply format"]

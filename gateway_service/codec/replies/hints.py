@@ -17,7 +17,7 @@ _PLACEHOLDER = ".{0,120}?"
 
 
 def hinted(trial: Trial, tokenizer: Tokenizer) -> Choice | None:
-    """By the prompt's example of a call, by its words, or by a token that only one known syntax has."""
+    """By the prompt's example of a call, by its words, or by tokens that only one known syntax has."""
     prompt = trial.render(probes.QUESTION) + trial.render(probes.SYSTEM, probes.QUESTION)
     for name, syntax in _known():
         if re.search(_example(syntax), prompt, re.DOTALL):
@@ -28,14 +28,17 @@ def hinted(trial: Trial, tokenizer: Tokenizer) -> Choice | None:
         others = (f"{told[1].replace('|', '')}[",) if "|" in told[1] else ()
         syntax = Syntax(open=f"{told[1]}[", other_opens=others, call=call, separator=", ", close="]")
         return Choice("derived", Inline(syntax), "the words of its prompt")
-    owners: dict[tuple[str, str], str] = {}
+    owners: dict[str, str] = {}
     for name, syntax in _known():
         opener = TAG.match(syntax.open + syntax.call)
         if opener and tokenizer.token_id(opener[0]) is not None:
-            owners.setdefault((syntax.open, syntax.call), name)
+            owners.setdefault(syntax.open + syntax.call + syntax.close, name)
     if len(owners) == 1:
-        (name,) = owners.values()
-        return Choice(name, FAMILIES[name], "a token of the vocabulary")
+        ((markers, name),) = owners.items()
+        # A lone opener, such as Llama's, is inherited by models that write other calls after it, or none.
+        tags = TAG.findall(markers)
+        if len(tags) > 1 and None not in map(tokenizer.token_id, tags):
+            return Choice(name, FAMILIES[name], "tokens of the vocabulary")
     return None
 
 
