@@ -113,6 +113,15 @@ class TestDamagedReplies:
         assert meaning(message)[2] == [("edit", {"path": "a.py", "text": "A"})][: missing // 2]
         assert parser.malformed and text.endswith(message.content) and "b.py" in message.content
 
+    @pytest.mark.parametrize(
+        ("before", "calls"),
+        [("<tool_call>\n<function=edit>\n<parameter=text>\nTo list:\n", []), ("A <tool_call> to run.\n", ["run"])],
+    )
+    def test_open_reasoning_gives_no_call_from_inside_another(self, before, calls):
+        last = "<tool_call>\n<function=run>\n</function>\n</tool_call>"
+        message, _ = parse(stock("qwen3_5_think"), f"<think>\n{before}{last}")
+        assert [one.name for one in message.tool_calls] == calls
+
     @pytest.mark.parametrize("text", ["Use `<parameter=name>` here", "a </function> b", "</tool_call>\n<b>"])
     def test_a_value_may_speak_of_markers(self, text):
         codec, reply = stock("qwen3_coder"), assistant("", call("edit", text=text))

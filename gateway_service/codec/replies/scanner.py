@@ -183,6 +183,9 @@ class Scanner:
             cursor = Cursor(text, opener.start(), self._grammar.symbols.literal)
             if read := calls.read(cursor):
                 run += read
+            elif any(name in text[opener.start() : cursor.at] for name in cursor.tools.by_name):
+                # It was a call and no mere mention, so a later one may lie inside its arguments.
+                return
             else:
                 run, broken = [], broken + 1
             at = max(cursor.at, opener.end())
