@@ -145,6 +145,20 @@ def test_calls_without_a_marker_are_told_from_text(name, text, calls, malformed)
     assert (meaning(message), parser.malformed) == (("", "" if calls else text, calls), malformed)
 
 
+@pytest.mark.parametrize("name", ["python_unescaped", "python_quoted"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"text": "open('a', mode='w')\nprint(\"b\", end=\"\")\n", "path": "a.py"},
+        {"text": "Sad :(", "path": "a"},
+        {"text": "f(1)", "unknown": "a"},
+    ],
+)
+def test_unescaped_code_is_not_taken_for_more_arguments(name, arguments):
+    codec, reply = kind(name), assistant("", call("edit", **arguments))
+    assert meaning(parse(codec, written(codec, reply))[0]) == meaning(reply)
+
+
 def test_nested_tags_take_their_types_from_the_schema():
     rows = {"type": "array", "items": {"type": "object", "properties": {"zip": {"type": "string"}}}}
     asked = chat(tools=Tools([tool("run", rows=rows, none=rows)]))

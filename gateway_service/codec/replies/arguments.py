@@ -63,8 +63,7 @@ class Arguments:
             quote = next((quote for quote in QUOTES if cursor.take(quote)), None)
             if quote is None:
                 return read_value(cursor)
-            text = self._until(cursor, self._closers[quote], quote)
-            cursor.take(quote)
+            text = self._unescaped(cursor, quote, root)
             return typed(text, schema, root) if syntax.values == "quoted" else text
         if not self._tail.strip():
             return self._bare(cursor, schema, root)
@@ -74,6 +73,20 @@ class Arguments:
         if "type" not in slots:
             return typed(text, schema, root)
         return text if slots["type"] == syntax.string_type else _whole_value(text)
+
+    def _unescaped(self, cursor: Cursor, quote: str, root: Any) -> str:
+        """In code such as `open('a', mode='w')`, a quote ends nothing although an argument seems to follow."""
+        start, depth = cursor.at, 0
+        for end in self._closers[quote].finditer(cursor.text, start):
+            passed, cursor.at = cursor.text[cursor.at : end.start()], end.end()
+            depth += passed.count("(") - passed.count(")")
+            if depth <= 0 or not self._sees_unknown_key(cursor.text, cursor.at, root):
+                return self._guarded(cursor, cursor.text[start : end.start()], quote)
+        raise ValueError("expected the end of a value")
+
+    def _sees_unknown_key(self, text: str, at: int, root: Any) -> bool:
+        keys, following = member(root, root, "properties"), self._next.regex.match(text, at)
+        return bool(following and isinstance(keys, dict) and self._next.slots(following)["key"] not in keys)
 
     def _text(self, cursor: Cursor, key: str) -> str:
         if self._syntax.verbatim and cursor.take(self._syntax.verbatim[0]):
@@ -105,10 +118,8 @@ class Arguments:
                 value = read_value(cursor)
                 if cursor.sees_match(self._bare_end):
                     return value
-        keys = member(root, root, "properties")
         for end in self._bare_end.finditer(cursor.text, start):
-            following = self._next.regex.match(cursor.text, end.start())
-            if not following or not isinstance(keys, dict) or self._next.slots(following)["key"] in keys:
+            if not self._sees_unknown_key(cursor.text, end.start(), root):
                 cursor.at = end.start()
                 text = cursor.text[start : cursor.at].removeprefix(self._padding[0])
                 return typed(self._guarded(cursor, text.removesuffix(self._padding[1])), schema, root)
@@ -118,11 +129,11 @@ class Arguments:
         outer = rf"|\s*+{loose(self._tail)}" if self._syntax.item else ""
         return re.compile(f"{loose(tail)}(?={self._follower}{outer})")
 
-    def _until(self, cursor: Cursor, closer: re.Pattern[str], quote: str = "") -> str:
+    def _until(self, cursor: Cursor, closer: re.Pattern[str]) -> str:
         if not (end := closer.search(cursor.text, cursor.at)):
             raise ValueError("expected the end of a value")
         text, cursor.at = cursor.text[cursor.at : end.start()], end.start()
-        return self._guarded(cursor, text, quote)
+        return self._guarded(cursor, text)
 
     def _guarded(self, cursor: Cursor, text: str, quote: str = "") -> str:
         if self._holds_tags(cursor, text) if self._is_tagged else self._holds_python(cursor, text, quote):
