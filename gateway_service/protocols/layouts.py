@@ -28,7 +28,6 @@ BOOKKEEPING = frozenset(
 LEFT_OUT = {
     "is_error": Note.ERROR_FLAG_DROPPED,
     **dict.fromkeys(("citations", "annotations"), Note.CITATIONS_DROPPED),
-    **dict.fromkeys(("output_schema", "outputSchema", "return"), Note.OUTPUT_SCHEMA_DROPPED),
 }
 """What the vendors define, and a chat template has no place for."""
 
@@ -44,6 +43,8 @@ _PAYLOADS = frozenset(
 class Fields:
     """The fields of an object that are known. Those in `nested` hold an object, or a list of them."""
 
+    left_out: Mapping[str, Note] = LEFT_OUT
+
     def __init__(self, *names: str, **nested: "Layout") -> None:
         self._known = BOOKKEEPING.union(names)
         self._nested = nested
@@ -54,15 +55,21 @@ class Fields:
                 _check_value(value, self._nested[name], f"{path}.{name}", reader)
             elif name in self._known:
                 continue
-            elif name in LEFT_OUT:
+            elif name in self.left_out:
                 if value:
-                    reader.note(LEFT_OUT[name])
+                    reader.note(self.left_out[name])
             elif _is_content(name, value):
                 raise refusal(
                     f"{path}.{name[:64]}",
                     "this field has no meaning here, so the model would not see what it holds. "
                     "Move that to where the protocol defines it, or leave it out.",
                 )
+
+
+class ToolFields(Fields):
+    left_out = LEFT_OUT | dict.fromkeys(
+        ("output_schema", "outputSchema", "return", "response"), Note.OUTPUT_SCHEMA_DROPPED
+    )
 
 
 class Kinds:

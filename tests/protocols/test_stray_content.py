@@ -183,12 +183,21 @@ def test_a_number_under_a_name_for_content_is_refused(client, value):
 
 
 @every_client
-def test_what_a_template_has_no_place_for_is_noted(client):
+@pytest.mark.parametrize("name", ["output_schema", "outputSchema", "return", "response"])
+def test_what_a_template_has_no_place_for_is_noted(client, name):
     tool = copy.deepcopy(client.tool)
-    tool.get("function", tool)["output_schema"] = SCHEMA
+    tool.get("function", tool)[name] = SCHEMA
     cited = text(client.text_type) | {"citations": [{"cited_text": "A source."}]}
     request, _ = decode(client, {client.field: [user([cited])], "tools": [tool]})
     assert set(request.notes) == {"citations_dropped", "output_schema_dropped"}
+    with pytest.raises(InvalidRequest, match=name):
+        decode(client, {client.field: [user("Hi.") | {name: MARKER}]})
+
+
+def test_an_agent_may_keep_the_whole_response_beside_its_echo():
+    echo = assistant("Ok.") | {"extra": {"response": {"choices": [{"message": assistant("Ok.")}]}}}
+    request, _ = decode(Chat, {"messages": [echo, user("Hi.")]})
+    assert request.conversation.messages[0].text == "Ok."
 
 
 def test_reasoning_may_come_in_several_fields_that_agree():

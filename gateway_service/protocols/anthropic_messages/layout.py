@@ -1,6 +1,6 @@
 """The fields of a Messages request that are read, or that hold nothing for the model."""
 
-from gateway_service.protocols.layouts import Fields, Kinds, Options
+from gateway_service.protocols.layouts import Fields, Kinds, Options, ToolFields
 
 _PARTS = {
     "text": Fields("text"),
@@ -23,7 +23,7 @@ _FORMAT = Fields("schema", "name", "description")
 MESSAGE = Fields("clear_at", content=_BLOCK, output_config=Fields("effort"))
 TOOL = Kinds(
     "type",
-    {"custom": Fields("name", "description", "input_schema", "input_examples", "annotations")},
+    {"custom": ToolFields("name", "description", "input_schema", "input_examples", "annotations")},
     default="custom",
 )
 OPTIONS = Options(

@@ -1,6 +1,6 @@
 """The fields of a Chat Completions request that are read, or that hold nothing for the model."""
 
-from gateway_service.protocols.layouts import Fields, Kinds, Options
+from gateway_service.protocols.layouts import Fields, Kinds, Options, ToolFields
 
 _PART = Kinds(
     "type", {"text": Fields("text"), "refusal": Fields("refusal"), "image_url": Fields("image_url", "uuid")}
@@ -14,7 +14,7 @@ MESSAGE = Kinds(
         **dict.fromkeys(("system", "developer", "user"), Fields("name", content=_PART)),
         "tool": Fields("name", "tool_name", "tool_call_id", content=_PART),
         "assistant": Fields(
-            *("name", "refusal", "reasoning_content", "reasoning"),
+            *("name", "refusal", "reasoning_content", "reasoning", "extra"),
             content=_PART,
             tool_calls=_CALL,
             reasoning_details=_THOUGHT,
@@ -22,7 +22,7 @@ MESSAGE = Kinds(
         ),
     },
 )
-TOOL = Fields(function=Fields("name", "description", "parameters", "annotations"))
+TOOL = ToolFields(function=ToolFields("name", "description", "parameters", "annotations"))
 OPTIONS = Options(
     tool_choice=Fields(function=Fields("name")),
     response_format=Kinds(

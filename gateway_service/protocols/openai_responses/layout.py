@@ -1,6 +1,6 @@
 """The fields of a Responses request that are read, or that hold nothing for the model."""
 
-from gateway_service.protocols.layouts import Fields, Kinds, Options
+from gateway_service.protocols.layouts import Fields, Kinds, Options, ToolFields
 
 _PART = Kinds(
     "type",
@@ -33,9 +33,9 @@ ITEM = Kinds(
 TOOL = Kinds(
     "type",
     {
-        "function": Fields(*_OF_A_TOOL, "parameters"),
-        "custom": Fields(*_OF_A_TOOL, format=Fields("syntax", "definition")),
-        "tool_search": Fields("description", "parameters", "execution"),
+        "function": ToolFields(*_OF_A_TOOL, "parameters"),
+        "custom": ToolFields(*_OF_A_TOOL, format=Fields("syntax", "definition")),
+        "tool_search": ToolFields("description", "parameters", "execution"),
         "namespace": Fields(*_OF_A_TOOL, "tools"),
     },
 )
