@@ -122,6 +122,15 @@ class TestDamagedReplies:
         message, _ = parse(stock("qwen3_5_think"), f"<think>\n{before}{last}")
         assert [one.name for one in message.tool_calls] == calls
 
+    @pytest.mark.parametrize("name", ["qwen3_coder", "tagged_on_lines", "glm4_7"])
+    def test_a_value_does_not_run_past_a_sure_end(self, name):
+        codec = kind(name) if name in KINDS else stock(name)
+        calls = call("edit", path="oneA", text="oneB"), call("edit", "call_2", path="twoA", text="twoB")
+        text = written(codec, assistant("", *calls))
+        end = re.search(r"oneA\s*</\w+>(\n|<arg_key>)", text).end()
+        message, parser = parse(codec, text[:end] + text[text.index("twoA") :])
+        assert parser.malformed and not message.tool_calls
+
     @pytest.mark.parametrize("text", ["Use `<parameter=name>` here", "a </function> b", "</tool_call>\n<b>"])
     def test_a_value_may_speak_of_markers(self, text):
         codec, reply = stock("qwen3_coder"), assistant("", call("edit", text=text))

@@ -32,6 +32,7 @@ class Arguments:
         self._call = compiled(_around_name(call_head) if self._is_tagged else call_head + head)
         self._follower = rf"\s*+(?:{loose(syntax.argument_separator + head)}|{self._end.pattern})"
         self._closers = {quote: self._closer(quote) for quote in (self._tail, *QUOTES)}
+        self._passed_end = re.compile(_passed_end(head, self._tail, call_tail))
         self._bare_end = re.compile(f"{self._next.regex.pattern}|{self._end.pattern}")
 
     def read(self, cursor: Cursor, name: str) -> dict[str, Any]:
@@ -146,7 +147,7 @@ class Arguments:
                 is_declared = not cursor.tools.words.isdisjoint(pattern.slots(found).values())
                 if is_declared or not text.endswith(MENTION, 0, found.start()):
                     return True
-        return False
+        return any(not text.endswith(MENTION, 0, end.start()) for end in self._passed_end.finditer(text))
 
     def _holds_python(self, cursor: Cursor, text: str, quote: str) -> bool:
         """Code is full of `f(a=`, so only the request's own tools and parameters count."""
@@ -168,6 +169,15 @@ def _end_of_call(syntax: Syntax, head: str, tail: str) -> str:
     # A bracket is common in a text, so it counts only with what follows it.
     last = loose(syntax.close) + ("" if TAG.search(syntax.close) else r"\s*+(?:[<\ud800-\udfff]|\Z)")
     return rf"{loose(tail)}\s*+(?:{loose(syntax.separator + head)}|{last})".removeprefix(r"\s*+")
+
+
+def _passed_end(head: str, tail: str, call_tail: str) -> str:
+    """A value's end that was surely meant as one, although what follows it is damaged."""
+    starts = [head.partition("$key")[0], *TAG.findall(call_tail)[:1]]
+    ends = [loose(tail + start) for start in starts if start.strip("< \n")]
+    if tail.startswith("\n"):
+        ends.append(rf"(?<=\n){loose(tail)}\n")
+    return "|".join(ends) if ends and TAG.search(tail) else "(?!)"
 
 
 def _around_name(head: str) -> str:
