@@ -115,7 +115,10 @@ class TestDamagedReplies:
 
     @pytest.mark.parametrize(
         ("before", "calls"),
-        [("<tool_call>\n<function=edit>\n<parameter=text>\nTo list:\n", []), ("A <tool_call> to run.\n", ["run"])],
+        [
+            ("<tool_call>\n<function=edit>\n<parameter=text>\nTo list:\n", []),
+            ("A <tool_call> to run.\n", ["run"]),
+        ],
     )
     def test_open_reasoning_gives_no_call_from_inside_another(self, before, calls):
         last = "<tool_call>\n<function=run>\n</function>\n</tool_call>"
@@ -272,7 +275,9 @@ class TestIds:
         context = codec.extend(conversation, 2, reply_prefix="", sampled=codec.encode(sampled), reply=reply)
         assert "".join(re.findall(r": ([AB])<", codec.decode(context.ids))) == order
 
-    @pytest.mark.parametrize(("id", "index"), [("call_run_1", 0), ("functions.rerun:4", 0), ("functions.run:4", 4)])
+    @pytest.mark.parametrize(
+        ("id", "index"), [("call_run_1", 0), ("functions.rerun:4", 0), ("functions.run:4", 4)]
+    )
     def test_an_id_that_stands_for_the_name_has_the_models_shape(self, id, index):
         text = prompt(kind("ids_alone"), user("Go"), assistant("", call(id=id)), result("A", id))
         assert f"<|do|>functions.run:{index}<|with|>" in text
