@@ -72,7 +72,7 @@ class GatewayClient:
         """Closes the session to its agent and gives its rows, `main` first. That holds `final_turn`."""
         kinds = kinds_of(select)
         rows = await self._sessions.answering_rows(session, final_turn)
-        return [row.unpack() for row in rows.trajectories if row.kind in kinds]
+        return [row.unpack(rows.blobs) for row in rows.trajectories if row.kind in kinds]
 
     async def run_episode(
         self,

@@ -76,8 +76,10 @@ class Column(Struct, frozen=True):
 
 MASK = Column("response_mask", "u1")
 LOGPROBS = Column("response_logprobs", "<f8", fill=0.0)
+SAMPLING_MASK = Column("sampling_mask", ID_DTYPE, ragged=True)
+TEACHER_LOGPROBS = Column("teacher_logprobs", "<f8", fill=0.0)
 
-COLUMNS = {column.name: column for column in (MASK, LOGPROBS)}
+COLUMNS = {column.name: column for column in (MASK, LOGPROBS, SAMPLING_MASK, TEACHER_LOGPROBS)}
 
 
 def column_named(name: str) -> Column:

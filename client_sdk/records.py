@@ -1,5 +1,10 @@
 """The records that travel between the gateway and the SDK."""
 
+from functools import cached_property
+from msgspec import field
+from numpy.typing import NDArray
+from client_sdk.blobs import Blobs, ImageSpan, PackedExperts, RowImage, StoredExperts
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -9,6 +14,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType, structs
 from client_sdk.columns import COLUMNS, ID_DTYPE, as_fields, columns_of
 
 SCHEMA_VERSION = 1
+BLOBS_SCHEMA_VERSION = 2
+"""Of rows with images or experts, which an SDK that knows only the first would drop in silence."""
 MAX_STOP_STRINGS = 32
 ANY_AGENT = "*"
 METADATA_KEY = "rollout_gateway"
@@ -24,6 +31,7 @@ FinishReason = Literal["stop", "tool_calls", "length"]
 ForkCause = Literal[
     "repeat", "agent", "tools", "template_kwargs", "system_prompt", "reply", "message", "template"
 ]
+Recordable = Literal["routed_experts", "sampling_mask"]
 Limit = Literal["context_overflow", "max_turns"]
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -88,6 +96,7 @@ class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     agents: Mapping[str, AgentOptions] | None = None
     max_turns: Count | None = None
     adapter: AdapterName | None = None
+    record: tuple[Recordable, ...] = ()
 
 
 class SamplingRequest(Sampling, frozen=True, forbid_unknown_fields=True):
@@ -197,7 +206,7 @@ class TurnSpan(RecordedTurn):
     advantage: float | None = None
 
 
-class Trajectory(Struct, kw_only=True):
+class Trajectory(Struct, kw_only=True, dict=True):
     """One row to train on. The last four fields are the SDK's: the gateway never sends them."""
 
     prompt_ids: list[int]
@@ -210,10 +219,31 @@ class Trajectory(Struct, kw_only=True):
     turns: list[TurnSpan]
     columns: dict[str, list[Any]] = {}
     agent: str | None = None
+    images: list[RowImage] = []
+    packed_experts: PackedExperts | None = field(default=None, name="routed_experts")
+    stray_placeholder: bool = False
+    """The model sampled an image's placeholder id, which a trainer would take for part of an image."""
     finished: bool | None = None
     reward_score: float | None = None
     reward_metrics: dict[str, float] = {}
     advantage: float | None = None
+
+    @property
+    def routed_experts(self) -> NDArray[np.integer] | None:
+        """Of every token but the last, the prompt's too: [tokens - 1, layers, experts a token]. Read-only."""
+        return None if self.packed_experts is None else self.packed_experts.array()
+
+    @cached_property
+    def sampling_mask(self) -> NDArray[np.object_] | None:
+        """For each response token, an array of the ids that it was drawn from. Empty if it is not trained."""
+        if (sets := self.columns.get(SAMPLING_MASK.name)) is None:
+            return None
+        return np.fromiter((np.array(ids, ID_DTYPE) for ids in sets), object, len(sets))
+
+    @property
+    def teacher_logprobs(self) -> list[float] | None:
+        """As `response_logprobs`, from `score_tokens`."""
+        return self.columns.get(TEACHER_LOGPROBS.name)
 
 
 class PackedRow(Struct, kw_only=True, omit_defaults=True):
@@ -229,6 +259,9 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
     turns: list[RecordedTurn]
     columns: dict[str, bytes] = {}
     agent: str | None = None
+    images: list[ImageSpan] = []
+    routed_experts: StoredExperts | None = None
+    stray_placeholder: bool = False
 
     def arrays(self) -> dict[str, Any]:
         names = ("prompt_ids", "response_ids")
@@ -241,8 +274,13 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
             {column: column.unpack(packed) for column, packed in columns_of(known).items()}
         )
 
-    def unpack(self) -> Trajectory:
-        fields = structs.asdict(self) | self.arrays()
+    def large_values(self, blobs: Blobs) -> dict[str, Any]:
+        experts = self.routed_experts and self.routed_experts.filled(blobs)
+        return {"images": [image.filled(blobs) for image in self.images], "routed_experts": experts}
+
+    def unpack(self, blobs: Blobs | None = None) -> Trajectory:
+        fields = structs.asdict(self) | self.arrays() | self.large_values(blobs or {})
+        fields["packed_experts"] = fields.pop("routed_experts")
         fields["turns"] = [TurnSpan(**structs.asdict(turn)) for turn in self.turns]
         return Trajectory(**fields)
 
@@ -260,6 +298,8 @@ class SessionRows(Struct):
     limit: Limit | None = None
     """The one for which the last request was refused."""
     main_guessed: bool = False
+    blobs: dict[str, bytes] = {}
+    """What the rows name by digest. In JSON, each row has its own instead."""
 
 
 class Vocabulary(Struct):

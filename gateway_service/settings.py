@@ -27,6 +27,7 @@ class Settings:
     max_requests: int = 4096
     max_session_turns: int = 4096
     max_session_tokens: int = 16_000_000
+    max_session_blob_bytes: int = 2**30
     cache_bytes: int = 2**30
 
     stream_interval: int = 1

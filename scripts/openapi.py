@@ -63,6 +63,7 @@ def describe():
     schemas[SessionRows.__name__]["properties"]["trajectories"]["items"]["$ref"] = (
         "#/components/schemas/Trajectory"
     )
+    del schemas["SessionRows"]["properties"]["blobs"], schemas["ImageSpan"], schemas["StoredExperts"]
     del schemas["PackedRow"], schemas["Trajectory"]["description"]
     # A turn's reward and advantage are the SDK's too.
     schemas["TurnSpan"] = schemas.pop("RecordedTurn") | {"title": "TurnSpan"}

@@ -1,5 +1,7 @@
 """The keyword options of sessions and episodes, checked before any work starts."""
 
+from collections.abc import Sequence
+from client_sdk.records import Recordable
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, Self, TypedDict
@@ -33,6 +35,7 @@ class SessionKeywords(TypedDict, total=False):
     agents: Mapping[str, Mapping[str, Any]] | None
     max_turns: int | None
     adapter: str | None
+    record: Sequence[Recordable] | None
 
 
 class EpisodeOptions(SessionKeywords, total=False):

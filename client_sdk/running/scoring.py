@@ -51,7 +51,7 @@ class Scoring:
     def _select_rows(self, episode: Episode, rows: SessionRows) -> None:
         for row in rows.trajectories:
             if row.kind in kinds_of(self._plan.select):
-                episode.trajectories.append(row.unpack())
+                episode.trajectories.append(row.unpack(rows.blobs))
             else:
                 _count_dropped(episode, "unselected", row.response_mask.count(1))
 

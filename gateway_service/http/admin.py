@@ -1,5 +1,6 @@
 """The control routes, for trainers and operators."""
 
+from client_sdk.blobs import Blobs
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
@@ -33,6 +34,7 @@ from gateway_service.runtime.gateway import Gateway
 log = structlog.get_logger()
 
 MSGPACK = "application/msgpack"
+RARE_ROW_FIELDS = ("columns", "images", "routed_experts", "stray_placeholder")
 MAX_BODY_BYTES = 256 * 2**10
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
@@ -144,18 +146,19 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
         return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
 
     def as_json() -> Response:
-        unpacked: list[Any] = list(map(_row_json, rows.trajectories))
-        return _json(structs.replace(rows, trajectories=unpacked))
+        fields = structs.asdict(rows)
+        blobs = fields.pop("blobs")
+        return _json(fields | {"trajectories": [_row_json(row, blobs) for row in rows.trajectories]})
 
     encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
     tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
-    return await gateway_of(request).compute(encode, large=tokens > control.LARGE_ROWS_TOKENS)
+    large = tokens > control.LARGE_ROWS_TOKENS or bool(rows.blobs)
+    return await gateway_of(request).compute(encode, large=large)
 
 
-def _row_json(row: PackedRow) -> msgspec.Raw:
-    fields = structs.asdict(row) | row.arrays()
-    if not row.columns:
-        del fields["columns"]
+def _row_json(row: PackedRow, blobs: Blobs) -> msgspec.Raw:
+    fields = structs.asdict(row) | row.arrays() | row.large_values(blobs)
+    fields = {name: value for name, value in fields.items() if value or name not in RARE_ROW_FIELDS}
     return msgspec.Raw(msgspec.json.encode(fields))
 
 

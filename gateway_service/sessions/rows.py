@@ -1,5 +1,7 @@
 """Turns a session's tree into rows, each sampled token trained in exactly one."""
 
+from client_sdk.blobs import StoredExperts
+from msgspec.structs import replace
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -56,6 +58,9 @@ class _RowBuilder:
             messages=messages,
             agent=leaf.agent,
             turns=spans,
+            images=[image for turn in path for image in turn.images],
+            routed_experts=_experts_along(path),
+            stray_placeholder=any(turn.stray_placeholder for turn in path),
         )
 
     def _claim(self, turn: Turn, held: int) -> int:
@@ -92,6 +97,14 @@ def _columns_along(path: list[Turn]) -> list[Column]:
     """A column that some turn lacks is left out, since a filler would pass for the engine's values."""
     others = [column for name, column in COLUMNS.items() if all(name in turn.columns for turn in path)]
     return [MASK, LOGPROBS, *others]
+
+
+def _experts_along(path: list[Turn]) -> StoredExperts | None:
+    """No turn has the experts of its last token, so it is all the same whether its child drops that."""
+    parts = [turn.experts for turn in path if turn.experts]
+    if len(parts) < len(path):
+        return None
+    return replace(parts[0], digests=tuple(digest for part in parts for digest in part.digests))
 
 
 def _items(column: Column, turn: Turn, start: int, end: int) -> bytes:

@@ -17,6 +17,8 @@ class Tree:
         """By agent."""
         self.tokens = 0
         self.row_tokens = 0
+        self.blobs: set[str] = set()
+        self.blob_bytes = 0
         self._lengths: dict[str | None, int] = {None: 0}
         self._json: dict[str, bytes] = {}
 
@@ -25,6 +27,8 @@ class Tree:
         self.tokens += added
         self.row_tokens += added + self.repeated_tokens(turn.parent_id)
         self._lengths[turn.id] = self._lengths[turn.parent_id] + added - turn.drops_last_id
+        self.blobs.update(turn.blobs())
+        self.blob_bytes += turn.blob_bytes
         self.turns[turn.id] = turn
         self.turns_of[turn.agent] += 1
         self.children.setdefault(turn.parent_id, []).append(turn)

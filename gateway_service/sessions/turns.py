@@ -1,5 +1,6 @@
 """What a session stores: one header, then turns. Neither ever changes."""
 
+from client_sdk.blobs import ImageSpan, StoredExperts
 from collections.abc import Sequence
 
 import msgspec
@@ -11,7 +12,7 @@ from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -31,6 +32,8 @@ class Header(Struct, frozen=True, kw_only=True):
 
 def format_for(options: SessionOptions) -> int:
     """The lowest whose readers honour all of these options."""
+    if options.record:
+        return 4
     if options.adapter or any(agent.adapter for agent in (options.agents or {}).values()):
         return 3
     return 1 if options.agents is None and options.max_turns is None else 2
@@ -69,6 +72,13 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: bytes
     columns: dict[str, bytes] = {}
     """The other columns, packed. One that covers the context has the items of `context` first."""
+    images: tuple[ImageSpan, ...] = ()
+    """Those in `context`. Offsets are within the whole prompt."""
+    experts: StoredExperts | None = None
+    """From the parent's last sampled token up to this turn's last but one."""
+    stray_placeholder: bool = False
+    blob_bytes: int = 0
+    """Of the blobs that no earlier turn had."""
     reply: Message
     finish_reason: FinishReason
     weight_versions: list[VersionSpan]
@@ -82,6 +92,9 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     began_at: float | None = None
     seconds: float | None = None
     cached_tokens: int | None = None
+
+    def blobs(self) -> list[str]:
+        return [*(image.digest for image in self.images), *(self.experts.digests if self.experts else ())]
 
     def requests(self) -> list[bytes]:
         return [*split_digests(self.links), self.request]
