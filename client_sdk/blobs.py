@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Blobs = Mapping[str, bytes]
@@ -26,7 +26,7 @@ class ImageSpan(Struct, frozen=True):
     end: int
 
     def filled(self, blobs: Blobs) -> "RowImage":
-        return RowImage(*structs.astuple(self), blobs[self.digest])
+        return RowImage(self.digest, self.media_type, self.start, self.end, blobs[self.digest])
 
 
 class RowImage(ImageSpan, frozen=True):

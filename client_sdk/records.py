@@ -1,17 +1,15 @@
 """The records that travel between the gateway and the SDK."""
 
-from functools import cached_property
-from msgspec import field
-from numpy.typing import NDArray
-from client_sdk.blobs import Blobs, ImageSpan, PackedExperts, RowImage, StoredExperts
-from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import UNSET, Meta, Struct, UnsetType, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, field, structs
+from numpy.typing import NDArray
 
-from client_sdk.columns import COLUMNS, ID_DTYPE, as_fields, columns_of
+from client_sdk.blobs import Blobs, ImageSpan, PackedExperts, RowImage, StoredExperts
+from client_sdk.columns import COLUMNS, ID_DTYPE, SAMPLING_MASK, TEACHER_LOGPROBS, as_fields, columns_of
 
 SCHEMA_VERSION = 1
 BLOBS_SCHEMA_VERSION = 2

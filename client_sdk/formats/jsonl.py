@@ -30,7 +30,9 @@ OPTIONAL_FIELDS = frozenset(
         *("metrics", "agent_rewards", "turn_rewards", "final_turn"),
     ]
 )
-OPTIONAL_ROW_FIELDS = frozenset(["columns", "agent", "images", "packed_experts", "stray_placeholder", "advantage"])
+OPTIONAL_ROW_FIELDS = frozenset(
+    ["columns", "agent", "images", "packed_experts", "stray_placeholder", "advantage"]
+)
 OPTIONAL_TURN_FIELDS = frozenset(
     ["message_index", "began_at", "seconds", "cached_tokens", "adapter", "reward", "advantage"]
 )

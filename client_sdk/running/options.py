@@ -1,8 +1,6 @@
 """The keyword options of sessions and episodes, checked before any work starts."""
 
-from collections.abc import Sequence
-from client_sdk.records import Recordable
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal, Self, TypedDict
 
@@ -12,7 +10,14 @@ from msgspec import Struct, structs
 from client_sdk.adapters import RewardAdapter
 from client_sdk.advantages import require_advantage
 from client_sdk.episode import Advantage, Episode
-from client_sdk.records import METADATA_KEY, NEUTRAL_SAMPLING, Sampling, SessionOptions, SessionRequest
+from client_sdk.records import (
+    METADATA_KEY,
+    NEUTRAL_SAMPLING,
+    Recordable,
+    Sampling,
+    SessionOptions,
+    SessionRequest,
+)
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy
 from client_sdk.runners.base import each_domain

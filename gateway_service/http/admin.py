@@ -1,8 +1,7 @@
 """The control routes, for trainers and operators."""
 
-from client_sdk.blobs import Blobs
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import structlog
@@ -11,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from client_sdk.blobs import Blobs
 from client_sdk.records import (
     PackedRow,
     Session,

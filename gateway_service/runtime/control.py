@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from client_sdk.records import (
+    BLOBS_SCHEMA_VERSION,
     SCHEMA_VERSION,
     SessionOptions,
     SessionPage,
@@ -123,7 +124,10 @@ async def rows(gateway: Gateway, session_id: str, final_turn: str | None = None)
     session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
     large = large or session.tree.row_tokens > LARGE_ROWS_TOKENS
     unsent = await gateway.receipts.missing(session_id, asked_again(session.tree))
-    return await gateway.compute(lambda: _rows_of(session, stored, unsent, final_turn), large=large)
+    result = await gateway.compute(lambda: _rows_of(session, stored, unsent, final_turn), large=large)
+    if session.tree.blobs:
+        result.blobs = await gateway.store.blobs(session_id, sorted(session.tree.blobs))
+    return result
 
 
 def _rows_of(
@@ -137,7 +141,7 @@ def _rows_of(
     leaves = sort_leaves(tree, header.options, incidents.replaced_turns() | unsent, final_turn)
     built, dropped = build_rows(tree, leaves.kinds)
     return SessionRows(
-        SCHEMA_VERSION,
+        BLOBS_SCHEMA_VERSION if tree.blobs or any(row.stray_placeholder for row in built) else SCHEMA_VERSION,
         session.id,
         header.model,
         built,

@@ -10,7 +10,9 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from client_sdk.blobs import Blobs
 from client_sdk.records import METADATA_KEY, Status
 from gateway_service.errors import UnknownSession
 from gateway_service.sessions.tree import Tree
@@ -138,7 +140,13 @@ class SessionCache:
             except UnknownSession:
                 self.forget(session_id)
 
-    async def commit(self, session: SessionCopy, turn: Turn, limit: int | None = None) -> None:
+    async def commit(
+        self, session: SessionCopy, turn: Turn, limit: int | None = None, blobs: Blobs | None = None
+    ) -> None:
+        """`blobs` are those that the turn names. No copy keeps them."""
+        new_blobs = {name: blob for name, blob in (blobs or {}).items() if name not in session.tree.blobs}
+        if new_blobs:
+            turn = replace(turn, blob_bytes=sum(map(len, new_blobs.values())))
         entry = Entry(
             id=turn.id,
             parent_id=turn.parent_id,
@@ -146,6 +154,7 @@ class SessionCache:
             context_tokens=turn.context_tokens,
             sampled_tokens=turn.sampled_tokens,
             limit=limit,
+            blobs=new_blobs,
         )
         try:
             log_head, between = await self._store.append(

@@ -1,11 +1,12 @@
 """Turns a session's tree into rows, each sampled token trained in exactly one."""
 
-from client_sdk.blobs import StoredExperts
-from msgspec.structs import replace
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from client_sdk.blobs import StoredExperts
 from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields
 from client_sdk.records import Kind, PackedRow, RecordedTurn, VersionSpan
 from gateway_service.core.conversation import Message

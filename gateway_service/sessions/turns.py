@@ -1,11 +1,11 @@
 """What a session stores: one header, then turns. Neither ever changes."""
 
-from client_sdk.blobs import ImageSpan, StoredExperts
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct, field
 
+from client_sdk.blobs import ImageSpan, StoredExperts
 from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import DIGEST_BYTES, Message, digest

@@ -17,6 +17,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     sampled_tokens: int
     limit: int | None = None
     """It is refused if the log has so many entries that came with a limit."""
+    blobs: Mapping[str, bytes] = {}
+    """By digest. They are stored with it, beside the log, and reading the log leaves them there."""
 
 
 class Tail(Struct, frozen=True):
@@ -63,6 +65,8 @@ class Store(Protocol):
 
         Gives the head of the log up to that entry, and the entries between the two heads.
         """
+
+    async def blobs(self, session_id: str, digests: Sequence[str]) -> dict[str, bytes]: ...
 
     async def close(self, session_id: str, status: Status) -> Status:
         """Closes an open session, and gives the status that it had before."""

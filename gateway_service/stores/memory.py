@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hmac import compare_digest
 
+from msgspec.structs import replace
+
 from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession, WrongKey
 from gateway_service.stores.base import Counts, Entry, Tail
@@ -19,6 +21,7 @@ class _Record:
     log: list[Entry] = field(default_factory=list)
     positions: dict[str, int] = field(default_factory=dict)
     limited: int = 0
+    blobs: dict[str, bytes] = field(default_factory=dict)
     incidents: dict[str, bytes] = field(default_factory=dict)
     receipts: set[str] = field(default_factory=set)
     expiry: asyncio.TimerHandle | None = None
@@ -66,10 +69,17 @@ class MemoryStore:
                 if record.limited >= entry.limit:
                     raise TooManyTurns(entry.limit)
                 record.limited += 1
-            record.log.append(entry)
+            record.blobs.update(entry.blobs)
+            record.log.append(replace(entry, blobs={}))
             record.positions[entry.id] = len(record.log)
         end = record.positions[entry.id]
         return record.log_head(end), [other.data for other in record.log[record.position(log_head) : end - 1]]
+
+    async def blobs(self, session_id: str, digests: Sequence[str]) -> dict[str, bytes]:
+        stored = self._find(session_id).blobs
+        if not stored.keys() >= set(digests):
+            raise UnknownSession
+        return {digest: stored[digest] for digest in digests}
 
     async def close(self, session_id: str, status: Status) -> Status:
         record = self._touch(session_id)

@@ -36,6 +36,7 @@ log = structlog.get_logger()
 SESSION_PREFIX = "rollout-gateway:session:"
 WORKERS_KEY = "rollout-gateway:workers"
 CONNECTIONS = 64
+BLOBS_AT_ONCE = 8
 CALL_SECONDS = 20
 PING_SECONDS = 2
 COMMIT_PATIENCE_SECONDS = 60
@@ -125,7 +126,9 @@ class RedisStore:
     ) -> tuple[bytes, Sequence[bytes]]:
         facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
         outcome, *tail = await self._insist(
-            self._append, session_id, [secret, log_head, *facts, entry.limit or 0]
+            self._append,
+            session_id,
+            [secret, log_head, *facts, entry.limit or 0, *chain(*entry.blobs.items())],
         )
         if outcome == b"stored":
             return tail[0], tail[1:]
@@ -136,6 +139,17 @@ class RedisStore:
         if outcome == b"lost":
             raise HistoryLost
         raise SessionClosed(outcome.decode())
+
+    async def blobs(self, session_id: str, digests: Sequence[str]) -> dict[str, bytes]:
+        """A few at a time and past the batcher, so that no turn waits behind them."""
+        found: dict[str, bytes] = {}
+        for start in range(0, len(digests), BLOBS_AT_ONCE):
+            some = digests[start : start + BLOBS_AT_ONCE]
+            blobs = await self._call(self._client.hmget, _key(session_id), [f"b:{digest}" for digest in some])
+            if None in blobs:
+                raise UnknownSession
+            found.update(zip(some, blobs, strict=True))
+        return found
 
     async def close(self, session_id: str, status: Status) -> Status:
         if not (before := await self._run(self._close, session_id, [status])):

@@ -10,6 +10,7 @@ A session is one hash, so that it expires, moves between shards and is freed as 
     t:<turn id>                          the head of the log up to that turn
     p:<turn id>                          present once that turn has a child (`p:` alone: a root)
     r:<turn id>                          present once that turn's reply has been sent
+    b:<digest>                           a blob: an image, or a turn's routed experts
     limited                              how many turns count towards `max_turns`
     incidents, i:<key>                   how many incidents there are, and each of them
 
@@ -62,6 +63,7 @@ else
     if tonumber(redis.call('HGET', key, 'limited') or 0) >= tonumber(ARGV[8]) then return {'limit'} end
     redis.call('HINCRBY', key, 'limited', 1)
   end
+  for at = 9, #ARGV, 2 do redis.call('HSETNX', key, 'b:' .. ARGV[at], ARGV[at + 1]) end
   mark, turns = redis.sha1hex(mark .. id), turns + 1
   redis.call('HSET', key, turns, ARGV[5], 'turns', turns, 'mark', mark, '@' .. mark, turns,
     id, mark, parent, 1,
