@@ -42,6 +42,11 @@ for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
 torch.library.define("torchvision::nms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 torch.library.define("torchvision::qnms", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
 
+# Qwen's vision models import Qwen3.5, which looks these up. None of them is called.
+FUSED = "sigmoid_mul qk_gemma_rmsnorm qk_gemma_rmsnorm_with_gate qkvzba_split_reshape_cat_contiguous"
+for name in FUSED.split():
+    torch.library.define(f"sgl_kernel::fused_{name}_cpu", "(Tensor input) -> Tensor")
+
 # Only a GPU's driver can pin memory.
 torch.tensor = without_pinning(torch.tensor)
 torch.zeros = without_pinning(torch.zeros)
