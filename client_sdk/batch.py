@@ -41,7 +41,7 @@ class Batch(Struct):
         return summarize(self.episodes)
 
     def save(self, path: str | PathLike[str]) -> None:
-        lines = (jsonl.encode_line(episode, self.vocabulary) for episode in self.episodes)
+        lines = jsonl.encode_lines((episode, self.vocabulary) for episode in self.episodes)
         jsonl.replace_file(Path(path), lines)
 
     @classmethod
@@ -50,12 +50,14 @@ class Batch(Struct):
         episodes = []
         pieces: dict[int, str] = {}
         special_ids: set[int] = set()
+        images: dict[str, bytes] = {}
         for where, _, line in jsonl.numbered_lines(Path(path)):
             if jsonl.is_torn(line):
                 logger.warning("%s was cut short while it was written, and is left out.", where)
                 break
-            episode, vocabulary = jsonl.decode_line(line, where)
+            episode, vocabulary = jsonl.decode_line(line, where, images)
             episodes.append(episode)
+            images |= {image.digest: image.data for row in episode.trajectories for image in row.images}
             pieces |= vocabulary.pieces
             special_ids.update(vocabulary.special_ids)
         return cls(episodes, Vocabulary(pieces, sorted(special_ids)))

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, starmap
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +16,7 @@ from client_sdk.calling import describe
 from client_sdk.episode import Advantage, Episode, attempts_of, failed_unscored
 from client_sdk.errors import FormatError, RolloutError
 from client_sdk.formats import jsonl
+from client_sdk.formats.saved_blobs import BlobsOnDisk
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Vocabulary
 from client_sdk.running.rollout import Job
@@ -35,6 +36,7 @@ class Journal:
         self._file = file
         self._tasks = tasks
         self._entries: dict[tuple[int, int], Entry] = {}
+        self._blobs = BlobsOnDisk(file)
         self._read()
 
     def remaining_jobs(self, n: int) -> list[Job]:
@@ -55,15 +57,16 @@ class Journal:
 
     def append(self, episode: Episode, vocabulary: Vocabulary) -> None:
         offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(jsonl.encode_line(episode, vocabulary))
+        line = jsonl.encode_line(episode, vocabulary, self._blobs)
+        self._file.write(line)
         self._file.flush()
-        self._index(episode, offset)
+        self._index(episode, line, offset)
 
     def finish(self, advantage: Advantage) -> None:
         """Writes the file again: in order, with advantages, and without failures that were run again."""
-        jsonl.replace_file(self.path, self._final_lines(advantage))
+        jsonl.replace_file(self.path, jsonl.encode_lines(self._completed(advantage)))
 
-    def _final_lines(self, advantage: Advantage) -> Iterator[bytes]:
+    def _completed(self, advantage: Advantage) -> Iterator[tuple[Episode, Vocabulary]]:
         for _, keys in groupby(sorted(self._entries), key=itemgetter(0)):
             saved = [self._load(self._entries[key]) for key in keys]
             try:
@@ -71,11 +74,11 @@ class Journal:
             except Exception as error:
                 message = f"The advantages failed, and the episodes are saved without. {describe(error)}"
                 raise RolloutError(message) from None
-            yield from starmap(jsonl.encode_line, saved)
+            yield from saved
 
     def _load(self, entry: Entry) -> tuple[Episode, Vocabulary]:
         self._file.seek(entry.offset)
-        return jsonl.decode_line(self._file.readline(), str(self.path))
+        return jsonl.decode_line(self._file.readline(), str(self.path), self._blobs)
 
     def _read(self) -> None:
         line = b"\n"
@@ -83,9 +86,9 @@ class Journal:
             if jsonl.is_torn(line):
                 self._file.truncate(offset)
                 return
-            episode, _ = jsonl.decode_line(line, where)
+            episode, _ = jsonl.decode_line(line, where, self._blobs)
             self._check(episode, where)
-            self._index(episode, offset)
+            self._index(episode, line, offset)
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
 
@@ -102,9 +105,19 @@ class Journal:
                 f"{where} repeats an episode, so the file is not from one run. Choose another --out."
             )
 
-    def _index(self, episode: Episode, offset: int) -> None:
+    def _index(self, episode: Episode, line: bytes, offset: int) -> None:
+        self._blobs.add(line, offset)
         outline = structs.replace(episode, trajectories=[], sample={}, metadata={}, result=None)
         self._entries[episode.sample_index, episode.repeat_index] = Entry(offset, outline)
+
+
+def saved_episodes(path: Path) -> Iterator[Episode]:
+    """One at a time, holding none."""
+    with path.open("rb") as file:
+        blobs = BlobsOnDisk(file)
+        for where, offset, line in jsonl.numbered_lines(path):
+            yield jsonl.decode_line(line, where, blobs)[0]
+            blobs.add(line, offset)
 
 
 @contextmanager

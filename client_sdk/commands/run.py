@@ -3,18 +3,17 @@
 import asyncio
 import shlex
 import signal
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 from client_sdk.client import GatewayClient
-from client_sdk.commands.journal import open_journal
+from client_sdk.commands.journal import open_journal, saved_episodes
 from client_sdk.commands.loading import Loader, required_keys
 from client_sdk.commands.tasks import read_tasks
-from client_sdk.episode import Episode, failed_unscored
+from client_sdk.episode import failed_unscored
 from client_sdk.errors import BatchFailed
-from client_sdk.formats import jsonl
 from client_sdk.formats.values import counted
 from client_sdk.runners.base import require_runners
 from client_sdk.running.options import Plan
@@ -83,9 +82,9 @@ async def _until_signal(work: Coroutine[Any, Any, None]) -> None:
 def _report(out: Path) -> None:
     """Prints the summary, and raises if every episode failed."""
     terminal = Terminal()
-    figures = summarize(_saved_episodes(out))
+    figures = summarize(saved_episodes(out))
     terminal.summary(figures)
-    first = next(filter(failed_unscored, _saved_episodes(out)), None) if figures["failed"] else None
+    first = next(filter(failed_unscored, saved_episodes(out)), None) if figures["failed"] else None
     if first:
         cause = f"The first, on task {first.sample_index + 1}: {first.error}"
         if figures["failed"] == figures["episodes"] and not figures["scored"]:
@@ -97,7 +96,3 @@ def _report(out: Path) -> None:
             "Add one and use another --out: saved episodes are not run or graded again."
         )
     terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
-
-
-def _saved_episodes(path: Path) -> Iterator[Episode]:
-    return (jsonl.decode_line(line, where)[0] for where, _, line in jsonl.numbered_lines(path))

@@ -1,25 +1,30 @@
-"""The saved form of episodes: JSON Lines, where each line stands alone."""
+"""The saved form of episodes: JSON Lines, where each line stands alone but for images that it shares."""
 
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from client_sdk.blobs import Blobs
 from client_sdk.columns import columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import FormatError
+from client_sdk.formats.saved_blobs import LineBlobs, SavedRow, check_digests, encoded_blobs
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.result import is_scalar
 from client_sdk.rewards import RESERVED_KEYS
 
-FORMAT_VERSION = 1
+TEXT_VERSION = 1
+FORMAT_VERSION = 2
+"""Of a line with more than ids, masks and logprobs, which a reader of the first would drop in silence."""
 BOM = b"\xef\xbb\xbf"
 
 # Left out where they have no value, so that a line that lacked them is saved again as it was.
@@ -42,8 +47,17 @@ class Stamp(Struct):
     format_version: Annotated[int, Meta(ge=1)]
 
 
-class Pieces(Struct):
+class SavedEpisode(Episode, kw_only=True):
+    trajectories: list[SavedRow] = msgspec.field(default_factory=list)  # type: ignore[assignment]
     vocabulary: Vocabulary = msgspec.field(default_factory=Vocabulary)
+    blobs: dict[str, bytes] = msgspec.field(default_factory=dict)
+
+    def filled(self, earlier: Blobs) -> Episode:
+        check_digests(self.blobs)
+        blobs = ChainMap(self.blobs, earlier)  # type: ignore[arg-type]
+        fields = {name: getattr(self, name) for name in Episode.__struct_fields__}
+        fields["trajectories"] = [row.filled(blobs) for row in self.trajectories]
+        return Episode(**fields)
 
 
 def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Vocabulary:
@@ -55,23 +69,47 @@ def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Voca
     return Vocabulary(pieces, sorted(ids.intersection(vocabulary.special_ids)))
 
 
-def encode_line(episode: Episode, vocabulary: Vocabulary) -> bytes:
+def encode_lines(episodes: Iterable[tuple[Episode, Vocabulary]]) -> Iterator[bytes]:
+    written: set[str] = set()
+    for episode, vocabulary in episodes:
+        line = encode_line(episode, vocabulary, written)
+        if any(row.images for row in episode.trajectories):
+            written.update(encoded_blobs(line))
+        yield line
+
+
+def encode_line(episode: Episode, vocabulary: Vocabulary, written: Container[str] = ()) -> bytes:
+    """It leaves out the images whose digests are in `written`."""
+    blobs = LineBlobs()
     fields = _fields(episode, OPTIONAL_FIELDS)
     fields |= {name: to_jsonable(fields[name]) for name in ("sample", "metadata", "error")}
     if episode.earlier_attempts:
         fields["earlier_attempts"] = [to_jsonable(structs.asdict(one)) for one in episode.earlier_attempts]
-    fields["trajectories"] = [_row_fields(row) for row in episode.trajectories]
+    fields["trajectories"] = [_row_fields(row, blobs) for row in episode.trajectories]
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
         fields["result"] = _fields(episode.result, OPTIONAL_FIELDS) | {"extra_info": extra_info}
-    line = {"format_version": FORMAT_VERSION, **fields, "vocabulary": used_vocabulary([episode], vocabulary)}
+    fields["vocabulary"] = used_vocabulary([episode], vocabulary)
+    images = {digest: data for digest, data in blobs.images.items() if digest not in written}
+    if images or blobs.experts:
+        fields["blobs"] = images | blobs.experts
+    line = {"format_version": _version_of(episode), **fields}
     return msgspec.json.encode(line, enc_hook=to_jsonable) + b"\n"
 
 
-def _row_fields(row: Trajectory) -> dict[str, Any]:
-    turns = [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]
-    return _fields(row, OPTIONAL_ROW_FIELDS) | {"turns": turns}
+def _version_of(episode: Episode) -> int:
+    rows = episode.trajectories
+    if any(row.columns or row.images or row.packed_experts or row.stray_placeholder for row in rows):
+        return FORMAT_VERSION
+    return TEXT_VERSION
+
+
+def _row_fields(row: Trajectory, blobs: LineBlobs) -> dict[str, Any]:
+    fields = _fields(structs.replace(row, **blobs.named(row)), OPTIONAL_ROW_FIELDS)
+    if row.packed_experts:
+        fields["routed_experts"] = fields.pop("packed_experts")
+    return fields | {"turns": [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]}
 
 
 def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:
@@ -83,15 +121,16 @@ def _has_value(value: object) -> bool:
     return (is_scalar(value) and value is not False) or bool(value)
 
 
-def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
+def decode_line(line: bytes, where: str, earlier: Blobs) -> tuple[Episode, Vocabulary]:
+    """`earlier` has the images of the lines before it."""
     line = line.removeprefix(BOM)
     try:
         version = msgspec.json.decode(line, type=Stamp).format_version
         if version <= FORMAT_VERSION:
-            episode = msgspec.json.decode(line, type=Episode)
-            for row in episode.trajectories:
-                _check_lengths(row)
-            return episode, msgspec.json.decode(line, type=Pieces).vocabulary
+            saved = msgspec.json.decode(line, type=SavedEpisode)
+            for row in saved.trajectories:
+                _check_columns(row)
+            return saved.filled(earlier), saved.vocabulary
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise FormatError(
             f"{where} is not an episode as rollout-gateway saves it, in UTF-8: {error}"
@@ -99,10 +138,15 @@ def decode_line(line: bytes, where: str) -> tuple[Episode, Vocabulary]:
     raise FormatError(f"{where} has format version {version}. Upgrade rollout-gateway to read it.")
 
 
-def _check_lengths(row: Trajectory) -> None:
+def _check_columns(row: Trajectory) -> None:
     for column, items in columns_of(row).items():
         if len(items) != column.length(len(row.prompt_ids), len(row.response_ids)):
             raise ValueError(f"a row's ids and its {column.name} differ in length")
+        if column.name in row.columns:
+            try:
+                msgspec.convert(items, list[list[float]] if column.ragged else list[float])
+            except msgspec.ValidationError as error:
+                raise ValueError(f"a row's {column.name} is damaged: {error}") from None
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[str, int, bytes]]:

@@ -106,7 +106,7 @@ def test_a_torn_last_line_is_left_out_with_a_warning(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"format_version":1', b'"format_version":2', "Line 1 .* version 2. Upgrade"),
+        (b'"format_version":1', b'"format_version":3', "Line 1 .* version 3. Upgrade"),
         (b'"format_version":1,', b"", "Line 1 .* not an episode"),
         (b'"status":"failed"', b'"status":"lost"', "Line 3 .*status"),
         (b'"response_mask":[1,', b'"response_mask":[', "differ in length"),
