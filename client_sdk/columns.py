@@ -1,6 +1,7 @@
 """What is recorded for each token beside its id. Turns, rows, saved batches and exports loop over these."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ _LENGTH_BYTES = 4
 
 
 class Column(Struct, frozen=True):
-    """One item a token. Packed items can be joined as they are."""
+    """One item for each token of a response. Packed items can be joined as they are."""
 
     name: str
     dtype: str
@@ -19,12 +20,6 @@ class Column(Struct, frozen=True):
     """The item of a token that the row does not train. In a ragged column, that is an empty list."""
     ragged: bool = False
     """Each item is a list of any length, and is packed after its length."""
-    covers_context: bool = False
-    """Every token of a row has a true item, those of the prompt too. Otherwise only the response's have."""
-
-    def length(self, prompt_length: int, response_length: int) -> int:
-        """How many items a row has. The last one is always that of the row's last token."""
-        return prompt_length + response_length if self.covers_context else response_length
 
     def copy(self, items: Sequence[Any]) -> list[Any]:
         if self.ragged:
@@ -46,18 +41,23 @@ class Column(Struct, frozen=True):
     def unpack(self, packed: bytes) -> list[Any]:
         if not self.ragged:
             return self._unpack_values(packed)
-        items, at = [], 0
-        while at < len(packed):
-            start = at + _LENGTH_BYTES
-            at = start + int.from_bytes(packed[at:start], "little") * self._value_bytes
-            items.append(self._unpack_values(packed[start:at]))
-        return items
+        bounds = pairwise(self._offsets(packed))
+        return [self._unpack_values(packed[start + _LENGTH_BYTES : end]) for start, end in bounds]
 
     def cut(self, packed: bytes, start: int, end: int) -> bytes:
         """The packed items from `start` up to `end`."""
         if self.ragged:
-            return self.pack(self.unpack(packed)[start:end])
+            offsets = self._offsets(packed)
+            return packed[offsets[start] : offsets[end]]
         return packed[start * self._value_bytes : end * self._value_bytes]
+
+    def _offsets(self, packed: bytes) -> list[int]:
+        """Where each ragged item starts, and where the last one ends."""
+        offsets, value_bytes = [0], self._value_bytes
+        while (at := offsets[-1]) < len(packed):
+            count = int.from_bytes(packed[at : at + _LENGTH_BYTES], "little")
+            offsets.append(at + _LENGTH_BYTES + count * value_bytes)
+        return offsets
 
     @property
     def _value_bytes(self) -> int:

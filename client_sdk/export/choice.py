@@ -94,7 +94,7 @@ def _mean_at(baseline: Baseline, chosen: list[list[Choice]]) -> float:
 
 def _placeholder(agent: str | None) -> Trajectory:
     """Trainers refuse an empty response. Every vocabulary has the id 0."""
-    columns = {column: column.blank(column.length(1, 1)) for column in COLUMNS.values()}
+    columns = {column: column.blank(1) for column in COLUMNS.values()}
     return Trajectory(
         prompt_ids=[0],
         response_ids=[0],

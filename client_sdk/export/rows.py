@@ -55,10 +55,7 @@ class Limits(Struct, frozen=True):
         if not prompt_fits or self.overlong == "drop":
             return None
         response_ids = row.response_ids[: self.max_response_length]
-        columns = {
-            column: items[: column.length(len(row.prompt_ids), len(response_ids))]
-            for column, items in columns_of(row).items()
-        }
+        columns = {column: items[: len(response_ids)] for column, items in columns_of(row).items()}
         return structs.replace(row, response_ids=response_ids, **as_fields(columns))
 
     def _fits(self, part: str, ids: list[int], limit: int | None, episode: Episode) -> bool:

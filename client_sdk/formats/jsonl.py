@@ -140,7 +140,7 @@ def decode_line(line: bytes, where: str, earlier: Blobs) -> tuple[Episode, Vocab
 
 def _check_columns(row: Trajectory) -> None:
     for column, items in columns_of(row).items():
-        if len(items) != column.length(len(row.prompt_ids), len(row.response_ids)):
+        if len(items) != len(row.response_ids):
             raise ValueError(f"a row's ids and its {column.name} differ in length")
         if column.name in row.columns:
             try:

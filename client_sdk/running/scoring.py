@@ -226,13 +226,9 @@ def _fail_for_no_answer(episode: Episode, rows: SessionRows) -> None:
 
 
 def _stop_training(episode: Episode, index: int, reason: str) -> None:
-    """A column that covers the context is true of a token whether or not it is trained."""
     row = episode.trajectories[index]
     _count_dropped(episode, reason, sum(row.response_mask))
-    columns = {
-        column: items if column.covers_context else column.blank(len(items))
-        for column, items in columns_of(row).items()
-    }
+    columns = {column: column.blank(len(items)) for column, items in columns_of(row).items()}
     episode.trajectories[index] = structs.replace(row, **as_fields(columns))
 
 

@@ -19,8 +19,6 @@ class SampledTokens(Struct):
     ids: list[int] = []
     columns: dict[str, list[Any]] = {}
     """By name, each with one item for each id."""
-    context_columns: dict[str, list[Any]] = {}
-    """For the columns that cover the context, the items up to the end of the prompt."""
 
     def __post_init__(self) -> None:
         for name, items in self.columns.items():
@@ -32,10 +30,9 @@ class SampledTokens(Struct):
 
     def __getitem__(self, part: slice) -> "SampledTokens":
         columns = {name: items[part] for name, items in self.columns.items()}
-        return SampledTokens(self.ids[part], columns, self.context_columns)
+        return SampledTokens(self.ids[part], columns)
 
     def extend(self, later: "SampledTokens") -> None:
-        self.context_columns = self.context_columns or later.context_columns
         if not later.ids:
             return
         if self.ids and (uneven := self.columns.keys() ^ later.columns.keys()):
@@ -44,20 +41,10 @@ class SampledTokens(Struct):
         for name, items in later.columns.items():
             self.columns.setdefault(name, []).extend(items)
 
-    def pack(self, context_tokens: int) -> tuple[bytes, dict[str, bytes]]:
-        """The ids and the stored columns, for a turn that adds so many tokens of context before them."""
-        columns = {}
-        for name, items in self.columns.items():
-            if column := COLUMNS.get(name):
-                before = self._context_items(name, context_tokens) if column.covers_context else []
-                columns[name] = column.pack(before + items)
+    def pack(self) -> tuple[bytes, dict[str, bytes]]:
+        """The ids and the stored columns."""
+        columns = {name: COLUMNS[name].pack(items) for name, items in self.columns.items() if name in COLUMNS}
         return pack_ids(self.ids), columns
-
-    def _context_items(self, name: str, count: int) -> list[Any]:
-        items = self.context_columns.get(name, [])
-        if len(items) < count:
-            raise _missing(name)
-        return items[len(items) - count :]
 
 
 def _missing(column: str) -> EngineFault:

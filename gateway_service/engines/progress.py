@@ -20,13 +20,7 @@ class Progress:
     def note(self, output: Output) -> None:
         """Takes what is new in the output of the current request."""
         self._output = output
-        news = output.tokens[len(self.tokens) - self._offset :]
-        if self._offset:
-            # The prompt of a resumed request ends with the tokens that were sampled before it.
-            news.context_columns = {
-                name: items[: -self._offset] for name, items in news.context_columns.items()
-            }
-        self.tokens.extend(news)
+        self.tokens.extend(output.tokens[len(self.tokens) - self._offset :])
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 

@@ -110,8 +110,6 @@ def _experts_along(path: list[Turn]) -> StoredExperts | None:
 
 def _items(column: Column, turn: Turn, start: int, end: int) -> bytes:
     """What a turn adds to a row that trains its sampled tokens from `start`, and holds them up to `end`."""
-    if column.covers_context:
-        return column.cut(turn.packed(column), 0, turn.context_tokens + end)
     untrained = start + (turn.context_tokens if turn.parent_id else 0)
     return column.pack(column.blank(1)) * untrained + column.cut(turn.packed(column), start, end)
 

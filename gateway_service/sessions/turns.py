@@ -71,7 +71,7 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampled: bytes
     logprobs: bytes
     columns: dict[str, bytes] = {}
-    """The other columns, packed. One that covers the context has the items of `context` first."""
+    """The other columns, packed."""
     images: tuple[ImageSpan, ...] = ()
     """Those in `context`. Offsets are within the whole prompt."""
     experts: StoredExperts | None = None

@@ -30,7 +30,7 @@ def as_turn(
         notes.append(Note.SEED_IGNORED)
     if reply.malformed:
         notes.append(Note.MALFORMED_CALL)
-    sampled, columns = completion.tokens.pack(len(context.ids))
+    sampled, columns = completion.tokens.pack()
     logprobs = columns.pop(LOGPROBS.name)
     return Turn(
         id=request.id,

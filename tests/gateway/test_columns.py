@@ -7,39 +7,29 @@ from client_sdk import GatewayClient
 from client_sdk.columns import COLUMNS, Column
 from client_sdk.records import SessionRows
 from gateway_service.core.tokens import SampledTokens
-from gateway_service.engines.sglang.api import SGLang, SGLangOutput
+from gateway_service.engines.sglang.api import SGLangOutput
 from tests.gateway.agents import talk
 from tools.support.gateway import user
 
 PLAIN = Column("doubled", "<i4", fill=-1)
 RAGGED = Column("digits", "u1", ragged=True)
-COVERING = Column("halved", "<i4", covers_context=True)
 
 
 def item(column, token):
-    return {PLAIN: 2 * token, RAGGED: list(map(int, str(token))), COVERING: token // 2}[column]
+    return {PLAIN: 2 * token, RAGGED: list(map(int, str(token)))}[column]
 
 
 @pytest.fixture
-def columns(monkeypatch, gateway):
+def columns(monkeypatch):
     """Those that the engine gives. Each item follows from its token's id."""
-    given, prompt = [PLAIN, RAGGED, COVERING], []
-    request, extend = SGLang.request, SGLangOutput.extend
-
-    def ask(self, generation, request_id):
-        prompt[:] = map(int, b",".join(generation.prompt).split(b","))
-        return request(self, generation, request_id)
+    given, extend = [PLAIN, RAGGED], SGLangOutput.extend
 
     def read(self, tokens, scored_ids):
         more = {column.name: [item(column, token) for token in tokens.ids] for column in given}
-        # As from an engine that tells of the prompt only when it comes to the reply's end.
-        ends = gateway.encode("<|im_end|>") == tokens.ids[-1:]
-        context = {COVERING.name: [item(COVERING, token) for token in prompt]} if ends else {}
-        extend(self, SampledTokens(tokens.ids, tokens.columns | more, context), scored_ids)
+        extend(self, SampledTokens(tokens.ids, tokens.columns | more), scored_ids)
 
     for column in given:
         monkeypatch.setitem(COLUMNS, column.name, column)
-    monkeypatch.setattr(SGLang, "request", ask)
     monkeypatch.setattr(SGLangOutput, "extend", read)
     return given
 
@@ -64,7 +54,6 @@ async def test_columns_stay_beside_their_tokens_over_resumes_turns_and_forks(
         assert row.columns == {
             "doubled": [item(PLAIN, token) if trained else -1 for token, trained in masked],
             "digits": [item(RAGGED, token) if trained else [] for token, trained in masked],
-            "halved": [item(COVERING, token) for token in row.prompt_ids + row.response_ids],
         }
 
 
@@ -73,7 +62,7 @@ async def test_a_column_that_some_turn_lacks_is_left_out_of_its_row(columns, ses
     columns.remove(PLAIN)
     await talk(session, [*history, user("More.")], "Two.")
     [row] = await session.rows()
-    assert row.columns.keys() == {"digits", "halved"}
+    assert row.columns.keys() == {"digits"}
 
 
 async def test_a_row_without_other_columns_has_no_such_field(session):
@@ -86,7 +75,7 @@ async def test_a_column_of_a_later_release_is_passed_over(columns, gateway, sess
     packed = await gateway.request("GET", f"{session.path}/rows", headers={"Accept": "application/msgpack"})
     monkeypatch.delitem(COLUMNS, PLAIN.name)
     [row] = await session.rows()
-    assert row.columns.keys() == {"digits", "halved"}
+    assert row.columns.keys() == {"digits"}
     assert msgspec.msgpack.decode(packed.body, type=SessionRows).trajectories[0].unpack() == row
 
 
