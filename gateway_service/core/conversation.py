@@ -1,6 +1,6 @@
 """What an agent asks for and what a turn tells it, in no protocol's shape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any, Literal
@@ -47,10 +47,12 @@ class Text(Struct, frozen=True, tag="text"):
 
 
 class Image(Struct, frozen=True, tag="image"):
-    """Refused or replaced as it is read. It holds nothing by which to match, so no message may keep one."""
+    """Without its bytes, so that a message stays small. Earlier releases fail to decode a turn with one."""
 
-    path: str
-    """Where it stands in its request."""
+    digest: str
+    media_type: str
+    width: int
+    height: int
 
 
 Part = Text | Image
@@ -70,6 +72,18 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
         if isinstance(self.content, str):
             return self.content
         return join_text([part.text for part in self.content if isinstance(part, Text)], self.role)
+
+    @property
+    def images(self) -> list[Image]:
+        if isinstance(self.content, str):
+            return []
+        return [part for part in self.content if isinstance(part, Image)]
+
+    def text_with(self, spell: Callable[[Image], str]) -> str:
+        """Its text, with words in the place of each image."""
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text if isinstance(part, Text) else spell(part) for part in self.content)
 
     @cached_property
     def digest(self) -> bytes:

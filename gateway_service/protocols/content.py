@@ -2,20 +2,23 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from itertools import groupby
+from typing import Literal, TypeVar
 
 import msgspec
 
-from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall, join_text
+from gateway_service.core.conversation import Message, Part, Role, Text, ToolCall, join_text
 from gateway_service.core.decoding import limit_depth, limit_values
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
+from gateway_service.protocols.images import SentImage, take_image
 from gateway_service.protocols.parameters import refusal
 from gateway_service.protocols.reader import Reader
 
 T = TypeVar("T")
 
-IMAGE_NOTE = "[An image was left out: this model reads text only.]"
+SentPart = Text | SentImage
+
 _spell = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -30,28 +33,40 @@ def unsupported(path: str, kind: str, advice: str) -> InvalidRequest:
 
 
 def parts_of(
-    content: str | Sequence[T] | None, read_part: Callable[[T, str, Reader], Part], path: str, reader: Reader
-) -> Iterable[Part]:
+    content: str | Sequence[T] | None,
+    read_part: Callable[[T, str, Reader], SentPart],
+    path: str,
+    reader: Reader,
+) -> Iterable[SentPart]:
     """`content` is a text, or a list of parts in a protocol's own shape."""
     if content is None or isinstance(content, str):
         return [Text(content or "")]
     return (read_part(part, f"{path}[{index}]", reader) for index, part in enumerate(content))
 
 
-def content_of(parts: Iterable[Part], role: Role, reader: Reader) -> str:
-    texts = (part.text if isinstance(part, Text) else _in_place_of(part, reader) for part in parts)
-    return join_text(texts, role)
+def content_of(sent: Iterable[SentPart], role: Role, reader: Reader) -> str | tuple[Part, ...]:
+    """Texts that stand side by side become one."""
+    parts = [part if isinstance(part, Text) else take_image(part, role, reader) for part in sent]
+    if all(isinstance(part, Text) for part in parts):
+        return _joined(parts, role)
+    content: list[Part] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, Text)):
+        if not is_text:
+            content += run
+        elif text := _joined(run, role):
+            content.append(Text(text))
+    return tuple(content)
 
 
-def _in_place_of(image: Image, reader: Reader) -> str:
-    if not reader.replace_images:
-        raise InvalidRequest(
-            f"`{image.path}` is an image, and this gateway takes text only. "
-            "Start it with --replace-images to swap each image for a short note.",
-            image.path,
-        )
-    reader.note(Note.IMAGE_REPLACED)
-    return IMAGE_NOTE
+def text_of(sent: Iterable[SentPart], role: Literal["system", "assistant"], reader: Reader) -> str:
+    """For the roles that take no image."""
+    return _joined(
+        (part if isinstance(part, Text) else take_image(part, role, reader) for part in sent), role
+    )
+
+
+def _joined(parts: Iterable[Part], role: Role) -> str:
+    return join_text((part.text for part in parts if isinstance(part, Text)), role)
 
 
 def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall:

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
+from gateway_service.core.images import ImageFile
 from gateway_service.core.notes import Note
+from gateway_service.core.pixels import ImageLimits, image_refusal
 from gateway_service.errors import ContextOverflow, InvalidRequest
-from gateway_service.protocols.repeats import Repeat, Scan
+from gateway_service.protocols.repeats import Place, Repeat, Scan
 
 T = TypeVar("T")
 P = TypeVar("P")
@@ -28,10 +30,14 @@ class Reader:
         seen: dict[Any, Any],
         *,
         replace_images: bool,
+        image_limits: ImageLimits | None = None,
         prompt_limit: int = 2**31,
         path_params: Mapping[str, str] | None = None,
         turn_id_tag: str = "",
     ) -> None:
+        """Without `image_limits`, the model takes no images."""
+        self.image_limits = image_limits
+        self.images: list[ImageFile] = []
         self._turn_id_tag = turn_id_tag
         self.path_params = path_params or {}
         self._seen = seen
@@ -50,6 +56,7 @@ class Reader:
             with suppress(InvalidRequest):
                 return decode(self._scan.rest, self)
             self._notes.clear()
+            self.images.clear()
             self._scan = Scan(body)
         return decode(body, self)
 
@@ -57,31 +64,46 @@ class Reader:
         """`convert(raw, path, self)`, which must be a plain function whose result nobody changes."""
         key = (convert, xxh3_128_digest(raw))
         if (known := self._seen.get(key)) is None:
-            self._refuse_huge(len(raw))
-            first_note = len(self._notes)
-            converted = convert(raw, path if index < 0 else f"{path}[{index}]", self)
-            known = self._seen[key] = (converted, self._notes_since(first_note))
-            self.new_bytes += len(raw) + _ENTRY_BYTES
-        elif known[1]:
+            known = self._seen[key] = self._convert(raw, convert, _located(path, index))
+        elif known[1] or known[2]:
             self._notes += known[1]
+            self.attach([place.file_in(raw, _located(path, index)) for place in known[2]])
         value: T = known[0]
         return value
 
+    def _convert(
+        self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str
+    ) -> tuple[T, tuple[Note, ...], tuple[Place, ...]]:
+        if not (self.replace_images or self.image_limits):
+            self._refuse_huge(len(raw))
+        first_note, first_image = len(self._notes), len(self.images)
+        converted = convert(raw, path, self)
+        places = tuple(Place.of(file, raw, path) for file in self.images[first_image:])
+        self.new_bytes += len(raw) + _ENTRY_BYTES + sum(_ENTRY_BYTES - place.size for place in places)
+        return converted, self._notes_since(first_note), places
+
+    def attach(self, files: Sequence[ImageFile]) -> None:
+        self.images += files
+        if self.image_limits and len(self.images) > (limit := self.image_limits.count):
+            problem = f"is past the limit of {limit} images in a request (--max-images)"
+            raise image_refusal(self.images[limit].path, problem)
+
     def each(self, raws: Sequence[Raw], convert: Callable[[Raw, str, "Reader"], T], path: str) -> list[T]:
         """For a request's one list of messages."""
-        first_note = len(self._notes)
+        first_note, first_image = len(self._notes), len(self.images)
         items, notes = self._scan.cut_before(raws)
         if not raws:
             return []
         self._notes += notes
+        self.attach(self._scan.skipped_images())
         items += [self.one(raw, convert, path, index) for index, raw in enumerate(raws[:-1], len(items))]
-        if repeat := self._scan.repeat(raws, items, self._notes_since(first_note)):
+        if repeat := self._scan.repeat(raws, items, self._notes_since(first_note), self.images[first_image:]):
             self._seen[self._repeat_key] = repeat
         return [*items, self.one(raws[-1], convert, path, len(items))]
 
     def _refuse_huge(self, size: int) -> None:
         """Decoding one such text would hold up every other request, only to find that it cannot fit."""
-        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit) and not self.replace_images:
+        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit):
             raise ContextOverflow(size // _USUAL_BYTES_A_TOKEN, self._prompt_limit)
 
     def joined(self, parts: Sequence[P], join: Callable[[Sequence[P]], T]) -> T:
@@ -106,3 +128,7 @@ class Reader:
 
     def _notes_since(self, start: int) -> tuple[Note, ...]:
         return tuple(dict.fromkeys(self._notes[start:]))
+
+
+def _located(path: str, index: int) -> str:
+    return path if index < 0 else f"{path}[{index}]"

@@ -7,11 +7,31 @@ import numpy as np
 from msgspec import Raw, Struct
 from xxhash import xxh3_128_digest
 
+from gateway_service.core.conversation import Image
+from gateway_service.core.images import ImageFile
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.parameters import MAX_MESSAGES
 
 _LEAST_REPEAT_BYTES = 32_000
+
+
+class Place(Struct, frozen=True):
+    """Where an image lay in some bytes, so that it is found again without a look at them."""
+
+    image: Image
+    path: str
+    start: int
+    size: int
+
+    @classmethod
+    def of(cls, file: ImageFile, raw: Raw, path: str) -> "Place":
+        """Within `raw`, which stands at `path`."""
+        start = _address(file.base64) - _address(raw)
+        return cls(file.image, file.path.removeprefix(path), start, len(file.base64))
+
+    def file_in(self, data: bytes | Raw, path: str = "") -> ImageFile:
+        return ImageFile(self.image, path + self.path, memoryview(data)[self.start : self.start + self.size])
 
 
 class Repeat(Struct, frozen=True):
@@ -23,6 +43,7 @@ class Repeat(Struct, frozen=True):
     """Of the whole body up to `end`."""
     items: list[Any]
     notes: tuple[Note, ...]
+    images: Sequence[Place]
 
 
 class Scan:
@@ -44,15 +65,24 @@ class Scan:
             raise InvalidRequest("The messages do not go on from the last request's.")
         return skipped.items.copy(), skipped.notes
 
-    def repeat(self, raws: Sequence[Raw], items: list[Any], notes: tuple[Note, ...]) -> Repeat | None:
+    def skipped_images(self) -> list[ImageFile]:
+        return [place.file_in(self._body) for place in self.skipped.images] if self.skipped else []
+
+    def repeat(
+        self, raws: Sequence[Raw], items: list[Any], notes: tuple[Note, ...], images: Sequence[ImageFile]
+    ) -> Repeat | None:
         """What the next request may skip: `items`, which are all but the last of the messages."""
         if len(self._body) < _LEAST_REPEAT_BYTES:
             return None
         start, last = self._offset(raws[0]), self._offset(raws[-1])
         if start is None or last is None:
             return None
-        end = last + len(self._body) - len(self.rest)
-        return Repeat(start, end, _digest_up_to(self._body, end), items, notes)
+        cut = len(self._body) - len(self.rest)
+        places = list(self.skipped.images) if self.skipped else []
+        for file in images[len(places) :]:
+            offset = _address(file.base64) - _address(self.rest)
+            places.append(Place(file.image, file.path, offset + cut, len(file.base64)))
+        return Repeat(start, last + cut, _digest_up_to(self._body, last + cut), items, notes, places)
 
     def _offset(self, raw: Raw) -> int | None:
         """A decoded `Raw` is a view into its document. None if that document is not `rest`."""
@@ -64,6 +94,6 @@ def _digest_up_to(body: bytes, end: int) -> bytes:
     return xxh3_128_digest(memoryview(body)[:end])
 
 
-def _address(data: bytes | Raw) -> int:
+def _address(data: bytes | Raw | memoryview) -> int:
     address: int = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
     return address

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from client_sdk.records import Fork, ForkCause
-from gateway_service.core.conversation import Message
+from gateway_service.core.conversation import Image, Message
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 
@@ -76,9 +76,13 @@ def _spelled(messages: Sequence[Message]) -> str:
     lines = []
     for message in messages:
         speaker = " ".join(filter(None, (message.role, message.name, message.tool_call_id)))
-        lines.append(f"{speaker}: {message.text}")
+        lines.append(f"{speaker}: {message.text_with(_named)}")
         lines += [f"{call.id}: {call.name}({call.arguments})" for call in message.tool_calls]
     return "\n".join(lines)
+
+
+def _named(image: Image) -> str:
+    return f"[image {image.digest[:12]}]"
 
 
 def _excerpts(before: str, after: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from client_sdk.blobs import StoredExperts
 from client_sdk.columns import COLUMNS, LOGPROBS, MASK, Column, as_fields
 from client_sdk.records import Kind, PackedRow, RecordedTurn, VersionSpan
-from gateway_service.core.conversation import Message
+from gateway_service.core.conversation import Image, Message, Part
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.tree import Tree
@@ -124,4 +124,11 @@ def _as_chat(message: Message) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }
-    return {"role": message.role, "content": message.text} | {k: v for k, v in extras.items() if v}
+    content = message.content if isinstance(message.content, str) else list(map(_as_part, message.content))
+    return {"role": message.role, "content": content} | {k: v for k, v in extras.items() if v}
+
+
+def _as_part(part: Part) -> dict[str, str]:
+    if isinstance(part, Image):
+        return {"type": "image", "digest": part.digest}
+    return {"type": "text", "text": part.text}

@@ -7,18 +7,21 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Image, Message, Part, Text, ToolCall, Tools
+from gateway_service.core.conversation import Message, Text, ToolCall, Tools
 from gateway_service.core.decoding import decode, limit_depth
 from gateway_service.core.notes import Note
 from gateway_service.protocols.anthropic_messages.layout import MESSAGE, PART, TOOL
 from gateway_service.protocols.content import (
+    SentPart,
     content_of,
     loaded_tools,
     parts_of,
     required,
+    text_of,
     tool_call,
     unsupported,
 )
+from gateway_service.protocols.images import SentImage, in_string, not_inline
 from gateway_service.protocols.layouts import check_layout
 from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
@@ -29,7 +32,7 @@ _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp
 
 
 class Block(Struct):
-    """The fields of every kind of block that has a meaning as text."""
+    """The fields of every kind of block that the model can be shown."""
 
     type: str
     text: str | None = None
@@ -40,6 +43,12 @@ class Block(Struct):
     tool_use_id: str | None = None
     content: Raw = NULL
     tool_name: str | None = None
+    source: Raw = NULL
+
+
+class Source(Struct):
+    type: str
+    data: Raw = NULL
 
 
 class WireMessage(Struct):
@@ -53,7 +62,7 @@ Located = tuple[Block, str]
 
 
 def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
-    text = content_of(parts_of(decode(raw, Content, path), _part, path, reader), "system", reader)
+    text = text_of(parts_of(decode(raw, Content, path), _part, path, reader), "system", reader)
     check_layout(raw, PART, path, reader)
     if text.startswith(_BILLING_LINE):
         # Its hash can differ in each request, which would make every turn a row of its own.
@@ -120,19 +129,26 @@ def _result(block: Block, path: str, reader: Reader) -> Message:
     return Message("tool", content_of(parts, "tool", reader), tool_call_id=call_id)
 
 
-def _parts(blocks: Iterable[Located], reader: Reader) -> Iterator[Part]:
+def _parts(blocks: Iterable[Located], reader: Reader) -> Iterator[SentPart]:
     return (_part(block, path, reader) for block, path in blocks)
 
 
-def _part(block: Block, path: str, reader: Reader) -> Part:
+def _part(block: Block, path: str, reader: Reader) -> SentPart:
     match block.type:
         case "text":
             return Text(required(block.text, f"{path}.text"))
         case "image":
-            return Image(path)
+            return SentImage(path, block.source, _base64)
         case "tool_reference":
             return Text(loaded_tools([required(block.tool_name, f"{path}.tool_name")], reader))
     raise unsupported(path, block.type, "Send text in this place.")
+
+
+def _base64(raw: Raw, path: str) -> memoryview:
+    source = decode(raw, Source, f"{path}.source")
+    if source.type != "base64":
+        raise not_inline(path, "as a source of the type `base64`")
+    return in_string(source.data, path)
 
 
 class Tool(Struct):

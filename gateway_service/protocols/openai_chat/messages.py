@@ -5,13 +5,21 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Image, Message, Part, Role, Text, Tools
+from gateway_service.core.conversation import Message, Role, Text, Tools
 from gateway_service.core.decoding import decode
 from gateway_service.core.notes import Note
-from gateway_service.protocols.content import content_of, parts_of, required, spelled_call, unsupported
+from gateway_service.protocols.content import (
+    SentPart,
+    content_of,
+    parts_of,
+    required,
+    spelled_call,
+    unsupported,
+)
+from gateway_service.protocols.images import SentImage, in_data_url
 from gateway_service.protocols.layouts import check_layout
 from gateway_service.protocols.openai_chat.layout import MESSAGE, TOOL
-from gateway_service.protocols.parameters import refusal
+from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, collect, listed
 
@@ -20,6 +28,11 @@ class WirePart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Raw = NULL
+
+
+class ImageUrl(Struct):
+    url: Raw = NULL
 
 
 class Called(Struct):
@@ -120,15 +133,22 @@ def _one_text(texts: dict[str, str], path: str) -> str:
     return texts[first]
 
 
-def _part(part: WirePart, path: str, _: Reader) -> Part:
+def _part(part: WirePart, path: str, _: Reader) -> SentPart:
     match part.type:
         case "text":
             return Text(required(part.text, f"{path}.text"))
         case "refusal":
             return Text(required(part.refusal, f"{path}.refusal"))
         case "image_url":
-            return Image(path)
+            return SentImage(path, part.image_url, _base64)
     raise unsupported(path, part.type, "Send text.")
+
+
+def _base64(image_url: Raw, path: str) -> memoryview:
+    """Some clients give the URL bare."""
+    if bytes(memoryview(image_url)[:1]) == b"{":
+        image_url = decode(image_url, ImageUrl, f"{path}.image_url").url
+    return in_data_url(image_url, path)
 
 
 def _schema(tool: Tool, path: str, reader: Reader) -> Schema:

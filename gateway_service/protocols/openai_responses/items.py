@@ -6,18 +6,21 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway_service.core.conversation import Image, Message, Part, Role, Text, ToolCall
+from gateway_service.core.conversation import Message, Part, Role, Text, ToolCall
 from gateway_service.core.decoding import decode
 from gateway_service.core.notes import Note
 from gateway_service.protocols.content import (
+    SentPart,
     content_of,
     loaded_tools,
     parts_of,
     required,
     spelled_call,
+    text_of,
     tool_call,
     unsupported,
 )
+from gateway_service.protocols.images import SentImage, in_data_url
 from gateway_service.protocols.layouts import check_layout
 from gateway_service.protocols.openai_responses.layout import ITEM
 from gateway_service.protocols.openai_responses.tools import SEARCH, Toolbox, flat_name, read_tools
@@ -29,6 +32,7 @@ class WirePart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Raw = NULL
 
 
 class Item(Struct):
@@ -123,8 +127,8 @@ def _split_replies(parts: Sequence[Message]) -> Iterator[Sequence[Message]]:
 
 
 def _reasoning(item: Item, path: str, reader: Reader) -> Message | None:
-    text = content_of(parts_of(item.content, _part, f"{path}.content", reader), "assistant", reader)
-    summary = content_of(parts_of(item.summary, _part, f"{path}.summary", reader), "assistant", reader)
+    text = text_of(parts_of(item.content, _part, f"{path}.content", reader), "assistant", reader)
+    summary = text_of(parts_of(item.summary, _part, f"{path}.summary", reader), "assistant", reader)
     if summary.strip() not in text:
         text = f"{text}\n\n{summary}" if text else summary
     if item.encrypted_content and not text:
@@ -143,16 +147,16 @@ def _call(item: Item, path: str) -> ToolCall:
     return spelled_call(call_id, name, item.arguments or "", f"{path}.arguments")
 
 
-def _result(item: Item, text: str, path: str) -> Message:
-    return Message("tool", text, tool_call_id=required(item.call_id, f"{path}.call_id"))
+def _result(item: Item, content: str | tuple[Part, ...], path: str) -> Message:
+    return Message("tool", content, tool_call_id=required(item.call_id, f"{path}.call_id"))
 
 
-def _part(part: WirePart, path: str, _: Reader) -> Part:
+def _part(part: WirePart, path: str, _: Reader) -> SentPart:
     match part.type:
         case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
             return Text(required(part.text, f"{path}.text"))
         case "refusal":
             return Text(required(part.refusal, f"{path}.refusal"))
         case "input_image":
-            return Image(path)
+            return SentImage(path, part.image_url, in_data_url)
     raise unsupported(path, part.type, "Send text.")
