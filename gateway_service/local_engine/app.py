@@ -25,7 +25,8 @@ from gateway_service.runtime.serving import serve, stop_signal, url_of
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
 
-MAX_BODY_BYTES = 32 * 2**20
+# A request holds all the images of its conversation.
+MAX_BODY_BYTES = 2**30
 
 
 def create_app(engine: Engine, *, api_key: str | None, admin_key: str | None, local: bool) -> Starlette:
@@ -118,6 +119,8 @@ class Routes:
                 "max_req_input_len": engine.longest_prompt,
                 "incremental_streaming_output": True,
                 "enable_lora": True,
+                "has_image_understanding": engine.pictures is not None,
+                "enable_token_space_processor": engine.pictures is not None,
             }
         )
 

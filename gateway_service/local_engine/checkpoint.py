@@ -17,6 +17,7 @@ SETTINGS = [
     "chat_template.jinja",
 ]
 OLDER_TOKENIZERS = ["vocab.json", "merges.txt", "tokenizer.model"]
+IMAGE_SETTINGS = ["preprocessor_config.json", "processor_config.json"]
 WEIGHTS = ["model.safetensors", "pytorch_model.bin"]
 
 
@@ -29,6 +30,16 @@ def checkpoint_folder(model: str) -> str:
     for name in _weight_files(folder):
         if folder.find(name) is None:
             raise StartupError(f"Cannot load the model {model!r}: the Hub has no {name} for it.")
+    return str(folder.path)
+
+
+def image_settings_folder(model: str) -> str:
+    """Apart from the rest, since only a vision model needs them."""
+    if Path(model).is_dir():
+        return model
+    folder = open_model(model, "config.json")
+    for name in IMAGE_SETTINGS:
+        folder.find(name)
     return str(folder.path)
 
 

@@ -9,6 +9,7 @@ import torch
 from gateway_service.local_engine.adapter import Adapter
 from gateway_service.local_engine.cache import Memory
 from gateway_service.local_engine.model import Segment
+from gateway_service.local_engine.pictures import Prompt
 from gateway_service.local_engine.sampler import Sampler
 from gateway_service.local_engine.wire import GenerateRequest
 
@@ -19,13 +20,14 @@ class Job:
     def __init__(
         self,
         request: GenerateRequest,
+        prompt: Prompt,
         adapter: Adapter | None,
         sampler: Sampler,
         eos_ids: Collection[int],
         decode: Callable[[list[int]], str],
     ) -> None:
         self.request, self._params = request, request.sampling_params
-        self.ids = list(request.input_ids)
+        self._prompt, self.ids = prompt, list(prompt.keys)
         self.adapter = adapter
         self.memory = Memory((request.cache_salt, adapter and adapter.id))
         self.cached_tokens = 0
@@ -38,7 +40,7 @@ class Job:
         self._versions: list[dict[str, Any]] = []
         self._published = 0
         start = request.logprob_start_len
-        self._scored: list[Entry] = [(None, self.ids[start], None)] if 0 <= start < len(self.ids) else []
+        self._scored: list[Entry] = [(None, prompt.ids[start], None)] if 0 <= start < len(self.ids) else []
 
     @property
     def reusable(self) -> int:
@@ -53,16 +55,16 @@ class Job:
     def segment(self, limit: int) -> Segment:
         start = len(self.memory.ids)
         ids = self.ids[start : start + limit]
-        return Segment(self.memory, ids, max(0, start + len(ids) - self.reusable), self.adapter)
+        wanted = max(0, start + len(ids) - self.reusable)
+        return Segment(self.memory, ids, wanted, self.adapter, self._prompt.pictures)
 
     def advance(self, logits: torch.Tensor, version: str) -> None:
         """Takes the logits that its last segment wanted."""
         end = len(self.memory.ids)
         for position, row in enumerate(logits, end - len(logits) + 1):
             if position < len(self.ids):
-                self._scored.append(
-                    (float(row.log_softmax(-1)[self.ids[position]]), self.ids[position], None)
-                )
+                token = self._prompt.ids[position]
+                self._scored.append((float(row.log_softmax(-1)[token]), token, None))
             elif self._params.max_new_tokens:
                 self._sample(row, version)
             else:
@@ -79,7 +81,7 @@ class Job:
         self._published = len(self._sampled)
         meta: dict[str, Any] = {
             "finish_reason": self.finish,
-            "prompt_tokens": len(self.request.input_ids),
+            "prompt_tokens": len(self._prompt.ids),
             "completion_tokens": len(self._sampled),
             "cached_tokens": self.cached_tokens,
             "weight_version": version,
@@ -88,12 +90,13 @@ class Job:
         }
         if self.finish:
             meta |= {"weight_versions": self._versions, "input_token_logprobs": self._scored}
-        self.events.put_nowait(
-            {"output_ids": [entry[1] for entry in self._sampled[start:]], "meta_info": meta}
-        )
+        event = {"output_ids": [entry[1] for entry in self._sampled[start:]], "meta_info": meta}
+        if self.request.return_prompt_token_ids:
+            event["prompt_token_ids"] = self._prompt.ids
+        self.events.put_nowait(event)
 
     def _sample(self, logits: torch.Tensor, version: str) -> None:
-        output = self.ids[len(self.request.input_ids) :]
+        output = self.ids[len(self._prompt.ids) :]
         token, logprobs = self._sampler.pick(logits, output, len(self.ids))
         self.ids.append(token)
         self._sampled.append((float(logprobs[token]), token, None))

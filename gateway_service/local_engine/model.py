@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
@@ -15,7 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from gateway_service.errors import StartupError
 from gateway_service.local_engine.adapter import Adapter, Update, read_adapter
 from gateway_service.local_engine.cache import Memory
-from gateway_service.local_engine.checkpoint import checkpoint_folder
+from gateway_service.local_engine.loading import load_model, sees_images
+from gateway_service.local_engine.pictures import Picture
+from gateway_service.local_engine.vision import VisionPass
 
 ATTENTION = "rollout_gateway_packed"
 
@@ -23,14 +24,25 @@ ATTENTION = "rollout_gateway_packed"
 class Segment(NamedTuple):
     memory: Memory
     ids: list[int]
+    """A prompt's keys, where it has pictures."""
     wanted: int
     """How many of the last positions need logits."""
     adapter: Adapter | None = None
+    pictures: Sequence[Picture] = ()
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return len(self.memory.ids), len(self.memory.ids) + len(self.ids)
 
 
 class Model:
     def __init__(self, name: str) -> None:
         self._network = load_model(name)
+        self.placeholder: int | None = None
+        """The id that stands for an image, if the model takes any."""
+        self._vision: VisionPass | None = None
+        if sees_images(self._network.config):
+            self.placeholder, self._vision = self._network.config.image_token_id, VisionPass(self._network)
         self._layers = _linear_layers(self._network)
         config = self._network.config.get_text_config()
         self.vocab_size: int = self._network.get_input_embeddings().num_embeddings
@@ -62,25 +74,29 @@ class Model:
     def forward(self, segments: Sequence[Segment]) -> Sequence[torch.Tensor]:
         """Adds each segment to its memory, and gives its wanted logits."""
         ids: list[int] = []
-        positions: list[int] = []
         wanted: list[int] = []
         for segment in segments:
             ids += segment.ids
-            positions += range(len(segment.memory.ids), len(segment.memory.ids) + len(segment.ids))
             wanted += range(len(ids) - segment.wanted, len(ids))
-        device = self._network.device
         with self._adapted(segments):
-            output = self._network(
-                input_ids=torch.tensor([ids], device=device),
-                position_ids=torch.tensor([positions], device=device),
-                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=device),
-                use_cache=False,
-                segments=segments,
-            )
+            logits = self._logits(segments, ids, torch.tensor(wanted, device=self._network.device).long())
         for segment in segments:
             segment.memory.ids += segment.ids
-        logits: Sequence[torch.Tensor] = output.logits[0].cpu().split([part.wanted for part in segments])
-        return logits
+        parts: Sequence[torch.Tensor] = logits[0].cpu().split([part.wanted for part in segments])
+        return parts
+
+    def _logits(self, segments: Sequence[Segment], ids: list[int], wanted: torch.Tensor) -> Any:
+        if self._vision:
+            spans = [(segment.pictures, *segment.bounds) for segment in segments]
+            return self._vision.logits(ids, spans, wanted, segments=segments)
+        positions = [position for segment in segments for position in range(*segment.bounds)]
+        return self._network(
+            input_ids=torch.tensor([ids], device=wanted.device),
+            position_ids=torch.tensor([positions], device=wanted.device),
+            logits_to_keep=wanted,
+            use_cache=False,
+            segments=segments,
+        ).logits
 
     @contextmanager
     def _adapted(self, segments: Sequence[Segment]) -> Iterator[None]:
@@ -108,7 +124,7 @@ class Model:
             raise StartupError("The model's logits hold a NaN: its weights are broken.")
         AttentionInterface.register(ATTENTION, _attend)
         try:
-            self._network.set_attn_implementation(ATTENTION)
+            self._network.set_attn_implementation({"text_config": ATTENTION} if self._vision else ATTENTION)
             self.forward([Segment(memory, ids[:-1], 0)])
             _, logits = self.forward([Segment(Memory(), [6, 7], 1), Segment(memory, ids[-1:], 1)])
         except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -117,12 +133,12 @@ class Model:
 
 
 def _linear_layers(network: Any) -> dict[str, Any]:
-    """All but the output layer, which sees only the positions that need logits."""
+    """All but the output layer, which sees only the positions that need logits, and those that see pixels."""
     head = network.get_output_embeddings()
     return {
         name: layer
         for name, layer in network.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head and ".visual." not in name
     }
 
 
@@ -182,26 +198,3 @@ def _attend_one(
     if window:
         mask = mask.triu(total - new - window + 1)
     return scaled_dot_product_attention(query, past[0], past[1], mask, scale=scale, enable_gqa=True)
-
-
-def load_model(name: str) -> Any:
-    model = _load(transformers.AutoModelForCausalLM, name, dtype=torch.float32, output_loading_info=True)
-    network, report = model
-    # transformers would fill the gaps with random numbers.
-    if missing := report["missing_keys"]:
-        raise StartupError(f"The checkpoint {name!r} lacks weights, such as {min(missing)}.")
-    return network.to("cuda" if torch.cuda.is_available() else "cpu").eval()
-
-
-def load_tokenizer(name: str) -> Any:
-    return _load(transformers.AutoTokenizer, name)
-
-
-def _load(kind: Any, name: str, **options: Any) -> Any:
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    folder = checkpoint_folder(name)
-    try:
-        return kind.from_pretrained(folder, **options)
-    except Exception as error:  # Each library on the way has errors of its own.
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise StartupError(f"Cannot load the model {name!r} ({cause}). Give a hub id or a folder.") from None

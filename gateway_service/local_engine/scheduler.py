@@ -130,6 +130,8 @@ class Scheduler:
         model = Model(path)
         if model.vocab_size != self.model.vocab_size:
             raise InvalidRequest(f"The model {path!r} has another vocabulary than the running one.")
+        if model.placeholder != self.model.placeholder:
+            raise InvalidRequest(f"The model {path!r} does not take images as the running one does.")
         for adapter in adapters:
             model.check_fits(adapter)
         return model

@@ -33,6 +33,9 @@ class GenerateRequest(Struct):
     cache_salt: str | None = None
     lora_path: str | None = None
     """An adapter's name, in spite of its own."""
+    image_data: list[str] | str | None = None
+    """A base64 data URL for each image's one placeholder in `input_ids`."""
+    return_prompt_token_ids: bool = False
 
 
 class TokenizeRequest(Struct):

@@ -129,6 +129,6 @@ def row_logprobs(model, row, files=None):
 @cache
 def _network(model):
     import torch
-    from transformers import Qwen3VLForConditionalGeneration
+    from transformers import AutoModelForImageTextToText
 
-    return Qwen3VLForConditionalGeneration.from_pretrained(model, dtype=torch.float32).eval()
+    return AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).eval()
