@@ -18,6 +18,7 @@ from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
 from client_sdk.runners import AgentRunner, CommandRunner, HttpRunner, RayRunner
 from client_sdk.running.buffer import Buffer, SyncBuffer
+from client_sdk.teacher import score_tokens
 
 __all__ = [
     "AgentRunner",
@@ -45,4 +46,5 @@ __all__ = [
     "Trajectory",
     "compute_score",
     "mixed_rewards",
+    "score_tokens",
 ]

@@ -227,9 +227,9 @@ def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], None]]:
-    """Gives the function to call with each episode that ends."""
-    columns = ("Episodes", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+def counting_bar(label: str, total: int, *, shown: bool) -> Iterator[Callable[[str], None]]:
+    """Gives the function that counts one more, with a note to show beside the bar."""
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(
         *columns,
         TextColumn("{task.description}"),
@@ -240,6 +240,13 @@ def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], Non
         redirect_stdout=False,
     )
     task = bar.add_task("", total=total)
+    with bar:
+        yield lambda note: bar.update(task, advance=1, description=note)
+
+
+@contextmanager
+def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], None]]:
+    """Gives the function to call with each episode that ends."""
     reward_sum, scored, troubled = 0.0, 0, 0
 
     def advance(episode: Episode) -> None:
@@ -252,7 +259,7 @@ def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], Non
             notes.append(f"mean reward {reward_sum / scored:.3f}")
         if troubled:
             notes.append(f"{troubled} failed or timed out")
-        bar.update(task, advance=1, description=", ".join(notes))
+        count(", ".join(notes))
 
-    with bar:
+    with counting_bar("Episodes", total, shown=shown) as count:
         yield advance
