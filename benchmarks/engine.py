@@ -10,7 +10,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from benchmarks.workloads import MODEL, decode
+from benchmarks.workloads import MIXTURE, MODEL, decode
 from tools.support.models import model_folder
 from tools.support.scripted_engine import Scripted, ScriptedEngine, json_response
 
@@ -20,6 +20,7 @@ LOGPROB = -0.5078125238418579
 class Request(msgspec.Struct):
     input_ids: msgspec.Raw
     stream: bool = False
+    return_routed_experts: bool = False
 
 
 def seal(ids_json):
@@ -30,7 +31,7 @@ def seal(ids_json):
 class BenchmarkEngine(ScriptedEngine):
     def __init__(self, port):
         super().__init__(2**20, model=str(model_folder(MODEL)), script=self.answer, keep_log=False, port=port)
-        self.timings = []
+        self.mixture, self.timings = MIXTURE, []
 
     def routes(self):
         ours = [web.post("/v1/chat/completions", self.chat), web.post("/plan", self.plan)]
@@ -67,7 +68,7 @@ class BenchmarkEngine(ScriptedEngine):
     async def _generate(self, request):
         """A whole reply is as quick to give as the relay's, so that both meet the same pace."""
         asked = msgspec.json.decode(await request.read(), type=Request)
-        if asked.stream or self.delay:
+        if asked.stream or asked.return_routed_experts or self.delay:
             return await super().generate(request)
         prompt = bytes(asked.input_ids).replace(b" ", b"")
         entries = [(LOGPROB, token, None) for token in self.ids]

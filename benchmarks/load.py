@@ -26,6 +26,8 @@ class Target:
     create_url: str | None = None
     """Gets `{"session_id": ...}` before a session's first turn."""
     store_pids: list = field(default_factory=list)
+    options: dict = field(default_factory=dict)
+    """Of its sessions."""
 
     def memory(self):
         return sum(psutil.Process(pid).memory_info().rss for pid in self.pids)
@@ -41,7 +43,8 @@ class Agent:
 
     async def begin(self):
         if self.target.create_url:
-            async with self.http.post(self.target.create_url, json={"session_id": self.session}) as response:
+            options = {"session_id": self.session} | self.target.options
+            async with self.http.post(self.target.create_url, json=options) as response:
                 response.raise_for_status()
 
     async def turn(self, number):

@@ -4,13 +4,15 @@ import asyncio
 import io
 import time
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean, median, quantiles
+from tempfile import TemporaryDirectory
 
 import msgspec
 
 from benchmarks.asynchronous import asynchronous
 from benchmarks.load import JSON, Run, run_side_by_side
-from benchmarks.workloads import WORKLOADS, source_text
+from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
 
 # Slow enough that each token crosses the network alone, as it does from a real model.
 SECONDS_A_TOKEN = 0.01
@@ -92,6 +94,7 @@ async def footprint(stack, target, workload):
     request_bytes = fmean(agent.sent_bytes for agent in run.agents)
     figures = {
         "memory_mb_a_session": (target.memory() - memory) / workload.sessions / 1e6,
+        "cpu_ms": fmean(run.costs),
         "cpu_ns_a_request_byte": 1e6 * sum(run.costs) / request_bytes,
     }
     if target.store_pids:
@@ -115,6 +118,21 @@ async def memory(stack, targets):
         target = await stack.gateway(targets[0].name + label)
         figures[target.name] = await footprint(stack, target, workload)
     return figures | {target.name: await footprint(stack, target, swe) for target in targets[2:]}
+
+
+async def experts(stack, targets):
+    """`memory`, with routed experts. More sessions show whether a replica keeps those."""
+    figures = {}
+    with TemporaryDirectory() as folder:
+        MIXTURE.folder(Path(folder), like=MODEL)
+        for sessions in (2, 16):
+            target = await stack.gateway(f"{sessions} sessions", folder=folder)
+            target.options = {"record": ["routed_experts"]}
+            workload = replace(WORKLOADS["swe"], sessions=sessions)
+            found = figures[target.name] = await footprint(stack, target, workload)
+            found["raw_mb_a_session"] = (found["tokens"] - 1) * MIXTURE.layers * MIXTURE.per_token / 1e6
+            found["redis_over_raw"] = found["redis_mb_a_session"] / found["raw_mb_a_session"]
+    return figures
 
 
 async def cold(stack, targets):
@@ -180,5 +198,17 @@ async def hostile(stack, targets):
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (swe, short, stream, cumulative, latency, first_token, memory, cold, hostile, asynchronous)
+    for measure in (
+        swe,
+        short,
+        stream,
+        cumulative,
+        latency,
+        first_token,
+        memory,
+        experts,
+        cold,
+        hostile,
+        asynchronous,
+    )
 }

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import aiohttp
 import msgspec
+import numpy as np
 
 from benchmarks.engine import seal
 from benchmarks.load import Target
-from benchmarks.workloads import MODEL, decode
+from benchmarks.workloads import MIXTURE, MODEL, decode
 from client_sdk.records import SessionRows
 from tools.support.models import model_folder
 from tools.support.processes import ServeProcess, free_port
@@ -32,8 +33,9 @@ class Stack:
         process = await self.cleanups.enter_async_context(_module("benchmarks.relay", port, self.engine_url))
         return Target("relay", [f"http://127.0.0.1:{port}/sessions/{{session}}/v1"], [process.pid])
 
-    async def gateway(self, name="rollout-gateway", replicas=1):
-        flags = ["--model", model_folder(MODEL), "--engine", self.engine_url, "--redis", self.redis.url]
+    async def gateway(self, name="rollout-gateway", replicas=1, folder=None):
+        model = folder or model_folder(MODEL)
+        flags = ["--model", model, "--engine", self.engine_url, "--redis", self.redis.url]
         started = [await self.cleanups.enter_async_context(ServeProcess(*flags)) for _ in range(replicas)]
         urls = [f"{replica.url}/sessions/{{session}}/v1" for replica in started]
         pids = [replica.process.pid for replica in started]
@@ -70,7 +72,7 @@ class Stack:
                 f"{url}/finalize", headers={"Accept": "application/msgpack"}
             ) as response:
                 packed = msgspec.msgpack.decode(await response.read(), type=SessionRows)
-            [row] = [row.unpack() for row in packed.trajectories]
+            [row] = [row.unpack(packed.blobs) for row in packed.trajectories]
             results.append((time.perf_counter() - began, len(row.prompt_ids) + len(row.response_ids)))
             check_row(row, agent)
             (await self.http.delete(url)).release()
@@ -86,6 +88,8 @@ def check_row(row, agent):
         spelled += b"," * bool(done) + msgspec.json.encode(ids[done : offset + turn.start])[1:-1]
         done = offset + turn.start
         assert row.response_logprobs[turn.start] == seal(spelled + b"]"), "the engine saw other ids"
+    if "routed_experts" in agent.target.options.get("record", ()):
+        assert np.array_equal(row.routed_experts, MIXTURE.route(ids)), "a token has other experts"
     text, position = decode(ids), 0
     for message in agent.messages[:-1]:
         position = text.index(message["content"], position)

@@ -7,8 +7,11 @@ from functools import cache
 from pathlib import Path
 
 from tools.support.gateway import tokenizer_of
+from tools.support.recording import Mixture
 
 MODEL = "qwen2_5"
+MIXTURE = Mixture(layers=48, per_token=8, experts=128)
+"""That of Qwen3-30B-A3B."""
 STOP = "<|im_end|>"
 TOOL_NAMES = ["bash", "read", "write", "edit", "search", "list", "test", "submit"]
 

@@ -102,6 +102,15 @@ class UnknownAdapter(Conflict):
         super().__init__(f"The engine has no adapter named {name!r}. {remedy}.")
 
 
+class CannotRecord(Conflict):
+    """A worker does not give what the session's `record` names. The policy does not pay for that."""
+
+    code = "cannot_record"
+
+    def __init__(self, name: str, remedy: str) -> None:
+        super().__init__(f"The engine cannot record `{name}`. {remedy}.")
+
+
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
     incident = "refused"

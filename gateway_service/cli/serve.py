@@ -83,7 +83,7 @@ def key(value: str) -> str:
 @setting("--max-requests", "Most agent requests in flight in one process.", type=POSITIVE)
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
 @setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
-@setting("--max-session-blob-bytes", "Most bytes of images and experts in one session.", type=POSITIVE)
+@setting("--max-session-blob-bytes", "Most bytes of a session's images, experts and masks.", type=POSITIVE)
 @setting("--cache-bytes", "Memory for one process's copies of sessions.", type=click.IntRange(min=0))
 @setting("--stream-interval", "Tokens that an engine gathers for each event of a stream.", type=POSITIVE)
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)

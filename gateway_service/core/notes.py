@@ -39,3 +39,4 @@ class Note(StrEnum):
     TOOLS_RULED_OUT_BY_SCHEMA = auto()
     SAMPLED_UNDER_GRAMMAR = auto()
     MALFORMED_CALL = auto()
+    EXPERTS_RECOMPUTED = auto()

@@ -13,6 +13,8 @@ from gateway_service.errors import EngineFault
 ID_BYTES = 4
 TOP_LOGPROBS = "top_logprobs"
 """Each item lists `(id, logprob)`. It is for the agent alone: only the columns in `COLUMNS` are stored."""
+UNCUT_LOGPROBS = "uncut_logprobs"
+"""For the agent too: what it is shown where the stored logprobs are those within a sampling mask."""
 
 
 class SampledTokens(Struct):

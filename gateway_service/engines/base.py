@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
+from client_sdk.columns import SAMPLING_MASK
 from client_sdk.records import Sampling, VersionSpan
 from gateway_service.core.tokens import SampledTokens
+from gateway_service.engines.experts import EXPERTS_FLAG, WantedExperts
 from gateway_service.errors import EngineFault
 
 WorkerState = Literal["ready", "paused", "silent", "failing", "down", "unfit"]
@@ -53,6 +57,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     """Without it, any stop string ends the reply, and a reply that has stop strings cannot be resumed."""
     sampled_before: int = 0
     """How many ids at the prompt's end are the start of this reply."""
+    experts: WantedExperts | None = None
+    sampling_mask: bool = False
+    """Whether to record each token's set. Its logprob is then the one within that set."""
 
 
 class Finish(Struct, frozen=True, kw_only=True):
@@ -62,6 +69,10 @@ class Finish(Struct, frozen=True, kw_only=True):
     cached_tokens: int = 0
     resumed_tokens: int = 0
     worker: str = ""
+    experts: bytes = b""
+    """All that were wanted, packed."""
+    experts_recomputed: bool = False
+    """Those of some sampled tokens are from a later request, which read them as its prompt."""
 
 
 class Chunk(Struct, frozen=True):
@@ -99,6 +110,8 @@ class Output(ABC):
         self.versions: list[VersionSpan] = []
         self.cached_tokens = 0
         self.reason: StopReason | Literal["abort"] | None = None
+        self.experts: bytes | None = None
+        """They come with the answer's end, if at all."""
 
     @abstractmethod
     def read(self, event: bytes) -> None:
@@ -123,7 +136,26 @@ class Output(ABC):
             raise EngineFault(f"The engine sampled the id {largest}, which the model does not have.")
         if budget and len(self.tokens) + len(tokens) > budget:
             raise EngineFault(f"The engine sampled more than the {budget} tokens that it was asked for.")
+        if self.generation.sampling_mask and tokens.ids:
+            _check_masks(tokens, size)
         self.tokens.extend(tokens)
+
+    def end(self, reason: StopReason | Literal["abort"], experts: NDArray[np.integer] | None = None) -> None:
+        if (wanted := self.generation.experts) and self.tokens.ids:
+            all_tokens = self.generation.prompt_tokens + len(self.tokens)
+            if experts is not None and (experts.size or reason != "abort"):
+                self.experts = wanted.pack(experts, all_tokens)
+            elif reason != "abort" and wanted.count(all_tokens):
+                raise EngineFault(f"The engine gave no routed experts. Start it with {EXPERTS_FLAG}.")
+        self.reason = reason
+
+
+def _check_masks(tokens: SampledTokens, embedding_size: int | None) -> None:
+    for token, mask in zip(tokens.ids, tokens.columns[SAMPLING_MASK.name], strict=True):
+        if token not in mask:
+            raise EngineFault("The engine sampled a token that is not in its sampling mask.")
+        if embedding_size and max(mask) >= embedding_size:
+            raise EngineFault("The engine's sampling mask has an id that the model does not have.")
 
 
 class EngineApi(Protocol):

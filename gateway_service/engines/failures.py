@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from gateway_service.errors import ContextOverflow, EngineFault, InvalidRequest, UnknownAdapter
+from gateway_service.errors import CannotRecord, ContextOverflow, EngineFault, InvalidRequest, UnknownAdapter
 
 _OVERFLOWS = (
     r"context length (?:is|of) (?P<limit>\d+) tokens.*(?:total of|contains)(?: at least)? (?P<tokens>\d+)",
@@ -45,6 +45,9 @@ def refusal(status: int, message: str) -> Exception:
     if message.startswith(_NAN_IN_JSON):
         return EngineFault("The engine's logprobs are NaN.")
     if status in (400, 413, 422):
+        if message.startswith("Sampling support exceeds"):
+            remedy = "Ties made a set larger than --sampling-mask-max-tokens: raise that, or lower `top_k`"
+            return CannotRecord("sampling_mask", remedy)
         return _missing_adapter(message[:1000]) or _invalid(message[:1000])
     if status == 404 and (model := re.match(r"The model `(.*)` does not exist", message)):
         return UnknownAdapter(model[1])

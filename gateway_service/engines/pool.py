@@ -17,7 +17,8 @@ from typing import Any, Self
 import structlog
 from msgspec.structs import replace
 
-from client_sdk.records import NEUTRAL_SAMPLING
+from client_sdk.records import NEUTRAL_SAMPLING, Sampling
+from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ids_json
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
 from gateway_service.engines.failover import SETBACKS, Failover
@@ -158,7 +159,7 @@ class EnginePool:
         progress = Progress(generation)
         failover = await self._failover(generation.worker)
         with self._tracking(generation.turn_id, failover):
-            while not progress.reason:
+            while not progress.is_done:
                 rest, sampled = progress.rest(), len(progress.tokens)
                 worker = await failover.next()
                 # What an agent has been given cannot be taken back, so a trial is not streamed to it.
@@ -175,8 +176,7 @@ class EnginePool:
                     except ContextOverflow:
                         if not sampled:
                             raise
-                        # An engine takes a slightly shorter prompt than it can sample up to.
-                        progress.reason = "length"
+                        progress.overflowed()
                     except SETBACKS as setback:
                         if not isinstance(setback, InvalidRequest):
                             self.on_failure()
@@ -184,8 +184,9 @@ class EnginePool:
                             progress.take_back(setback)
                         failover.failed(setback)
                     else:
-                        failover.answered(progressed=len(progress.tokens) > sampled)
+                        failover.answered(progressed=progress.has_advanced)
                 progress.settle()
+        assert progress.reason
         yield progress.chunk(progress.finish(progress.reason, worker.url))
 
     def holds_up(self, turn_id: str) -> bool:
@@ -203,6 +204,21 @@ class EnginePool:
                         return await worker.score(profile, ids, start)
                     except SETBACKS as setback:
                         failover.failed(setback)
+
+    async def vet_recording(self, routing: Routing | None, masked: Sequence[Sampling]) -> None:
+        """Some worker must give these experts, and masks under each sampling. Turns pass the others over."""
+        failover = await self._failover(None)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(CHECK_SECONDS, self._wait_seconds)):
+                while True:
+                    worker = await failover.next()
+                    # What was last known will do, so that sessions can be created in an outage.
+                    if profile := worker.profile or await failover.profile_of(worker):
+                        try:
+                            return await worker.recording.vet(profile, routing, masked)
+                        except SETBACKS as setback:
+                            failover.failed(setback)
+        raise Unavailable("The engine is paused or silent, and has yet to show what it can record.")
 
     async def _try_out(self, worker: Worker) -> None:
         ids = self._probe.ids if self._probe else [0]

@@ -5,6 +5,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from client_sdk.records import Recordable
 from gateway_service.engines.base import EngineApi, EngineInfo, Generation
 from gateway_service.engines.broken_routes import BrokenRoutes
 from gateway_service.engines.failures import refusal
@@ -24,6 +25,9 @@ class Profile(Struct, frozen=True):
     takes_min_p: bool = True
     adapter_remedy: str | None = None
     """Set where the worker can sample from no adapter at all: what to do about that."""
+    record_remedies: dict[Recordable, str | None] = {}
+    """For each that the worker's settings decide: None if it gives that, or else what to do."""
+    largest_mask: int | None = None
     broken_routes: BrokenRoutes | None = None
     """If one of these mends, it had failed only for a while, and the profile must be read anew."""
 

@@ -16,17 +16,34 @@ class Progress:
         self._versions: list[VersionSpan] = []
         self._output: Output | None = None
         self._offset = self._given = self._resumed = self._cached = 0
+        self._experts = bytearray()
+        self._lost_experts = False
+        self._has_ended = False
+        """An earlier request has ended the reply, so the current one is for its experts alone."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.reason is not None and not self._lacks_experts
+
+    @property
+    def has_advanced(self) -> bool:
+        """In the current request."""
+        return len(self.tokens) > self._offset or bool(self._output and self._output.experts)
 
     def note(self, output: Output) -> None:
         """Takes what is new in the output of the current request."""
         self._output = output
+        if self._has_ended:
+            return
         self.tokens.extend(output.tokens[len(self.tokens) - self._offset :])
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 
     def take_back(self, fault: EngineFault) -> None:
         """Drops what the current request has answered. What has been given out must be sound."""
-        if self._given <= self._offset:
+        if self._has_ended:
+            self._output = None
+        elif self._given <= self._offset:
             self.tokens = self.tokens[: self._offset] if self._offset else SampledTokens()
             self.reason = self._output = None
         elif not isinstance(fault, Breakdown):
@@ -36,10 +53,25 @@ class Progress:
         """Closes the current request, however it ended, and sees whether anything is left to sample."""
         if (output := self._output) is None:
             return
+        self._output = None
+        self._experts += output.experts or b""
+        if not self._has_ended:
+            self._settle_tokens(output)
+            self._has_ended = self.reason is not None
+            self._lost_experts |= self._lacks_experts
+
+    def overflowed(self) -> None:
+        """An engine takes a slightly shorter prompt than it can sample up to."""
+        if self._has_ended:
+            raise Unavailable(
+                "The engine lost a reply's routed experts, and has no room to redo it. Ask again."
+            )
+        self.reason, self._has_ended = "length", True
+
+    def _settle_tokens(self, output: Output) -> None:
         if not self._offset:
             self._cached = output.cached_tokens
         self._join(output.versions)
-        self._output = None
         new_ids, self._offset = self.tokens.ids[self._offset :], len(self.tokens)
         if output.reason == "abort" and not self._generation.resume:
             raise Unavailable("The engine aborted the generation, and this session has on_abort=fail.")
@@ -54,6 +86,10 @@ class Progress:
         generation = self._generation
         if not self.tokens.ids:
             return generation
+        if generation.experts:
+            generation = replace(generation, experts=generation.experts.after(self._experts))
+        if self._has_ended:
+            return _for_experts_alone(generation, self.tokens.ids[:-1])
         if generation.json_schema is not None or (generation.sampling.stop and not generation.watcher):
             # An engine would start its grammar, or its search for a stop string, afresh.
             raise Unavailable("The engine was interrupted where this reply cannot be resumed. Ask again.")
@@ -84,7 +120,16 @@ class Progress:
             cached_tokens=self._cached,
             resumed_tokens=self._resumed,
             worker=worker,
+            experts=bytes(self._experts),
+            experts_recomputed=self._lost_experts,
         )
+
+    @property
+    def _lacks_experts(self) -> bool:
+        """They come only with an answer's end. The next request then gives those of this one too."""
+        if not (self.tokens.ids and (wanted := self._generation.experts)):
+            return False
+        return wanted.after(self._experts).count(self._generation.prompt_tokens + len(self.tokens)) > 0
 
     def _join(self, spans: list[VersionSpan]) -> None:
         """Each span runs up to the start of the next, since a cut stream does not tell their ends."""
@@ -113,3 +158,16 @@ class Progress:
         if generation.watcher and generation.watcher.ends_with(new_ids):
             return "stop_string"
         return "length" if len(self.tokens) == generation.sampling.max_tokens else None
+
+
+def _for_experts_alone(generation: Generation, ids: list[int]) -> Generation:
+    """Has the model read `ids` after the prompt. The one token that it then samples is thrown away."""
+    return replace(
+        generation,
+        prompt=[*generation.prompt, ids_json(ids)] if ids else generation.prompt,
+        prompt_tokens=generation.prompt_tokens + len(ids),
+        sampled_before=len(ids),
+        sampling=replace(generation.sampling, max_tokens=1, stop=None),
+        json_schema=None,
+        watcher=None,
+    )

@@ -17,6 +17,7 @@ from gateway_service.engines.lineage import Lineage, read_weights
 from gateway_service.engines.link import CalledOff, Link, Removed, TimedOut, Unreachable
 from gateway_service.engines.probe import TokenizerProbe, compare_tokenizers
 from gateway_service.engines.profile import Profile
+from gateway_service.engines.recording import RecordingCheck
 from gateway_service.errors import EngineFault
 
 PROBE_SECONDS = 5
@@ -37,6 +38,7 @@ class Worker:
         self.chosen_at = 0.0
         self.retired_at: float | None = None
         self._link, self._wait_seconds = Link(url, client), wait_seconds
+        self.recording = RecordingCheck(self._link)
         self._lineage = Lineage()
         self._misses = 0
         self._checked = False
@@ -72,6 +74,7 @@ class Worker:
             profile = await read_profile(self._link, self.tokenizer_probe)
             await self._recognise(profile)
         self.profile, self._checked = profile, True
+        self.recording = RecordingCheck(self._link)
         self.health.probed("ready")
         return profile
 
@@ -119,7 +122,11 @@ class Worker:
 
     async def generate(self, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
         """Gives the same growing output after each read."""
+        routing = generation.experts.routing if generation.experts else None
         with self._judging():
+            await self.recording.vet(
+                profile, routing, [generation.sampling] if generation.sampling_mask else []
+            )
             async with aclosing(exchange.generate(self._link, profile, generation)) as outputs:
                 async for output in outputs:
                     if output.versions:

@@ -21,6 +21,7 @@ from gateway_service.core.decoding import limit_depth
 from gateway_service.errors import Conflict, SessionClosed, UnknownSession, WrongKey
 from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.recording import check_recording
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.incidents import Incidents, decode_incident
 from gateway_service.sessions.leaves import asked_again, sort_leaves
@@ -35,6 +36,7 @@ LARGE_SESSION_BYTES = 4 * 2**20
 async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
     """The session's id and its agent's key."""
     _check_options(gateway, options)
+    routing = await check_recording(gateway, options)
     session_id = options.session_id or secrets.token_hex(16)
     header = Header(
         format=format_for(options),
@@ -43,6 +45,7 @@ async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
         model=gateway.model,
         fingerprint=gateway.codec.fingerprint,
         options=options,
+        routing=routing,
     )
     if await gateway.store.create(session_id, header.api_key, encode_header(header), options.ttl_seconds):
         gateway.metrics.sessions.labels("created").inc()

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from gateway_service.codec import Codec
+from gateway_service.core.routing import Routing
 from gateway_service.engines.pool import EnginePool
 from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.errors import StartupError
@@ -41,6 +42,8 @@ class Gateway:
     engines: EnginePool
     store: Store
     side_thread: ThreadPoolExecutor
+    routing: Routing | None = None
+    """Read when a session first records routed experts."""
 
     def __post_init__(self) -> None:
         self.incidents = IncidentLog(self.store)

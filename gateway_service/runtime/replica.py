@@ -146,7 +146,7 @@ class SessionCache:
         """`blobs` are those that the turn names. No copy keeps them."""
         new_blobs = {name: blob for name, blob in (blobs or {}).items() if name not in session.tree.blobs}
         if new_blobs:
-            turn = replace(turn, blob_bytes=sum(map(len, new_blobs.values())))
+            turn = replace(turn, blob_bytes=turn.blob_bytes + sum(map(len, new_blobs.values())))
         entry = Entry(
             id=turn.id,
             parent_id=turn.parent_id,

@@ -9,13 +9,14 @@ from client_sdk.blobs import ImageSpan, StoredExperts
 from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
+from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
 FORMAT = 4
 
 
-class Header(Struct, frozen=True, kw_only=True):
+class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: int
     api_key: str
     created_at: float
@@ -23,6 +24,8 @@ class Header(Struct, frozen=True, kw_only=True):
     fingerprint: str
     """Of the tokenizer and template that the session's ids belong to."""
     options: SessionOptions
+    routing: Routing | None = None
+    """Where it records routed experts. So all of its turns pack them alike."""
 
     @property
     def turn_id_tag(self) -> str:
@@ -78,7 +81,7 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """From the parent's last sampled token up to this turn's last but one."""
     stray_placeholder: bool = False
     blob_bytes: int = 0
-    """Of the blobs that no earlier turn had."""
+    """Of its sampling masks, and of the blobs that no earlier turn had."""
     reply: Message
     finish_reason: FinishReason
     weight_versions: list[VersionSpan]

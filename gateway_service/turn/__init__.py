@@ -52,7 +52,7 @@ async def take_turn(
     turn = as_turn(request, prompt, completion, reply, attempt.began_at)
     attempt.stage = "committing"
     with attempt.waiting_for_store():
-        await gateway.sessions.commit(session, turn, limit)
+        await gateway.sessions.commit(session, turn, limit, completion.blobs)
     attempt.stage = "stored"
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])

@@ -37,7 +37,9 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
             f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."
         )
     if tree.blob_bytes >= (limit := settings.max_session_blob_bytes):
-        raise SessionFull(f"The session's images and experts have reached their limit of {limit} bytes.")
+        raise SessionFull(
+            f"The session's images, experts and masks have reached their limit of {limit} bytes."
+        )
     check_logit_bias(request.sampling, gateway.codec.vocab_size)
     return _in_force(
         sampling_of(options, prompt.match.agent), request.sampling, room=room, turn_id=request.id

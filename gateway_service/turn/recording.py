@@ -6,7 +6,7 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from client_sdk.columns import LOGPROBS
+from client_sdk.columns import LOGPROBS, SAMPLING_MASK
 from gateway_service.core.conversation import Reply, TurnRequest
 from gateway_service.core.notes import Note
 from gateway_service.core.tokens import pack_ids
@@ -30,6 +30,8 @@ def as_turn(
         notes.append(Note.SEED_IGNORED)
     if reply.malformed:
         notes.append(Note.MALFORMED_CALL)
+    if completion.finish.experts_recomputed:
+        notes.append(Note.EXPERTS_RECOMPUTED)
     sampled, columns = completion.tokens.pack()
     logprobs = columns.pop(LOGPROBS.name)
     return Turn(
@@ -49,6 +51,8 @@ def as_turn(
         sampled=sampled,
         logprobs=logprobs,
         columns=columns,
+        experts=completion.experts,
+        blob_bytes=len(columns.get(SAMPLING_MASK.name, b"")),
         reply=replace(reply.message, content=conversation.prefill + reply.message.text),
         finish_reason=reply.finish_reason,
         weight_versions=completion.finish.weight_versions,

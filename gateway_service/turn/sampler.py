@@ -7,15 +7,18 @@ from functools import partial
 
 from msgspec import Struct
 
+from client_sdk.blobs import Blobs, StoredExperts
 from client_sdk.columns import LOGPROBS
 from client_sdk.records import FinishReason, Sampling
 from gateway_service.core.conversation import Delta, Reply, TokenLogprob, TurnRequest
-from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
+from gateway_service.core.routing import Routing
+from gateway_service.core.tokens import TOP_LOGPROBS, UNCUT_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Finish, Generation
+from gateway_service.engines.experts import WantedExperts
 from gateway_service.errors import EngineFault
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
-from gateway_service.sessions.agents import adapter_of
+from gateway_service.sessions.agents import adapter_of, is_trained
 from gateway_service.turn.prompts import Prompt
 from gateway_service.turn.stops import ReplyWatcher
 
@@ -28,6 +31,8 @@ class Completion(Struct, frozen=True):
     adapter: str | None
     finish: Finish
     seconds: float
+    experts: StoredExperts | None
+    blobs: Blobs
 
 
 class Sampler:
@@ -38,6 +43,7 @@ class Sampler:
         self._gateway, self._request, self._prompt = gateway, request, prompt
         new_parser = partial(codec.parser, prompt.conversation, prompt.context, sampling.stop or ())
         self._parser = new_parser()
+        trained = is_trained(options, prompt.match.agent)
         self._generation = Generation(
             prompt=prompt.json_parts,
             prompt_tokens=prompt.length,
@@ -55,6 +61,8 @@ class Sampler:
             cache_salt=options.cache_salt,
             resume=options.on_abort == "resume",
             worker=latest.worker if latest else None,
+            experts=_wanted_experts(session.header.routing if trained else None, prompt),
+            sampling_mask=trained and "sampling_mask" in options.record,
         )
 
     async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Completion:
@@ -67,10 +75,11 @@ class Sampler:
                 await emit(self._parser.feed(chunk.tokens.ids))
         if finish is None:
             raise EngineFault("The engine ended a generation without finishing it.")
-        generation = self._generation
-        return Completion(
-            tokens, generation.sampling, generation.adapter, finish, time.perf_counter() - began
+        generation, seconds = self._generation, time.perf_counter() - began
+        experts, blobs = (
+            generation.experts.routing.stored(finish.experts) if generation.experts else (None, {})
         )
+        return Completion(tokens, generation.sampling, generation.adapter, finish, seconds, experts, blobs)
 
     def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""
@@ -96,4 +105,13 @@ class Sampler:
             return TokenLogprob(token, logprob, [spelled(*other) for other in others])
 
         alternatives = tokens.columns.get(TOP_LOGPROBS, [()] * len(tokens))
-        return list(map(spelled, tokens.ids, tokens.columns[LOGPROBS.name], alternatives))
+        logprobs = tokens.columns.get(UNCUT_LOGPROBS, tokens.columns[LOGPROBS.name])
+        return list(map(spelled, tokens.ids, logprobs, alternatives))
+
+
+def _wanted_experts(routing: Routing | None, prompt: Prompt) -> WantedExperts | None:
+    """The parent has those of all its tokens but the last, which this prompt keeps or replaces."""
+    if routing is None:
+        return None
+    parent_length = prompt.length - len(prompt.context.ids) + prompt.context.drops_last_id
+    return WantedExperts(routing, parent_length - 1 if prompt.parent else 0)

@@ -170,12 +170,13 @@ async def connect(url, engine=None, model="qwen3", admin_key=None):
 
 
 @asynccontextmanager
-async def start_gateway(model="qwen3", *, engine=None, **settings):
-    """`engine` is anything with a `url`; by default, a new scripted one. The rest are `Settings`."""
+async def start_gateway(model="qwen3", *, engine=None, folder=None, **settings):
+    """`engine` is anything with a `url`; by default, a new scripted one. `folder` stands for the model's
+    own. The rest are `Settings`."""
     async with AsyncExitStack() as stack:
         engine = engine or await stack.enter_async_context(ScriptedEngine())
         settings = Settings(
-            **{"model": str(model_folder(model)), "engines": (engine.url,), "port": 0} | settings
+            **{"model": str(folder or model_folder(model)), "engines": (engine.url,), "port": 0} | settings
         )
         url = await stack.enter_async_context(running(settings))
         yield await stack.enter_async_context(connect(url, engine, model, settings.admin_key))

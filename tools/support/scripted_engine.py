@@ -16,12 +16,16 @@ from dataclasses import dataclass, field, replace
 import msgspec
 from aiohttp import web
 
+from tools.support.recording import logprob_in_mask, mask_of
+
 SAMPLING_KEYS = {
     *("max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "min_p", "frequency_penalty"),
     *("presence_penalty", "repetition_penalty", "stop", "stop_token_ids", "logit_bias", "sampling_seed"),
     *("ignore_eos", "json_schema", "stream_interval"),
 }
 ABORTED = {"type": "abort", "message": "Aborted", "status_code": None}
+RECORDING_KEYS = ("return_routed_experts", "routed_experts_start_len", "return_sampling_mask")
+LARGEST_MASK = 4096
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Scripted:
     """Aborts after this many tokens. A request that goes on from them gets the rest."""
     die_after: int | None = None
     """Cuts the connection after this many tokens. A request that goes on from them gets the rest."""
+    loses_experts: bool = False
+    """Its abort comes without routed experts, as for a request that was retracted."""
     stop_string: str | None = None
     hold: asyncio.Event | None = None
     """Waits for this event, after `hold_after` tokens."""
@@ -92,18 +98,24 @@ class ScriptedEngine:
         script=None,
         keep_log=True,
         port=0,
+        mixture=None,
     ):
-        """`tokenize(text)` turns on /tokenize. A `router` hides its settings, and drops `logit_bias`."""
+        """`tokenize(text)` turns on /tokenize, and a `Mixture` routed experts. A `router` hides its settings,
+        and drops `logit_bias` and the keys in `drops`."""
         self.context_length, self.incremental, self.model = context_length, incremental, model
         self.api_key, self.skip_tokenizer, self.vocab_size = api_key, skip_tokenizer, vocab_size
         self.tokenize, self.server_info, self.router = tokenize, server_info or {}, router
         self.script, self.keep_log, self.port = script, keep_log, port
+        self.mixture, self.drops = mixture, RECORDING_KEYS if router else ()
+        self.damage = lambda meta: None
+        """Changes the `meta_info` of each answer's last event."""
         self.version = "default"
         self.keep_rests = True
         """Whether a request that goes on from a cut reply gets its rest, or the next reply."""
         self.queue = deque()
         self.log = []
         self._unfinished = {}
+        self._unrouted = set()
         self._running = {}
         self._aborting = set()
         self._unpaused = asyncio.Event()
@@ -220,6 +232,8 @@ class ScriptedEngine:
             "skip_tokenizer_init": self.skip_tokenizer,
             "allow_auto_truncate": False,
             "api_key": self.api_key,
+            "enable_return_routed_experts": self.mixture is not None,
+            "sampling_mask_max_tokens": LARGEST_MASK,
         }
         return json_response(info | self.server_info)
 
@@ -258,6 +272,8 @@ class ScriptedEngine:
         if self.router:
             body["sampling_params"].pop("logit_bias", None)
             body.pop("cache_salt", None)
+        for key in self.drops:
+            body.pop(key, None)
         return Exchange(body, headers, body["input_ids"])
 
     def budget_of(self, exchange):
@@ -269,6 +285,11 @@ class ScriptedEngine:
             return f"unknown field `{min(unknown)}`"
         if sampling.get("top_k") == 0 or sampling.get("top_p") == 0:
             return "top_k and top_p must not be 0."
+        top_k = 1 if sampling.get("temperature") == 0 else sampling.get("top_k", -1)
+        if exchange.body.get("return_sampling_mask") and not 1 <= top_k <= LARGEST_MASK:
+            return "A mask needs a top_k from 1 to --sampling-mask-max-tokens."
+        if not 0 <= exchange.body.get("routed_experts_start_len", 0) <= size:
+            return "routed_experts_start_len lies outside the prompt."
         if self.skip_tokenizer and (sampling.get("stop") or sampling.get("json_schema")):
             return "Stop strings and grammars are unavailable when skip_tokenizer_init=True."
         if self.vocab_size and not 0 <= min(exchange.prompt) <= max(exchange.prompt) < self.vocab_size:
@@ -325,7 +346,7 @@ class ScriptedEngine:
         return web.Response(body=events, content_type="text/event-stream")
 
     async def _next_reply(self, exchange):
-        if not self.budget_of(exchange):
+        if not self.budget_of(exchange) or self._is_for_records_alone(exchange):
             return Scripted([0])
         if self._unfinished and (rests := self._unfinished.pop(key := hash(tuple(exchange.prompt)), None)):
             if rests[1:]:
@@ -336,6 +357,12 @@ class ScriptedEngine:
         reply = self.script(exchange.body) if self.script else None
         reply = await reply if inspect.isawaitable(reply) else reply
         return reply if reply is None or isinstance(reply, Scripted) else Scripted(list(reply))
+
+    def _is_for_records_alone(self, exchange):
+        """The gateway's trial, or its request for the experts of a reply that ended without them."""
+        if self.budget_of(exchange) != 1:
+            return False
+        return exchange.prompt == [1, 2, 3] or hash(tuple(exchange.prompt)) in self._unrouted
 
     async def _step(self, exchange, reply, stream):
         done, budget = len(exchange.ids), self.budget_of(exchange)
@@ -372,6 +399,8 @@ class ScriptedEngine:
             exchange.versions.append({"version": self.version, "start": start, "end": end})
 
     def _keep_rest(self, exchange, reply):
+        if exchange.body.get("return_routed_experts") and exchange.ids:
+            self._unrouted.add(hash((*exchange.prompt, *exchange.ids[:-1])))
         if not self.keep_rests:
             return
         done = len(exchange.ids)
@@ -407,9 +436,18 @@ class ScriptedEngine:
             meta["input_token_logprobs"] = [
                 [logprob_of(at, token) if at > first else None, token, None] for at, token in scored
             ]
+        if exchange.body.get("return_sampling_mask"):
+            placed = enumerate(ids, len(exchange.prompt) + start)
+            meta["output_token_sampling_mask"] = [mask_of(at, token) for at, token in placed]
+            meta["output_token_sampling_logprobs"] = [logprob_in_mask(entry[0]) for entry in entries]
         if exchange.finish:
             meta["weight_versions"] = exchange.versions
+            is_lost = reply.loses_experts and exchange.finish == ABORTED
+            if self.mixture and exchange.body.get("return_routed_experts") and not is_lost:
+                first = exchange.body.get("routed_experts_start_len", 0)
+                meta["routed_experts"] = self.mixture.route(exchange.prompt + exchange.ids, first).tobytes()
             _damage(meta, reply.broken)
+            self.damage(meta)
         return {"text": "not the reply", "output_ids": ids, "meta_info": meta}
 
 

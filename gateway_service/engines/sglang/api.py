@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from client_sdk.columns import LOGPROBS
+from client_sdk.columns import LOGPROBS, SAMPLING_MASK
 from client_sdk.records import VersionSpan
-from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
+from gateway_service.core.tokens import TOP_LOGPROBS, UNCUT_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
 from gateway_service.engines.failures import message_in, refusal
+from gateway_service.engines.sglang.settings import NO_MASKS
 from gateway_service.errors import Breakdown, EngineFault
 
 T = TypeVar("T")
@@ -34,6 +36,9 @@ class _MetaInfo(Struct, gc=False):
     output_token_logprobs: Raw = _EMPTY
     output_top_logprobs: Raw = _EMPTY
     input_token_logprobs: Raw = _EMPTY
+    output_token_sampling_mask: Raw = _EMPTY
+    output_token_sampling_logprobs: Raw = _EMPTY
+    routed_experts: bytes | None = None
     cached_tokens: int | None = None
     weight_version: str | None = None
     weight_versions: list[VersionSpan] | None = None
@@ -54,6 +59,8 @@ _EVENT = Decoder(_Event)
 _IDS = Decoder(list[TokenId])
 _LOGPROBS = Decoder(list[tuple[Logprob, int, Any]])
 _TOP_LOGPROBS = Decoder(list[list[tuple[float | None, int, Any]]])
+_MASKS = Decoder(list[list[TokenId]])
+_LOGPROBS_IN_MASKS = Decoder(list[Logprob])
 _INPUT_LOGPROBS = Decoder(list[tuple[float | None, int, Any]])
 
 
@@ -92,6 +99,7 @@ class SGLangOutput(Output):
     def __init__(self, generation: Generation, request_id: str) -> None:
         super().__init__(generation, request_id)
         self._ids, self._logprobs, self._top = _Array(_IDS), _Array(_LOGPROBS), _Array(_TOP_LOGPROBS)
+        self._masks, self._logprobs_in_masks = _Array(_MASKS), _Array(_LOGPROBS_IN_MASKS)
 
     def read(self, event: bytes) -> None:
         parsed = _EVENT.decode(event)
@@ -122,6 +130,15 @@ class SGLangOutput(Output):
                 [(token, value) for value, token, _ in top if value is not None]
                 for top in self._top.news(meta.output_top_logprobs, total) or []
             ]
+        if self.generation.sampling_mask:
+            masks = self._masks.news(meta.output_token_sampling_mask, total)
+            within = self._logprobs_in_masks.news(meta.output_token_sampling_logprobs, total)
+            if masks is None or within is None:
+                if meta.is_abort_in_queue:
+                    return
+                raise EngineFault(f"The engine did not give each token's sampling mask. {NO_MASKS}.")
+            uncut = columns[LOGPROBS.name]
+            columns |= {SAMPLING_MASK.name: masks, LOGPROBS.name: within, UNCUT_LOGPROBS: uncut}
         self.extend(SampledTokens(ids, columns), [entry[1] for entry in scored])
         # The engine's own spans come with the last event, which a crash takes away.
         label = meta.weight_version
@@ -131,17 +148,18 @@ class SGLangOutput(Output):
     def _end(self, finish: _FinishReason, meta: _MetaInfo) -> None:
         self.versions = meta.weight_versions or self.versions
         self.cached_tokens = meta.cached_tokens or 0
+        experts = None if meta.routed_experts is None else np.frombuffer(meta.routed_experts, "<i4")
         match finish.type, finish.matched:
             case "stop", "NaN happened":
                 raise Breakdown("The engine's sampling broke down: it met a NaN.")
             case "stop", str():
-                self.reason = "stop_string"
+                self.end("stop_string", experts)
             case "stop", token if self.tokens.ids[-1:] == [token]:
-                self.reason = "stop_token"
+                self.end("stop_token", experts)
             case "length", _:
-                self.reason = "length"
+                self.end("length", experts)
             case "abort", _:
-                self.reason = "abort"
+                self.end("abort", experts)
             case _:
                 raise EngineFault("The engine's finish reason does not fit its tokens.")
 
@@ -174,6 +192,10 @@ class SGLang:
             body["lora_path"] = generation.adapter
         if generation.top_logprobs:
             body["top_logprobs_num"] = generation.top_logprobs
+        if generation.experts:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": generation.experts.start}
+        if generation.sampling_mask:
+            body["return_sampling_mask"] = True
         if generation.cache_salt:
             # SGLang's router drops the first name. The second parts the prefix cache too.
             body["cache_salt"] = body["extra_key"] = generation.cache_salt

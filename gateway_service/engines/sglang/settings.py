@@ -5,10 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from client_sdk.records import Recordable
+from gateway_service.engines.experts import EXPERTS_FLAG
 from gateway_service.engines.failures import Unfit
 from gateway_service.engines.profile import parse
 
 TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
+NO_EXPERTS = f"That takes SGLang started with {EXPERTS_FLAG}"
+NO_MASKS = "That takes SGLang 1.0 or later, which has `return_sampling_mask` and --sampling-mask-max-tokens"
 # Each of these is in every request, or changes no id.
 HARMLESS_PREFERENCES = {
     *("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop_token_ids"),
@@ -39,6 +43,8 @@ class Settings(Struct):
     speculative_num_draft_tokens: int | None = None
     speculative_accept_threshold_single: float | None = None
     speculative_accept_threshold_acc: float | None = None
+    enable_return_routed_experts: bool | None = None
+    sampling_mask_max_tokens: int | None = None
     watermark_default_enabled: bool | None = None
     watermark_enforce_all: bool | None = None
 
@@ -65,6 +71,16 @@ class Settings(Struct):
                 f"runs with {', '.join(keys)} in --preferred-sampling-params, "
                 "which would apply to turns that do not record it. Start it without"
             )
+
+    def record_remedies(self) -> dict[Recordable, str | None]:
+        remedies: dict[Recordable, str | None] = {
+            "routed_experts": None if self.enable_return_routed_experts else NO_EXPERTS,
+            "sampling_mask": None if self.sampling_mask_max_tokens else NO_MASKS,
+        }
+        if self.sampling_mask_max_tokens and self.speculative_algorithm:
+            # Only some of these algorithms give masks.
+            del remedies["sampling_mask"]
+        return remedies
 
     def context_length(self, models_own: int | None) -> int | None:
         # Unlike the model's own limit, this one counts the size of the KV cache.

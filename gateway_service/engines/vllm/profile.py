@@ -6,7 +6,9 @@ from contextlib import suppress
 
 from msgspec import Struct, field
 
+from client_sdk.records import Recordable
 from gateway_service.engines.base import EngineInfo, Generation
+from gateway_service.engines.experts import EXPERTS_FLAG
 from gateway_service.engines.failures import Unfit, WorkerFailure
 from gateway_service.engines.link import Link
 from gateway_service.engines.profile import ListedModel, Profile, listed_models, parse
@@ -18,6 +20,10 @@ from gateway_service.errors import UnknownAdapter, UnsupportedSampling
 LEAST_TEMPERATURE = 0.01
 # The first answer runs a survey of the machine, and the worker's own probe must not time out meanwhile.
 SERVER_INFO_SECONDS = 3
+CANNOT_RECORD: dict[Recordable, str | None] = {
+    "routed_experts": f"The gateway does not support vLLM's {EXPERTS_FLAG}. Use SGLang with that flag",
+    "sampling_mask": "The gateway does not support vLLM's --return-sampling-mask. Use SGLang 1.0 or later",
+}
 
 
 class _Findings:
@@ -93,7 +99,7 @@ async def read_vllm(link: Link, model: ListedModel) -> Profile:
         raise Unfit(f"is vLLM that gives {mode} in place of logprobs. {REMEDY}")
     info = EngineInfo(model=model.root, context_length=model.max_model_len)
     found = _Findings(processed=None if mode is None else mode == "processed_logprobs")
-    return VllmProfile(Vllm(), info, ready_path="/health", found=found)
+    return VllmProfile(Vllm(), info, ready_path="/health", found=found, record_remedies=CANNOT_RECORD)
 
 
 async def _stated_logprobs_mode(link: Link) -> str | None:

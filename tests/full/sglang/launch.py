@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from functools import wraps
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
@@ -51,6 +51,10 @@ for name in FUSED.split():
 torch.tensor = without_pinning(torch.tensor)
 torch.zeros = without_pinning(torch.zeros)
 torch.Tensor.pin_memory = torch.Tensor.contiguous
+
+if "--enable-return-routed-experts" in sys.argv:
+    # Their buffer is made known to a GPU's driver, whose answer 0 means success.
+    torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
 
 def break_server_info_as_verl_does():
