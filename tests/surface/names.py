@@ -62,7 +62,7 @@ def _class(name, cls):
         yield from _parameters(name, _taken_by(cls.__init__))
     for key in own:
         if key in SPECIAL_METHODS or not key.startswith("_"):
-            if inspect.isroutine(member := getattr(cls, key)):
+            if callable(member := getattr(cls, key)) and inspect.isroutine(member):
                 yield from _function(f"{name}.{key}", member)
             else:
                 yield f"{name}.{key} is an attribute"
