@@ -12,6 +12,7 @@ import msgspec
 
 from benchmarks.asynchronous import asynchronous
 from benchmarks.load import JSON, Run, run_side_by_side
+from benchmarks.screenshots import screenshots
 from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
 
 # Slow enough that each token crosses the network alone, as it does from a real model.
@@ -207,6 +208,7 @@ MEASURES = {
         first_token,
         memory,
         experts,
+        screenshots,
         cold,
         hostile,
         asynchronous,

@@ -111,6 +111,13 @@ class CannotRecord(Conflict):
         super().__init__(f"The engine cannot record `{name}`. {remedy}.")
 
 
+class NoImages(Conflict):
+    """A worker cannot be shown to run exactly our ids around an image."""
+
+    def __init__(self, remedy: str) -> None:
+        super().__init__(f"The engine takes no images. {remedy}.")
+
+
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
     incident = "refused"

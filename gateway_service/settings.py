@@ -28,6 +28,10 @@ class Settings:
     max_session_turns: int = 4096
     max_session_tokens: int = 16_000_000
     max_session_blob_bytes: int = 2**30
+    max_images: int = 1024
+    max_image_bytes: int = 32 * 2**20
+    max_image_pixels: int = 64_000_000
+    max_body_image_bytes: int = 256 * 2**20
     cache_bytes: int = 2**30
 
     stream_interval: int = 1

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway_service.check.findings import Finding, Outcome, Verdict, first_difference
 from gateway_service.codec import Codec, Context
-from gateway_service.codec.template import probes
+from gateway_service.codec.template import images, probes
 from gateway_service.core.conversation import Conversation, Message, Tools
 from gateway_service.errors import InvalidRequest
 
@@ -29,6 +29,12 @@ def check_continuations(codec: Codec, asked: Conversation) -> Iterator[Finding]:
     user_turn = probes.CONTINUATIONS["user turn"]
     yield _worst("after a length cut", befores, partial(_continued, codec, user_turn, True))
     yield _worst("cut inside reasoning", befores, partial(_cut_in_reasoning, codec))
+    if codec.vision.marker:
+        befores += [replace(asked, messages=history) for history in (images.HISTORY, images.HISTORY[:4])]
+        for name, messages in images.CONTINUATIONS.items():
+            yield _worst(name, befores, partial(_continued, codec, messages, False))
+    elif codec.vision.placeholder_ids:
+        yield Finding("images", "note", "refused: the template does not write the model's placeholder")
 
 
 def as_sampled(codec: Codec, asked: Conversation, reply: Message, *, cut: bool = False) -> list[int]:

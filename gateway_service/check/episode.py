@@ -1,5 +1,6 @@
 """A short episode on a real engine, which then scores the row as a trainer would."""
 
+import base64
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -11,8 +12,9 @@ from client_sdk.records import Sampling, SessionOptions, Trajectory
 from gateway_service.check.findings import Finding
 from gateway_service.codec import Codec
 from gateway_service.core.conversation import Event, Reply, Started
+from gateway_service.core.pixels import plain_png
 from gateway_service.engines.pool import EnginePool
-from gateway_service.errors import GatewayError, StartupError
+from gateway_service.errors import GatewayError, InvalidRequest, StartupError
 from gateway_service.protocols import openai_chat
 from gateway_service.protocols.base import Writer
 from gateway_service.runtime import control
@@ -24,6 +26,7 @@ from gateway_service.turn import take_turn
 from gateway_service.turn.prompts import Received
 
 QUESTIONS = ["Name three animals.", "Which of them is the largest?", "Say that in French."]
+IMAGE_SIZES = [(320, 240), (100, 150)]
 SAMPLING = Sampling(max_tokens=24)
 # Ample for the episode, and needed where the engine names no context length.
 CONTEXT_LENGTH = 8192
@@ -51,8 +54,11 @@ async def check_engine(
             vocabulary = await _vocabulary(codec, engine, model)
             if vocabulary.verdict == "FAIL":
                 return [vocabulary]
-            rows = await _record(codec, engine, template_kwargs or {})
-            return [vocabulary, await _logprobs(codec, engine, rows, tolerance)]
+            rows = await _record(codec, engine, template_kwargs or {}, QUESTIONS)
+            findings = [vocabulary, await _logprobs(codec, engine, rows, tolerance)]
+            if codec.vision.marker:
+                findings.append(await _images(codec, engine, template_kwargs or {}))
+            return findings
         except (GatewayError, StartupError) as error:
             return [Finding("engine", "FAIL", str(error))]
 
@@ -69,9 +75,9 @@ class _Agent:
     """Keeps each reply in its history."""
 
     def __init__(self) -> None:
-        self.messages: list[dict[str, str]] = []
+        self.messages: list[dict[str, Any]] = []
 
-    def ask(self, question: str) -> Received:
+    def ask(self, question: object) -> Received:
         self.messages.append({"role": "user", "content": question})
         return Received(msgspec.json.encode({"messages": self.messages}))
 
@@ -84,7 +90,22 @@ class _Agent:
                 self.messages.append({"role": "assistant", "content": event.message.text})
 
 
-async def _record(codec: Codec, engine: EnginePool, template_kwargs: dict[str, Any]) -> list[Trajectory]:
+async def _images(codec: Codec, engine: EnginePool, template_kwargs: dict[str, Any]) -> Finding:
+    """The gateway itself compares the engine's ids with its own, and each prompt's length."""
+    urls = (f"data:image/png;base64,{base64.b64encode(plain_png(*size)).decode()}" for size in IMAGE_SIZES)
+    questions = [[{"type": "image_url", "image_url": {"url": url}}] for url in urls]
+    try:
+        row, *_ = await _record(codec, engine, template_kwargs, questions)
+    except InvalidRequest as refused:
+        return Finding("images", "note", f"refused, so the model can be trained on text only. {refused}")
+    counts = " and ".join(str(image.end - image.start) for image in row.images)
+    sizes = " and ".join(f"{width}x{height}" for width, height in IMAGE_SIZES)
+    return Finding("images", "ok", f"the engine keeps the ids around them; {sizes} take {counts} tokens")
+
+
+async def _record(
+    codec: Codec, engine: EnginePool, template_kwargs: dict[str, Any], questions: Sequence[object]
+) -> list[Trajectory]:
     """One row, unless the template forks."""
     with ThreadPoolExecutor(1) as side_thread:
         gateway = Gateway(
@@ -94,11 +115,12 @@ async def _record(codec: Codec, engine: EnginePool, template_kwargs: dict[str, A
         session_id, _ = await control.create(gateway, options)
         session = await control.open_for_agent(gateway, Claim(session_id))
         agent = _Agent()
-        for question in QUESTIONS:
+        for question in questions:
             await take_turn(
                 gateway, session, openai_chat.TURN, agent.ask(question), agent, Attempt(Claim(session_id))
             )
-        return [row.unpack() for row in (await control.finalize(gateway, session_id)).trajectories]
+        finalized = await control.finalize(gateway, session_id)
+        return [row.unpack(finalized.blobs) for row in finalized.trajectories]
 
 
 class _Scored(NamedTuple):

@@ -26,11 +26,12 @@ from gateway_service.codec.template import probes
 from gateway_service.codec.template.capabilities import Trial, probe_capabilities
 from gateway_service.codec.template.endings import Endings, stub
 from gateway_service.codec.template.jinja import Template
-from gateway_service.codec.template.rendering import Renderer
+from gateway_service.codec.template.rendering import Render, Renderer
 from gateway_service.codec.template.syntax import HERMES as HERMES_SYNTAX
 from gateway_service.codec.tokens.symbols import Symbols
 from gateway_service.codec.tokens.tokenizer import Tokenizer
-from gateway_service.core.conversation import Conversation, Message, ToolCall, digest
+from gateway_service.codec.vision import Vision
+from gateway_service.core.conversation import Conversation, Image, Message, ToolCall, digest
 from gateway_service.core.decoding import MAX_DEPTH
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest, StartupError
@@ -55,6 +56,8 @@ class Context(Struct, frozen=True):
     json_schema: dict[str, Any] | None = None
     notes: tuple[Note, ...] = ()
     """Each way in which the model sees something other than what the agent sent, or is constrained."""
+    images: tuple[Image, ...] = ()
+    """One for each placeholder in `ids`."""
 
 
 class Codec:
@@ -98,8 +101,9 @@ class Codec:
         if choice is None and not capabilities.calls:
             choice = hinted(Trial(template, capabilities), tokenizer) if capabilities.tools else HERMES
         syntax = choice.family.syntax if choice and isinstance(choice.family, Inline) else HERMES_SYNTAX
-        escape = tokenizer.escape if escape_special_tokens else str
-        self.renderer = Renderer(template, capabilities, escape, syntax)
+        self.vision = Vision(files.placeholder_ids, template, capabilities, tokenizer)
+        escape = tokenizer.escape if escape_special_tokens else self.vision.escape
+        self.renderer = Renderer(template, capabilities, escape, syntax, self.vision.support)
         self.endings = Endings(self.renderer, tokenizer, {token for token in eos_ids if token is not None})
         self.stop_ids = self.endings.stop_ids
         if not self.stop_ids:
@@ -139,7 +143,7 @@ class Codec:
             return msgspec.msgpack.decode(kept, type=Context)
         render = self.renderer.render(conversation)
         text, reply_prefix = self._open(conversation, render.text)
-        context = self._context(self._encode_root(conversation, text), reply_prefix, render.notes)
+        context = self._context(self._encode_root(conversation, text), reply_prefix, render)
         if context.json_schema is None:
             self._roots.put(key, msgspec.msgpack.encode(context))
         return context
@@ -174,7 +178,7 @@ class Codec:
         ids = self.tokenizer.encode(text, inside=True)
         if bridge.has_first_id:
             del ids[0]
-        return self._context(ids, next_reply_prefix, render.notes, drops_last_id=bridge.drops_last_id)
+        return self._context(ids, next_reply_prefix, render, drops_last_id=bridge.drops_last_id)
 
     def renders_history(self, conversation: Conversation, first_new: int) -> bool:
         """Whether `extend` renders the whole conversation, and not just a window before the new messages."""
@@ -187,7 +191,8 @@ class Codec:
         """
         fresh = self.start(conversation)
         count, rest = follow(self.tokenizer, fresh.ids, turns)
-        return count, replace(fresh, ids=rest)
+        left = sum(map(rest.count, self.vision.placeholder_ids))
+        return count, replace(fresh, ids=rest, images=fresh.images[len(fresh.images) - left :])
 
     def parser(self, conversation: Conversation, context: Context, stop: Sequence[str] = ()) -> Parser:
         return self.style.parser(conversation, context.reply_prefix, stop)
@@ -238,7 +243,7 @@ class Codec:
         self,
         ids: list[int],
         reply_prefix: ReplyPrefix,
-        notes: tuple[Note, ...],
+        render: Render,
         *,
         drops_last_id: bool = False,
     ) -> Context:
@@ -247,10 +252,10 @@ class Codec:
                 f"The model has no embedding for the token {self.decode([max(ids)])!r}.", "messages"
             )
         text = self.tokenizer.unescape(reply_prefix.text)
-        notes += reply_prefix.notes
+        notes = render.notes + reply_prefix.notes
         if reply_prefix.json_schema is not None:
             notes += (Note.SAMPLED_UNDER_GRAMMAR,)
-        return Context(ids, text, drops_last_id, reply_prefix.json_schema, notes)
+        return Context(ids, text, drops_last_id, reply_prefix.json_schema, notes, render.images)
 
     def _remarks(self) -> list[str]:
         capabilities = self.renderer.capabilities

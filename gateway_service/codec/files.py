@@ -12,6 +12,7 @@ from gateway_service.errors import StartupError
 from gateway_service.hub import ModelFolder, open_model
 
 CONFIGS = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"]
+MEDIA = ["image", "video"]
 LENGTH_KEYS = ["max_position_embeddings", "n_positions", "max_sequence_length", "seq_length"]
 
 
@@ -27,6 +28,8 @@ class ModelFiles(Struct, frozen=True, kw_only=True):
     vocab_size: int | None
     context_length: int | None
     response_template: dict[str, Any] | None
+    placeholder_ids: tuple[int, ...] = ()
+    """Of a vision model: an image's, then perhaps a video's."""
 
 
 def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
@@ -39,6 +42,7 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
             f"{model} has no tokenizer.json. Give a folder with one: `save_pretrained` writes it."
         )
     config, generation, settings, tokens = (_json(folder.find(name)) for name in CONFIGS)
+    placeholder_ids = _placeholder_ids(config.get("thinker_config") or config)
     config |= config.get("text_config") or {}
     eos_ids = _eos_ids(generation) + _eos_ids(config)
     templates = {"default": read_text(chat_template)} if chat_template else _templates(folder, settings)
@@ -58,6 +62,7 @@ def read_model(model: str, chat_template: Path | None = None) -> ModelFiles:
         vocab_size=config.get("vocab_size"),
         context_length=next((config[key] for key in LENGTH_KEYS if config.get(key)), None),
         response_template=settings.get("response_template"),
+        placeholder_ids=placeholder_ids,
     )
 
 
@@ -93,6 +98,13 @@ def _templates(folder: ModelFolder, settings: dict[str, Any]) -> dict[str, str]:
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     texts = {name: one.get("content") if isinstance(one, dict) else one for name, one in settings.items()}
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _placeholder_ids(config: dict[str, Any]) -> tuple[int, ...]:
+    image, video = (config.get(f"{kind}_token_id", config.get(f"{kind}_token_index")) for kind in MEDIA)
+    if not (config.get("vision_config") and isinstance(image, int)):
+        return ()
+    return (image, video) if isinstance(video, int) else (image,)
 
 
 def _eos_ids(config: dict[str, Any]) -> list[int]:

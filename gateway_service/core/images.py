@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from client_sdk.blobs import ImageSpan
 from gateway_service.core.conversation import Image
+from gateway_service.core.tokens import ID_BYTES
 
 
 class ImageFile(Struct, frozen=True):
@@ -33,27 +34,38 @@ class Marker(Struct, frozen=True):
         return [*self.before, *[self.placeholder] * image_tokens, *self.after]
 
 
-def expand(
-    ids: Sequence[int], placeholder: int, images: Iterable[tuple[Image, int]], offset: int
-) -> tuple[list[int], list[ImageSpan]]:
-    """Each placeholder as often as its image has tokens. `offset` is the place of `ids` in their prompt."""
-    expanded: list[int] = []
-    spans, done = [], 0
+class PromptImages(Struct, frozen=True):
+    files: Sequence[ImageFile]
+    """One for each placeholder in the prompt, in order."""
+    tokens: int
+    """How many ids they fill together."""
+    marker: Marker
+    placeholder_ids: frozenset[int]
+
+
+def spans_in(
+    ids: Sequence[int], placeholder: int, images: Iterable[tuple[Image, int]], start: int
+) -> list[ImageSpan]:
+    """`ids` begin at `start`, and have one placeholder for each image. Each comes with its tokens."""
+    spans, at = [], -1
     for image, tokens in images:
-        at = ids.index(placeholder, done)
-        expanded += ids[done:at]
-        start = offset + len(expanded)
-        spans.append(ImageSpan(image.digest, image.media_type, start, start + tokens))
-        expanded += [placeholder] * tokens
-        done = at + 1
-    return [*expanded, *ids[done:]], spans
+        at = ids.index(placeholder, at + 1)
+        spans.append(ImageSpan(image.digest, image.media_type, start + at, start + at + tokens))
+        start += tokens - 1
+    return spans
 
 
-def collapse(ids: Sequence[int], spans: Iterable[ImageSpan], offset: int) -> list[int]:
-    """The reverse of `expand`."""
-    collapsed: list[int] = []
+def added_tokens(spans: Iterable[ImageSpan]) -> int:
+    """Beyond one placeholder each."""
+    return sum(span.end - span.start - 1 for span in spans)
+
+
+def expanded(packed: bytes, spans: Iterable[ImageSpan], start: int) -> bytes:
+    """Packed ids that begin at `start`, with each placeholder as often as its span is long."""
+    parts: list[bytes] = []
     done = 0
     for span in spans:
-        collapsed += ids[done : span.start - offset + 1]
-        done = span.end - offset
-    return [*collapsed, *ids[done:]]
+        at, tokens = (span.start - start) * ID_BYTES, span.end - span.start
+        parts += packed[done:at], packed[at : at + ID_BYTES] * tokens
+        done, start = at + ID_BYTES, start + tokens - 1
+    return b"".join([*parts, packed[done:]])

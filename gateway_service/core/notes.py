@@ -33,6 +33,7 @@ class Note(StrEnum):
     RESULTS_REORDERED = auto()
     TEXT_APART_FROM_CALLS = auto()
     CALL_ID_RESHAPED = auto()
+    IMAGE_MOVED_TO_USER = auto()
 
     # Of sampling
     SEED_IGNORED = auto()
@@ -40,3 +41,4 @@ class Note(StrEnum):
     SAMPLED_UNDER_GRAMMAR = auto()
     MALFORMED_CALL = auto()
     EXPERTS_RECOMPUTED = auto()
+    STRAY_PLACEHOLDER_AS_TEXT = auto()

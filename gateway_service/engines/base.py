@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from client_sdk.columns import SAMPLING_MASK
 from client_sdk.records import Sampling, VersionSpan
+from gateway_service.core.images import ImageFile, PromptImages
 from gateway_service.core.tokens import SampledTokens
 from gateway_service.engines.experts import EXPERTS_FLAG, WantedExperts
 from gateway_service.errors import EngineFault
@@ -36,6 +37,8 @@ class Generation(Struct, frozen=True, kw_only=True):
     prompt: Sequence[bytes]
     """The prompt's ids as ready JSON, in parts such as `b"1,22,3"`, none of them empty."""
     prompt_tokens: int
+    """With the images expanded. In `prompt`, each is one placeholder."""
+    images: PromptImages | None = None
     sampling: Sampling
     """Every value is set, except perhaps `stop`, `logit_bias` and `seed`."""
     stop_ids: Sequence[int]
@@ -162,10 +165,17 @@ class EngineApi(Protocol):
     """What differs from one kind of engine to the next."""
 
     path: str
+    image_advice: str
+    """For a worker that does not show that it keeps our ids around an image."""
 
     def request(self, generation: Generation, request_id: str) -> bytes: ...
 
     def output(self, generation: Generation, request_id: str) -> Output: ...
+
+    def expansion_request(self, ids: Sequence[int], file: ImageFile) -> bytes: ...
+
+    def expanded_ids(self, reply: bytes) -> list[int] | None:
+        """The prompt as the engine has run it, if it tells."""
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes: ...
 
@@ -179,6 +189,20 @@ def splice(key: bytes, prompt: Sequence[bytes], rest: dict[str, Any]) -> bytes:
     parts[-1] += b"]"
     parts.append(msgspec.json.encode(rest)[1:])
     return b",".join(parts)
+
+
+def with_images(body: bytes, key: bytes, files: Sequence[ImageFile], item: bytes = b"%b") -> bytes:
+    """The JSON object with a list under `key`, which has an `item` around each file's data URL.
+
+    An engine would open any other string as a URL or a path.
+    """
+    before, after = item.split(b"%b")
+    parts: list[bytes | memoryview] = [memoryview(body)[:-1], b',"%b":[' % key]
+    for file in files:
+        media_type = file.image.media_type.encode()
+        parts += (b'%b"data:%b;base64,' % (before, media_type), file.base64, b'"' + after, b",")
+    parts[-1] = b"]}"
+    return b"".join(parts)
 
 
 def sampling_values(sampling: Sampling, **names: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import aclosing, contextmanager
 
 import msgspec
 
+from gateway_service.core.images import ImageFile
 from gateway_service.engines.base import Generation, Output
 from gateway_service.engines.failures import Interrupted
 from gateway_service.engines.link import Link
@@ -47,6 +48,12 @@ async def score(link: Link, profile: Profile, ids: Sequence[int], start: int) ->
     if len(scores) != len(ids) - start:
         raise EngineFault("The engine did not give a logprob for each token of the prompt.")
     return scores
+
+
+async def expand(link: Link, profile: Profile, ids: Sequence[int], file: ImageFile) -> list[int] | None:
+    api = profile.api
+    with _unreadable_as_fault():
+        return api.expanded_ids(await link.fetch(api.path, api.expansion_request(ids, file)))
 
 
 @contextmanager

@@ -12,12 +12,13 @@ from collections.abc import (
 )
 from contextlib import aclosing, contextmanager, suppress
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import structlog
 from msgspec.structs import replace
 
 from client_sdk.records import NEUTRAL_SAMPLING, Sampling
+from gateway_service.core.images import ImageFile, Marker
 from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ids_json
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
@@ -25,6 +26,7 @@ from gateway_service.engines.failover import SETBACKS, Failover
 from gateway_service.engines.failures import Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
 from gateway_service.engines.probe import TokenizerProbe
+from gateway_service.engines.profile import Profile
 from gateway_service.engines.progress import Progress
 from gateway_service.engines.worker import Worker
 from gateway_service.errors import (
@@ -37,6 +39,8 @@ from gateway_service.errors import (
 )
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 POLL_SECONDS = 2.0
 CHECK_SECONDS = 20
@@ -195,15 +199,25 @@ class EnginePool:
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
         """The engine's logprob of each of `ids[start:]`, at temperature 1. `start` is at least 1."""
-        failover = await self._failover(None)
-        while True:
-            worker = await failover.next()
-            with worker.taken():
-                if profile := await failover.profile_of(worker):
-                    try:
-                        return await worker.score(profile, ids, start)
-                    except SETBACKS as setback:
-                        failover.failed(setback)
+        return await self._ask(lambda worker, profile: worker.score(profile, ids, start))
+
+    async def image_tokens(
+        self, marker: Marker, file: ImageFile, *, preferred: str | None, turn_id: str
+    ) -> int:
+        return await self._ask(
+            lambda worker, profile: worker.image_tokens(profile, marker, file), preferred, turn_id
+        )
+
+    async def prove_images(self, marker: Marker) -> None:
+        """For start-up. A worker that fails still serves text, and each is tried before its first image."""
+
+        async def prove(worker: Worker) -> None:
+            if problem := await worker.image_problem(marker):
+                log.warning("images_refused", engine=worker.url, reason=problem)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CHECK_SECONDS):
+                await asyncio.gather(*map(prove, self._workers.values()))
 
     async def vet_recording(self, routing: Routing | None, masked: Sequence[Sampling]) -> None:
         """Some worker must give these experts, and masks under each sampling. Turns pass the others over."""
@@ -219,6 +233,23 @@ class EnginePool:
                         except SETBACKS as setback:
                             failover.failed(setback)
         raise Unavailable("The engine is paused or silent, and has yet to show what it can record.")
+
+    async def _ask(
+        self,
+        question: Callable[[Worker, Profile], Awaitable[T]],
+        preferred: str | None = None,
+        turn_id: str = "",
+    ) -> T:
+        failover = await self._failover(preferred)
+        with self._tracking(turn_id, failover):
+            while True:
+                worker = await failover.next()
+                with worker.taken():
+                    if profile := await failover.profile_of(worker):
+                        try:
+                            return await question(worker, profile)
+                        except SETBACKS as setback:
+                            failover.failed(setback)
 
     async def _try_out(self, worker: Worker) -> None:
         ids = self._probe.ids if self._probe else [0]

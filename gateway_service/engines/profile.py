@@ -28,6 +28,9 @@ class Profile(Struct, frozen=True):
     record_remedies: dict[Recordable, str | None] = {}
     """For each that the worker's settings decide: None if it gives that, or else what to do."""
     largest_mask: int | None = None
+    image_remedy: str | None = None
+    """Set where the worker is known to take no images: what to do about that."""
+    is_set_for_images: bool = False
     broken_routes: BrokenRoutes | None = None
     """If one of these mends, it had failed only for a while, and the profile must be read anew."""
 

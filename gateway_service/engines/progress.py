@@ -86,6 +86,9 @@ class Progress:
         generation = self._generation
         if not self.tokens.ids:
             return generation
+        if generation.images and not generation.images.placeholder_ids.isdisjoint(self.tokens.ids):
+            # The engine would look for an image to put there.
+            raise Unavailable("A reply with an image's placeholder in it cannot be resumed. Ask again.")
         if generation.experts:
             generation = replace(generation, experts=generation.experts.after(self._experts))
         if self._has_ended:

@@ -2,23 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from itertools import count
 from time import monotonic
 
 import aiohttp
 
+from gateway_service.core.images import ImageFile, Marker
 from gateway_service.engines import exchange
 from gateway_service.engines.base import Generation, Output, WorkerStatus
 from gateway_service.engines.failures import Overloaded, Unfit, WorkerFailure, refusal
 from gateway_service.engines.health import Health
+from gateway_service.engines.images import ImageMeter
 from gateway_service.engines.inspection import read_profile
 from gateway_service.engines.lineage import Lineage, read_weights
 from gateway_service.engines.link import CalledOff, Link, Removed, TimedOut, Unreachable
 from gateway_service.engines.probe import TokenizerProbe, compare_tokenizers
 from gateway_service.engines.profile import Profile
 from gateway_service.engines.recording import RecordingCheck
-from gateway_service.errors import EngineFault
+from gateway_service.errors import EngineFault, GatewayError, NoImages
 
 PROBE_SECONDS = 5
 DEEP_PROBE_EVERY = 10
@@ -39,6 +41,7 @@ class Worker:
         self.retired_at: float | None = None
         self._link, self._wait_seconds = Link(url, client), wait_seconds
         self.recording = RecordingCheck(self._link)
+        self._images = ImageMeter(self._link)
         self._lineage = Lineage()
         self._misses = 0
         self._checked = False
@@ -74,6 +77,7 @@ class Worker:
             profile = await read_profile(self._link, self.tokenizer_probe)
             await self._recognise(profile)
         self.profile, self._checked = profile, True
+        self._images.forget()
         self.recording = RecordingCheck(self._link)
         self.health.probed("ready")
         return profile
@@ -127,7 +131,8 @@ class Worker:
             await self.recording.vet(
                 profile, routing, [generation.sampling] if generation.sampling_mask else []
             )
-            async with aclosing(exchange.generate(self._link, profile, generation)) as outputs:
+            guard = self._images.guarding(profile, generation.images) if generation.images else nullcontext()
+            async with guard, aclosing(exchange.generate(self._link, profile, generation)) as outputs:
                 async for output in outputs:
                     if output.versions:
                         self.weight_version = output.versions[-1].version
@@ -138,6 +143,22 @@ class Worker:
     async def score(self, profile: Profile, ids: Sequence[int], start: int) -> list[float]:
         with self._judging():
             return await exchange.score(self._link, profile, ids, start)
+
+    async def image_tokens(self, profile: Profile, marker: Marker, file: ImageFile) -> int:
+        with self._judging():
+            return await self._images.tokens(profile, marker, file)
+
+    async def image_problem(self, marker: Marker) -> str | None:
+        """Only a worker that is ready and was started for images is tried now: another may be asleep."""
+        profile = self.profile
+        if profile is None or not profile.is_set_for_images:
+            return str(NoImages(profile.image_remedy)) if profile and profile.image_remedy else None
+        try:
+            if await self._is_ready(profile):
+                await self._images.prove(profile, marker)
+        except (WorkerFailure, GatewayError) as failure:
+            return str(failure)
+        return None
 
     @contextmanager
     def taken(self) -> Iterator[None]:

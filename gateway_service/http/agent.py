@@ -92,7 +92,7 @@ class Call:
             session = await control.open_for_agent(gateway, self._attempt.claim)
         self._attempt.known_turns = len(session.tree.turns)
         request.scope["session_id"] = session.id
-        limit = gateway.settings.max_body_bytes
+        limit = gateway.body_limit
         with self._load.share(session.id) as charge:
             received = Received(await read_body(request, limit, charge), request.path_params)
             if isinstance(route, TurnRoute):
@@ -176,7 +176,7 @@ class Call:
         """A request that is refused unread is read after all, to tell later whether it was sent again."""
         if self._load.refused_bodies.locked():
             return
-        request, limit = self._request, self._gateway.settings.max_body_bytes
+        request, limit = self._request, self._gateway.body_limit
         with suppress(GatewayError, ClientDisconnect, TimeoutError):
             async with self._load.refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
                 received = Received(await read_body(request, limit), request.path_params)

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from gateway_service.codec import Codec
+from gateway_service.core.pixels import ImageLimits
 from gateway_service.core.routing import Routing
 from gateway_service.engines.pool import EnginePool
 from gateway_service.engines.probe import TokenizerProbe
@@ -63,6 +64,20 @@ class Gateway:
         return length
 
     @cached_property
+    def image_limits(self) -> ImageLimits | None:
+        """None where no image is shown to the model."""
+        settings = self.settings
+        if settings.replace_images or not self.codec.vision.placeholder_ids:
+            return None
+        return ImageLimits(
+            bytes=settings.max_image_bytes, pixels=settings.max_image_pixels, count=settings.max_images
+        )
+
+    @property
+    def body_limit(self) -> int:
+        return self.settings.max_body_bytes + (self.settings.max_body_image_bytes if self.image_limits else 0)
+
+    @cached_property
     def vocabulary_json(self) -> bytes:
         return msgspec.json.encode(self.codec.vocabulary())
 
@@ -111,6 +126,8 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             )
         side_thread = stack.enter_context(ThreadPoolExecutor(1, "large-input"))
         gateway = Gateway(settings, model, codec, engines, store, side_thread)
+        if gateway.image_limits and codec.vision.marker:
+            await engines.prove_images(codec.vision.marker)
         await stack.enter_async_context(gateway.watch.running())
         yield gateway
 

@@ -21,6 +21,8 @@ class Match(Struct, frozen=True):
     """The index of the first message after the echo of that turn's reply."""
     added: str = ""
     """What the echo has after the text of that reply."""
+    passes_stray: bool = False
+    """A later reply is echoed too, but no row goes on from it: it has a placeholder among its ids."""
 
 
 def find_match(tree: Tree, conversation: Conversation, agent: str | None) -> Match:
@@ -28,15 +30,19 @@ def find_match(tree: Tree, conversation: Conversation, agent: str | None) -> Mat
     messages = conversation.messages
     digests = [message.digest for message in messages]
     chain = request_chain(conversation.tools.digest, conversation.template_kwargs, agent, digests)
+    passes_stray = False
     for index in reversed(range(len(messages))):
         echo = messages[index]
         if echo.role != "assistant" or not (candidates := tree.by_request.get(chain[index])):
             continue
-        if turn := _echoed(tree, candidates, echo):
-            return Match(chain, agent, turn, index + 1)
-        if turn := _added_to(candidates, echo):
-            return Match(chain, agent, turn, index + 1, added_text(turn, echo))
-    return Match(chain, agent)
+        turn, added = _echoed(tree, candidates, echo), ""
+        if turn is None and (turn := _added_to(candidates, echo)):
+            added = added_text(turn, echo)
+        if turn and turn.stray_placeholder:
+            passes_stray = True
+        elif turn:
+            return Match(chain, agent, turn, index + 1, added, passes_stray)
+    return Match(chain, agent, passes_stray=passes_stray)
 
 
 def request_chain(

@@ -43,7 +43,7 @@ class _RowBuilder:
             held = turn.sampled_tokens - bool(child and child.drops_last_id)
             first_trained = held if kind == "frozen" else self._claim(turn, held)
             if turn.parent_id:
-                ids += turn.context
+                ids += self.tree.expanded_context(turn)
             ids += turn.sampled[: held * ID_BYTES]
             for column, packed in columns.items():
                 packed += _items(column, turn, first_trained, held)
@@ -51,7 +51,7 @@ class _RowBuilder:
             messages += map(_as_chat, (*turn.messages, turn.reply))
             spans.append(self._span(turn, end - held, end, len(messages) - 1))
         return PackedRow(
-            prompt_ids=path[0].context,
+            prompt_ids=self.tree.expanded_context(path[0]),
             response_ids=bytes(ids),
             **as_fields({column: bytes(packed) for column, packed in columns.items()}),
             num_turns=len(path),

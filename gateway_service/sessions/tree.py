@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from gateway_service.core.images import expanded
 from gateway_service.core.tokens import ids_json, unpack_ids
 from gateway_service.sessions.turns import Turn
 
@@ -56,14 +57,21 @@ class Tree:
     def prompt(
         self, parent: Turn | None, context: Sequence[int], drops_last_id: bool
     ) -> tuple[list[bytes], int]:
-        """The ids of a new turn's prompt, as parts of a JSON list, and their number."""
+        """The ids of a new turn's prompt, as parts of a JSON list with one placeholder an image.
+
+        With them comes the number of ids before `context`, images expanded.
+        """
         parts, dropped = [ids_json(context)], drops_last_id
         for turn in reversed(self.path(parent) if parent else []):
             own = self._json_of(turn)
             parts.append(own.rpartition(b",")[0] if dropped else own)
             dropped = turn.drops_last_id
-        length = self._lengths[parent.id if parent else None] - drops_last_id + len(context)
-        return list(filter(None, reversed(parts))), length
+        return list(filter(None, reversed(parts))), self._lengths[
+            parent.id if parent else None
+        ] - drops_last_id
+
+    def expanded_context(self, turn: Turn) -> bytes:
+        return expanded(turn.context, turn.images, self._lengths[turn.parent_id] - turn.drops_last_id)
 
     def _json_of(self, turn: Turn) -> bytes:
         if turn.id not in self._json:

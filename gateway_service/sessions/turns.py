@@ -9,6 +9,7 @@ from client_sdk.blobs import ImageSpan, StoredExperts
 from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
+from gateway_service.core.images import added_tokens
 from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
@@ -70,13 +71,14 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drops_last_id: bool = False
     """The parent's last sampled id is left out before `context`."""
     context: bytes
+    """With one placeholder for each image, as an engine takes it."""
     reply_prefix: str = field(default="", name="opening")
     sampled: bytes
     logprobs: bytes
     columns: dict[str, bytes] = {}
     """The other columns, packed."""
     images: tuple[ImageSpan, ...] = ()
-    """Those in `context`. Offsets are within the whole prompt."""
+    """Those in `context`. Offsets are within the whole prompt, with its images expanded."""
     experts: StoredExperts | None = None
     """From the parent's last sampled token up to this turn's last but one."""
     stray_placeholder: bool = False
@@ -104,7 +106,7 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def context_tokens(self) -> int:
-        return len(self.context) // ID_BYTES
+        return len(self.context) // ID_BYTES + added_tokens(self.images)
 
     @property
     def sampled_tokens(self) -> int:

@@ -14,6 +14,7 @@ from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.turn.budget import check_budget, check_turn_limit
+from gateway_service.turn.images import RequestImages
 from gateway_service.turn.prompts import Received, build_prompt, decode_request, find_parent
 from gateway_service.turn.recording import as_turn, report
 from gateway_service.turn.sampler import Sampler
@@ -37,11 +38,12 @@ async def take_turn(
     attempt: Attempt,
 ) -> None:
     began = time.perf_counter()
-    request, writer = await decode_request(gateway, session, route.decode, received)
+    (request, writer), files = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
     attempt.turn_id, attempt.request, attempt.agent = request.id, match.chain[-1], match.agent
     limit = check_turn_limit(session, match.agent)
-    prompt = await build_prompt(gateway, session, conversation, match)
+    images = RequestImages(gateway, session.tree, files, request.id)
+    prompt = await build_prompt(gateway, session, conversation, match, images)
     sampling = check_budget(gateway, session, request, prompt)
     listener.start(writer, Started(prompt.length), stream=request.stream)
 
@@ -52,7 +54,7 @@ async def take_turn(
     turn = as_turn(request, prompt, completion, reply, attempt.began_at)
     attempt.stage = "committing"
     with attempt.waiting_for_store():
-        await gateway.sessions.commit(session, turn, limit, completion.blobs)
+        await gateway.sessions.commit(session, turn, limit, {**prompt.images.blobs, **completion.blobs})
     attempt.stage = "stored"
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
     await listener.emit([*last_deltas, reply])
@@ -63,7 +65,8 @@ async def take_turn(
 
 
 async def count_tokens(gateway: Gateway, session: SessionCopy, route: CountRoute, received: Received) -> int:
-    """The number of ids that the engine would get for this request."""
-    request = await decode_request(gateway, session, route.decode, received)
+    """The number of ids that the engine would run for this request."""
+    request, files = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
-    return (await build_prompt(gateway, session, conversation, match)).length
+    images = RequestImages(gateway, session.tree, files, request.id)
+    return (await build_prompt(gateway, session, conversation, match, images)).length

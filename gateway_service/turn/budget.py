@@ -31,7 +31,9 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
     room = _room_for_reply(prompt.length, gateway.context_length, options)
     if len(tree.turns) >= settings.max_session_turns:
         raise SessionFull(f"The session has reached its limit of {settings.max_session_turns} turns.")
-    new_tokens = len(prompt.context.ids) + tree.repeated_tokens(prompt.parent.id if prompt.parent else None)
+    new_tokens = (
+        prompt.length - prompt.start + tree.repeated_tokens(prompt.parent.id if prompt.parent else None)
+    )
     if tree.row_tokens + new_tokens >= settings.max_session_tokens:
         raise SessionFull(
             f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."

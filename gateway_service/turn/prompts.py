@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
+from gateway_service.core.images import ImageFile, added_tokens
 from gateway_service.core.tokens import unpack_ids
-from gateway_service.errors import ContextOverflow
+from gateway_service.errors import BodyTooLarge, ContextOverflow
 from gateway_service.protocols.base import TurnRoute
 from gateway_service.protocols.reader import Reader
 from gateway_service.runtime.attempts import Outline
@@ -23,6 +24,7 @@ from gateway_service.sessions.echoes import is_same
 from gateway_service.sessions.matching import Match, find_match
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
+from gateway_service.turn.images import RequestImages, TurnImages
 
 T = TypeVar("T")
 
@@ -46,25 +48,34 @@ class Received(Struct, frozen=True):
 
 async def decode_request(
     gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], received: Received
-) -> T:
+) -> tuple[T, list[ImageFile]]:
     await gateway.engines.learn_context_length()
     limit = prompt_limit(gateway.context_length, session.header.options)
     reader = Reader(
         session.seen,
         replace_images=gateway.settings.replace_images,
+        image_limits=gateway.image_limits,
         prompt_limit=limit,
         path_params=received.path_params,
         turn_id_tag=session.turn_id_tag,
     )
     try:
-        return await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
+        decoded = await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
     finally:
         session.note_seen(reader.new_bytes)
+    if len(received.body) - sum(len(file.base64) for file in reader.images) > gateway.settings.max_body_bytes:
+        raise BodyTooLarge(gateway.settings.max_body_bytes)
+    return decoded, reader.images
 
 
 async def outline(gateway: Gateway, route: TurnRoute, received: Received) -> Outline:
     """For a request whose session could not be opened."""
-    reader = Reader({}, replace_images=gateway.settings.replace_images, path_params=received.path_params)
+    reader = Reader(
+        {},
+        replace_images=gateway.settings.replace_images,
+        image_limits=gateway.image_limits,
+        path_params=received.path_params,
+    )
     return await gateway.compute(
         lambda: Outline.of(route.decode(received.body, reader)[0]), large=received.is_large
     )
@@ -92,11 +103,14 @@ class Prompt(Struct, frozen=True):
     """Those that follow the parent's reply."""
     context: Context
     json_parts: list[bytes]
+    start: int
+    """How many ids come before the context. Like `length`, it counts images as expanded."""
     length: int
+    images: TurnImages
 
 
 async def build_prompt(
-    gateway: Gateway, session: SessionCopy, conversation: Conversation, match: Match
+    gateway: Gateway, session: SessionCopy, conversation: Conversation, match: Match, images: RequestImages
 ) -> Prompt:
     codec, tree, options = gateway.codec, session.tree, session.header.options
     limit = prompt_limit(gateway.context_length, options)
@@ -120,8 +134,10 @@ async def build_prompt(
         parent, first_new, context = await render(
             0, lambda: _rendered_afresh(codec, _with_own_ids(conversation, tree, match), path)
         )
-    json_parts, length = tree.prompt(parent, context.ids, context.drops_last_id)
-    return Prompt(conversation, match, parent, conversation.messages[first_new:], context, json_parts, length)
+    json_parts, start = tree.prompt(parent, context.ids, context.drops_last_id)
+    shown = await images.place(parent, context, start, limit)
+    messages, length = conversation.messages[first_new:], start + len(context.ids) + added_tokens(shown.spans)
+    return Prompt(conversation, match, parent, messages, context, json_parts, start, length, shown)
 
 
 def prompt_limit(context_length: int, options: SessionOptions) -> int:

@@ -28,6 +28,8 @@ def as_turn(
     notes = [*request.notes, *context.notes]
     if request.sampling.seed is not None:
         notes.append(Note.SEED_IGNORED)
+    if match.passes_stray:
+        notes.append(Note.STRAY_PLACEHOLDER_AS_TEXT)
     if reply.malformed:
         notes.append(Note.MALFORMED_CALL)
     if completion.finish.experts_recomputed:
@@ -51,6 +53,8 @@ def as_turn(
         sampled=sampled,
         logprobs=logprobs,
         columns=columns,
+        images=prompt.images.spans,
+        stray_placeholder=completion.stray_placeholder,
         experts=completion.experts,
         blob_bytes=len(columns.get(SAMPLING_MASK.name, b"")),
         reply=replace(reply.message, content=conversation.prefill + reply.message.text),

@@ -33,6 +33,7 @@ class Completion(Struct, frozen=True):
     seconds: float
     experts: StoredExperts | None
     blobs: Blobs
+    stray_placeholder: bool
 
 
 class Sampler:
@@ -47,6 +48,7 @@ class Sampler:
         self._generation = Generation(
             prompt=prompt.json_parts,
             prompt_tokens=prompt.length,
+            images=prompt.images.for_engine,
             sampling=sampling,
             adapter=adapter_of(options, prompt.match.agent),
             embedding_size=codec.embedding_size,
@@ -79,7 +81,10 @@ class Sampler:
         experts, blobs = (
             generation.experts.routing.stored(finish.experts) if generation.experts else (None, {})
         )
-        return Completion(tokens, generation.sampling, generation.adapter, finish, seconds, experts, blobs)
+        stray = any(token in tokens.ids for token in self._gateway.codec.vision.placeholder_ids)
+        return Completion(
+            tokens, generation.sampling, generation.adapter, finish, seconds, experts, blobs, stray
+        )
 
     def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""
@@ -113,5 +118,5 @@ def _wanted_experts(routing: Routing | None, prompt: Prompt) -> WantedExperts | 
     """The parent has those of all its tokens but the last, which this prompt keeps or replaces."""
     if routing is None:
         return None
-    parent_length = prompt.length - len(prompt.context.ids) + prompt.context.drops_last_id
+    parent_length = prompt.start + prompt.context.drops_last_id
     return WantedExperts(routing, parent_length - 1 if prompt.parent else 0)

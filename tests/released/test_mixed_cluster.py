@@ -2,11 +2,14 @@
 
 import pytest
 
+from tests.engines.tiny_vision import picture
+from tests.images.support import image
 from tests.protocols.clients import call_text, thinking
 from tests.released.comparing import less_additions
 from tests.released.stories import CLIENTS, STORIES
 from tools.support.gateway import trained_ids, user
 from tools.support.scripted_engine import ScriptedEngine
+from tools.support.vision import VisionEngine, placeholder_id, vision_folder
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -74,3 +77,17 @@ async def test_a_reply_from_the_release_clears_an_incident(released, current):
     released.say("Heard.")
     await session.on(released).chat([user("Hi.")])
     assert (await session.finalize())["incidents"] == {}
+
+
+async def test_the_release_fails_on_a_session_with_images(released, start_gateway, redis_url, tmp_path):
+    """It would take their placeholders for text."""
+    folder = vision_folder(tmp_path)
+    async with (
+        VisionEngine(placeholder_id()) as engine,
+        start_gateway("qwen3_vl", engine=engine, folder=folder, redis=redis_url) as current,
+    ):
+        session = await current.session()
+        assert (await released.request("GET", f"{session.path}/rows")).status == 200
+        current.say("Seen.")
+        await session.chat([user([image(picture(1))])])
+        assert (await released.request("GET", f"{session.path}/rows")).status == 500

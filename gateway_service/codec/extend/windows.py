@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from gateway_service.codec.template import probes
+from gateway_service.codec.template import images, probes
 from gateway_service.codec.template.endings import stub
 from gateway_service.codec.template.probes import SENTINEL
 from gateway_service.codec.template.rendering import Render, Renderer
@@ -43,8 +43,9 @@ class Windows:
         kwargs = msgspec.json.encode(self._renderer.checked_kwargs(conversation))
         if len(kwargs) > LONGEST_PROBED_KWARGS:
             return Reach.HISTORY
-        own_replies = any(message.role == "assistant" for message in conversation.messages[first_new:])
-        return self._probed(kwargs, own_replies)
+        new = conversation.messages[first_new:]
+        own_replies = any(message.role == "assistant" for message in new)
+        return self._probed(kwargs, own_replies, any(message.images for message in new))
 
     def after(self, conversation: Conversation, first_new: int, reply: Message) -> Render | None:
         """The text after the sentinel in `reply`, a stub. None if the template does not show it once."""
@@ -64,14 +65,24 @@ class Windows:
         shortened = replace(conversation, messages=[*before, reply, *messages[first_new:]], tools=tools)
         render = self._renderer.render(shortened, first_new=len(before) + 1)
         _, *after = render.text.split(SENTINEL)
-        return Render(after[0], render.notes) if len(after) == 1 else None
+        if len(after) != 1:
+            return None
+        if render.images and after[0].count(self._renderer.image_support.placeholder) != len(render.images):
+            return None
+        return replace(render, text=after[0])
 
-    def _probe(self, kwargs: bytes, own_replies: bool) -> Reach:
+    def _probe(self, kwargs: bytes, own_replies: bool, with_images: bool) -> Reach:
         base = Conversation(messages=(), tools=probes.TOOLS, template_kwargs=msgspec.json.decode(kwargs))
         reach = Reach.WINDOW
-        for continuation in [*probes.CONTINUATIONS.values(), *(WITH_OWN_REPLIES if own_replies else ())]:
+        continuations = [*probes.CONTINUATIONS.values(), *(WITH_OWN_REPLIES if own_replies else ())]
+        earlier = probes.HISTORY
+        if with_images:
+            # A template may number them.
+            continuations += images.CONTINUATIONS.values()
+            earlier = images.HISTORY
+        for continuation in continuations:
             # The reply follows a user's message, then a tool's result.
-            for history in probes.HISTORY, probes.HISTORY[:4]:
+            for history in earlier, earlier[:4]:
                 conversation = replace(base, messages=[*history, *continuation])
                 whole = self._try(conversation, len(history) + 1, Reach.HISTORY)
                 while (

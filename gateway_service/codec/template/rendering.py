@@ -12,10 +12,11 @@ from gateway_service.codec.strings import map_strings
 from gateway_service.codec.template import probes
 from gateway_service.codec.template.capabilities import Capabilities
 from gateway_service.codec.template.ids import Ids
+from gateway_service.codec.template.images import TEXT_ONLY, Images, ImageSupport
 from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.results import in_call_order
 from gateway_service.codec.template.syntax import Syntax
-from gateway_service.core.conversation import Conversation, Message, Role, ToolCall, Tools
+from gateway_service.core.conversation import Conversation, Image, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
@@ -34,29 +35,37 @@ To call one, write its name and arguments in this form:
 class Render(Struct, frozen=True):
     text: str
     notes: tuple[Note, ...] = ()
+    images: tuple[Image, ...] = ()
 
 
 class Renderer:
     def __init__(
-        self, template: Template, capabilities: Capabilities, escape: Callable[[str], str], syntax: Syntax
+        self,
+        template: Template,
+        capabilities: Capabilities,
+        escape: Callable[[str], str],
+        syntax: Syntax,
+        image_support: ImageSupport = TEXT_ONLY,
     ) -> None:
         """`syntax` is for the calls that the template does not write itself."""
         self.syntax = syntax
         self.template = template
         self.capabilities = capabilities
         self.escape = escape
+        self.image_support = image_support
 
     def render(self, conversation: Conversation, *, first_new: int = 0, prompt: bool = True) -> Render:
-        """The notes are of the messages from `first_new` on. The one before stands for a sampled reply."""
+        """The notes and images are of the messages from `first_new` on. The one before was sampled."""
         adapter = Adapter(self.capabilities, self.escape, self.syntax)
+        images = Images(self.image_support)
         sent = list(conversation.messages)
         sampled = sent[first_new - 1].tool_calls if first_new else ()
         ordered = in_call_order(
             sent, lambda calls: self.capabilities.pairs_results(calls, as_sampled=calls is sampled)
         )
-        adapter.add(ordered[:first_new])
+        adapter.add(images.as_text(ordered[:first_new], adapter.notes))
         adapter.notes.clear()
-        adapter.add(ordered[first_new:])
+        adapter.add(images.as_text(ordered[first_new:], adapter.notes))
         if ordered[first_new:] != sent[first_new:]:
             adapter.notes.add(Note.RESULTS_REORDERED)
         messages = [self._spell(message) for message in adapter.messages()]
@@ -72,8 +81,10 @@ class Renderer:
         kwargs = {
             name: map_strings(value, self.escape) for name, value in self.checked_kwargs(conversation).items()
         }
+        images.as_parts(messages)
         text = self.template.render(messages, tools, kwargs, date=conversation.date, prompt=prompt)
-        return Render(adapter.ids.restore(text, self.escape), tuple(sorted(adapter.notes)))
+        shown = images.shown_in(text, ordered[:first_new])
+        return Render(adapter.ids.restore(text, self.escape), tuple(sorted(adapter.notes)), shown)
 
     def _spell(self, message: Message) -> dict[str, Any]:
         fields = self.capabilities.spell(message)

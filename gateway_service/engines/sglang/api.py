@@ -11,10 +11,19 @@ from msgspec.json import Decoder
 
 from client_sdk.columns import LOGPROBS, SAMPLING_MASK
 from client_sdk.records import VersionSpan
+from gateway_service.core.images import ImageFile
 from gateway_service.core.tokens import TOP_LOGPROBS, UNCUT_LOGPROBS, SampledTokens
-from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
-from gateway_service.engines.failures import message_in, refusal
-from gateway_service.engines.sglang.settings import NO_MASKS
+from gateway_service.engines.base import (
+    Generation,
+    Logprob,
+    Output,
+    TokenId,
+    sampling_values,
+    splice,
+    with_images,
+)
+from gateway_service.engines.failures import Interrupted, message_in, refusal
+from gateway_service.engines.sglang.settings import NO_MASKS, TOKEN_SPACE_FLAG
 from gateway_service.errors import Breakdown, EngineFault
 
 T = TypeVar("T")
@@ -53,6 +62,7 @@ class _Event(Struct, gc=False):
     output_ids: Raw = _EMPTY
     meta_info: _MetaInfo | None = None
     error: Any = None
+    prompt_token_ids: list[int] | None = None
 
 
 _EVENT = Decoder(_Event)
@@ -172,6 +182,7 @@ def _status_of(error: Any) -> int:
 
 class SGLang:
     path = "/generate"
+    image_advice = f"Start SGLang 1.0 or later with {TOKEN_SPACE_FLAG}, on a model that the flag covers"
 
     def __init__(self, *, needs_seeds: bool = False) -> None:
         """Deterministic inference gives all requests without a seed the same one, and so equal replies."""
@@ -199,10 +210,24 @@ class SGLang:
         if generation.cache_salt:
             # SGLang's router drops the first name. The second parts the prefix cache too.
             body["cache_salt"] = body["extra_key"] = generation.cache_salt
-        return splice(b"input_ids", generation.prompt, body)
+        request = splice(b"input_ids", generation.prompt, body)
+        return with_images(request, b"image_data", generation.images.files) if generation.images else request
 
     def output(self, generation: Generation, request_id: str) -> Output:
         return SGLangOutput(generation, request_id)
+
+    def expansion_request(self, ids: Sequence[int], file: ImageFile) -> bytes:
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "return_prompt_token_ids": True}
+        return with_images(msgspec.json.encode(body), b"image_data", [file])
+
+    def expanded_ids(self, reply: bytes) -> list[int] | None:
+        event = _EVENT.decode(reply)
+        finish = event.meta_info.finish_reason if event.meta_info else None
+        if finish and finish.status_code:
+            raise refusal(finish.status_code, finish.message or "")
+        if finish and finish.type == "abort" and event.prompt_token_ids is None:
+            raise Interrupted("aborted a question about an image")
+        return event.prompt_token_ids
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes:
         # The first position that is asked for comes back without a logprob.

@@ -40,6 +40,8 @@ async def _read_worker(link: Link, model: ListedModel | None, settings: Settings
         has_tokenizer=not settings.skip_tokenizer_init,
         takes_min_p=not (is_deterministic and (settings.version or "").startswith("0.")),
         adapter_remedy=None if settings.enable_lora else ENABLE_LORA,
+        image_remedy=settings.image_remedy(),
+        is_set_for_images=not settings.image_remedy(),
         record_remedies=settings.record_remedies(),
         largest_mask=settings.sampling_mask_max_tokens,
     )

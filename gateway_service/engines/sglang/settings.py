@@ -10,6 +10,7 @@ from gateway_service.engines.experts import EXPERTS_FLAG
 from gateway_service.engines.failures import Unfit
 from gateway_service.engines.profile import parse
 
+TOKEN_SPACE_FLAG = "--enable-token-space-processor"
 TRUNCATES = "runs with --allow-auto-truncate, which cuts prompts in silence. Start it without"
 NO_EXPERTS = f"That takes SGLang started with {EXPERTS_FLAG}"
 NO_MASKS = "That takes SGLang 1.0 or later, which has `return_sampling_mask` and --sampling-mask-max-tokens"
@@ -35,6 +36,7 @@ class Settings(Struct):
     allow_auto_truncate: bool | None = None
     skip_tokenizer_init: bool | None = None
     enable_lora: bool | None = None
+    enable_token_space_processor: bool | None = None
     enable_deterministic_inference: bool | None = None
     speculative_algorithm: str | None = None
     speculative_adaptive: bool | None = None
@@ -81,6 +83,13 @@ class Settings(Struct):
             # Only some of these algorithms give masks.
             del remedies["sampling_mask"]
         return remedies
+
+    def image_remedy(self) -> str | None:
+        if self.skip_tokenizer_init:
+            return f"Start SGLang with {TOKEN_SPACE_FLAG}, and without --skip-tokenizer-init"
+        if not self.enable_token_space_processor:
+            return f"It would tokenize their prompts anew. Start SGLang 1.0 or later with {TOKEN_SPACE_FLAG}"
+        return None
 
     def context_length(self, models_own: int | None) -> int | None:
         # Unlike the model's own limit, this one counts the size of the KV cache.

@@ -11,8 +11,17 @@ from msgspec.json import Decoder
 
 from client_sdk.columns import LOGPROBS
 from client_sdk.records import VersionSpan
+from gateway_service.core.images import ImageFile
 from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
-from gateway_service.engines.base import Generation, Logprob, Output, TokenId, sampling_values, splice
+from gateway_service.engines.base import (
+    Generation,
+    Logprob,
+    Output,
+    TokenId,
+    sampling_values,
+    splice,
+    with_images,
+)
 from gateway_service.engines.failures import refusal
 from gateway_service.errors import EngineFault, UnknownAdapter
 
@@ -71,6 +80,7 @@ class _Event(Struct):
     usage: _Usage | None = None
     prompt_logprobs: list[dict[int, _Candidate] | None] | None = None
     error: _Error | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 _EVENT = Decoder(_Event)
@@ -149,6 +159,7 @@ class VllmOutput(Output):
 
 class Vllm:
     path = "/inference/v1/generate"
+    image_advice = "Start vLLM 0.32 or later, with images allowed by --limit-mm-per-prompt"
 
     def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling)
@@ -169,10 +180,18 @@ class Vllm:
             body["model"] = generation.adapter
         if salt := _cache_salt(generation, request_id):
             body["cache_salt"] = salt
-        return splice(b"token_ids", generation.prompt, body)
+        request = splice(b"token_ids", generation.prompt, body)
+        return _with_images(request, generation.images.files) if generation.images else request
 
     def output(self, generation: Generation, request_id: str) -> Output:
         return VllmOutput(generation, request_id)
+
+    def expansion_request(self, ids: Sequence[int], file: ImageFile) -> bytes:
+        body = {"token_ids": ids, "sampling_params": {"max_tokens": 1}, "return_token_ids": True}
+        return _with_images(msgspec.json.encode(body), [file])
+
+    def expanded_ids(self, reply: bytes) -> list[int] | None:
+        return _EVENT.decode(reply).prompt_token_ids
 
     def score_request(self, ids: Sequence[int], start: int) -> bytes:
         sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
@@ -182,6 +201,10 @@ class Vllm:
         entries = _EVENT.decode(reply).prompt_logprobs or []
         pairs = zip(entries[start:], ids[start:], strict=False)
         return [entry[token].logprob for entry, token in pairs if entry and token in entry]
+
+
+def _with_images(request: bytes, files: Sequence[ImageFile]) -> bytes:
+    return with_images(request, b"content_parts", files, b'{"type":"image_url","url":%b}')
 
 
 def _cache_salt(generation: Generation, request_id: str) -> str | None:
