@@ -19,6 +19,11 @@ class ImageFile(Struct, frozen=True):
     """The inside of a JSON string, which may have escapes. It goes to the engine as it is."""
 
 
+def may_hold_images(body: bytes) -> bool:
+    """Every protocol has this word beside an inline image. A huge body without it can be refused unread."""
+    return b"base64" in body
+
+
 def file_bytes(base64: memoryview) -> bytes:
     return msgspec.json.decode(b"".join((b'"', base64, b'"')), type=bytes)
 

@@ -47,7 +47,7 @@ class ImageMeter:
 
     @asynccontextmanager
     async def guarding(self, profile: Profile, images: PromptImages) -> AsyncIterator[None]:
-        """Around a request. Behind a router, workers can be restarted unseen, and resize in another way."""
+        """Around a request. A worker can be restarted unseen, and then resize in another way."""
         await self.prove(profile, images.marker)
         try:
             yield

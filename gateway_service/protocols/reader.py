@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
-from gateway_service.core.images import ImageFile
+from gateway_service.core.images import ImageFile, may_hold_images
 from gateway_service.core.notes import Note
 from gateway_service.core.pixels import ImageLimits, image_refusal
 from gateway_service.errors import ContextOverflow, InvalidRequest
@@ -74,8 +74,7 @@ class Reader:
     def _convert(
         self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str
     ) -> tuple[T, tuple[Note, ...], tuple[Place, ...]]:
-        if not (self.replace_images or self.image_limits):
-            self._refuse_huge(len(raw))
+        self._refuse_huge(len(raw))
         first_note, first_image = len(self._notes), len(self.images)
         converted = convert(raw, path, self)
         places = tuple(Place.of(file, raw, path) for file in self.images[first_image:])
@@ -103,7 +102,9 @@ class Reader:
 
     def _refuse_huge(self, size: int) -> None:
         """Decoding one such text would hold up every other request, only to find that it cannot fit."""
-        if size > max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit):
+        if size <= max(_HUGE_BYTES, _MOST_BYTES_A_TOKEN * self._prompt_limit) or self.replace_images:
+            return
+        if not (self.image_limits and may_hold_images(self._scan.rest)):
             raise ContextOverflow(size // _USUAL_BYTES_A_TOKEN, self._prompt_limit)
 
     def joined(self, parts: Sequence[P], join: Callable[[Sequence[P]], T]) -> T:

@@ -38,7 +38,8 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
         raise SessionFull(
             f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."
         )
-    if tree.blob_bytes >= (limit := settings.max_session_blob_bytes):
+    new_bytes = sum(map(len, prompt.images.blobs.values()))
+    if tree.blob_bytes + new_bytes >= (limit := settings.max_session_blob_bytes):
         raise SessionFull(
             f"The session's images, experts and masks have reached their limit of {limit} bytes."
         )

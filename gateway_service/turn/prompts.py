@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
-from gateway_service.core.images import ImageFile, added_tokens
+from gateway_service.core.images import ImageFile, added_tokens, may_hold_images
 from gateway_service.core.tokens import unpack_ids
 from gateway_service.errors import BodyTooLarge, ContextOverflow
 from gateway_service.protocols.base import TurnRoute
@@ -49,6 +49,9 @@ class Received(Struct, frozen=True):
 async def decode_request(
     gateway: Gateway, session: SessionCopy, decode: Callable[[bytes, Reader], T], received: Received
 ) -> tuple[T, list[ImageFile]]:
+    excess = len(received.body) - gateway.settings.max_body_bytes
+    if excess > 0 and not may_hold_images(received.body):
+        raise BodyTooLarge(gateway.settings.max_body_bytes)
     await gateway.engines.learn_context_length()
     limit = prompt_limit(gateway.context_length, session.header.options)
     reader = Reader(
@@ -63,7 +66,7 @@ async def decode_request(
         decoded = await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
     finally:
         session.note_seen(reader.new_bytes)
-    if len(received.body) - sum(len(file.base64) for file in reader.images) > gateway.settings.max_body_bytes:
+    if excess > sum(len(file.base64) for file in reader.images):
         raise BodyTooLarge(gateway.settings.max_body_bytes)
     return decoded, reader.images
 

@@ -5,10 +5,12 @@ import pytest
 
 from tools.support.vision import VisionEngine, placeholder_id, vision_folder
 
+MIXTURE_CONFIG = {"num_hidden_layers": 3, "num_experts_per_tok": 2, "num_experts": 64}
+
 
 @pytest.fixture(scope="package")
 def folder_of(tmp_path_factory):
-    return cache(lambda like: vision_folder(tmp_path_factory.mktemp(like), like))
+    return cache(lambda like: vision_folder(tmp_path_factory.mktemp(like), like, **MIXTURE_CONFIG))
 
 
 @pytest.fixture(scope="package")

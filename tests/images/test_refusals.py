@@ -73,6 +73,7 @@ async def test_only_users_and_tools_send_images(session, role):
 async def test_the_limits(start_vision):
     limits = {
         "max_images": 3,
+        "max_session_blob_bytes": 30_000,
         "max_image_bytes": len(A),
         "max_body_bytes": 2000,
         "max_body_image_bytes": 110_000,
@@ -86,7 +87,17 @@ async def test_the_limits(start_vision):
         assert_refused(await agent.tell([image(A)]).post(), "`messages[6].content[0]`", "--max-images")
         assert_refused(await agent.tell([image(A)]).post(), "112000 bytes", status=413)
         assert_refused(await session.ask([user([image(picture(1, 96, 65))])]), "--max-image-bytes")
-        assert_refused(await session.ask([user("a" * 2000)]), "2000 bytes", status=413)
+        for content in ("a" * 2000, [text("a" * 2000), image(A)]):
+            assert_refused(await session.ask([user(content)]), "2000 bytes", status=413)
+        assert_refused(await session.ask([user([image(picture(2))])]), "images", "30000 bytes")
+
+
+async def test_a_message_too_large_for_text_may_be_an_image(gateway, session):
+    file = A + bytes(7 * 2**20)
+    gateway.say("Seen.")
+    await session.chat([user([image(file)])])
+    assert_refused(await session.ask([user("a" * 9 * 2**20)]), "prompt is too long: 2359")
+    assert [one.data == file for row in await session.rows() for one in row.images] == [True]
 
 
 async def test_images_count_towards_the_context(gateway):

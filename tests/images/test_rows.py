@@ -15,6 +15,7 @@ from tests.images.support import assert_is_what_the_engine_ran, image, text
 from tests.protocols.clients import Chat, Messages, call_text, every_client
 from tools.support.gateway import assistant, tool_result, trained_ids, user
 from tools.support.models import model_folder
+from tools.support.recording import Mixture
 from tools.support.vision import PLACEHOLDER, VisionEngine, files_of, placeholder_id
 
 A, B, C = picture(1), picture(2, 128, 64), picture(3, 64, 160, "JPEG")
@@ -203,6 +204,18 @@ async def test_a_reply_is_resumed_with_its_images_on_another_worker(start_vision
         assert trained_ids(row) == hello + sampled
         assert len(other.turns) == 2
         assert_is_what_the_engine_ran(row, other.turns[-1], [A], other.placeholder)
+
+
+async def test_routed_experts_cover_the_tokens_of_images(start_vision):
+    async with start_vision(engine={"mixture": Mixture()}) as gateway:
+        session = await gateway.session(record=["routed_experts"])
+        agent = Chat(session)
+        for file in (A, B, C):
+            gateway.say("One two three.", abort_after=2)
+            await agent.tell([image(file)]).ask()
+        [row] = await session.rows()
+        assert_exact(gateway, row, [A, B, C])
+        assert row.routed_experts.tolist() == Mixture().route(row.prompt_ids + row.response_ids).tolist()
 
 
 async def test_a_sampled_placeholder_flags_its_row_and_the_next_turn_goes_round_it(gateway, session):

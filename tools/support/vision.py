@@ -23,13 +23,13 @@ def placeholder_id(like="qwen3_vl"):
     return Tokenizer.from_file(str(model_folder(like) / "tokenizer.json")).token_to_id(PLACEHOLDER)
 
 
-def vision_folder(folder, like="qwen3_vl", template=None):
+def vision_folder(folder, like="qwen3_vl", template=None, **config):
     """Fills `folder` with the tokenizer and template of `like`, and a config that names its placeholder."""
     files = {file.name: file for file in model_folder(like).iterdir() if file.name != "config.json"}
     files["chat_template.jinja"] = TEMPLATES / f"{template or like}.jinja"
     for name, file in files.items():
         (Path(folder) / name).symlink_to(file)
-    config = {"vision_config": {"depth": 2}, "image_token_id": placeholder_id(like)}
+    config |= {"vision_config": {"depth": 2}, "image_token_id": placeholder_id(like)}
     (Path(folder) / "config.json").write_text(json.dumps(config))
     return str(folder)
 

@@ -20,7 +20,7 @@ from gateway_service.errors import InvalidRequest
 MOVED = "[Image below]"
 NOT_SHOWN = (
     "The request has an image, and the model's chat template does not write the model's placeholder for it. "
-    "Start the gateway with --replace-images to swap each image for a short note."
+    "Give the gateway the processor's template with --chat-template, or start it with --replace-images."
 )
 # While messages are merged and escaped, an image is these digits, which no agent can guess, and its number.
 _STAND_IN = f"{secrets.randbits(96):030d}"
