@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import TextIOWrapper
-from itertools import groupby
+from itertools import compress, groupby
+from statistics import fmean
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -11,13 +12,17 @@ from rich.table import Table
 from rich.text import Text
 
 from client_sdk.batch import Batch
+from client_sdk.blobs import RowImage
+from client_sdk.columns import SAMPLING_MASK
 from client_sdk.episode import Episode
 from client_sdk.formats.values import counted, printable
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.runners.command import crash_of
+from client_sdk.thumbnails import thumbnail
 
 LISTED_EPISODES = 32
 CONTEXT_TOKENS_AT_EACH_END = 100
+THUMBNAIL_PIXELS = (64, 36)
 # Two shades, so that one can see where a token ends.
 TRAINED_STYLES = ("black on green", "black on bright_green")
 
@@ -79,10 +84,19 @@ class Terminal:
         size = f"{counted(row.num_turns, 'turn')}, {counted(len(ids), 'token')}"
         owner = "" if row.agent is None else f" of {_one_line(row.agent)}"
         self.say(f"{row.kind} row{owner}: {size}, {_use(row, scored=scored)}", "bold")
+        if row.stray_placeholder:
+            self.say(
+                "note    │ The model sampled an image's placeholder, so exports leave this row out.", "yellow"
+            )
+        if extras := _extras(row):
+            self.say(f"has     │ {', '.join(extras)}")
         for number, turn in enumerate(row.turns, 1):
             if facts := _turn_facts(turn, full=self.full):
                 self.say(f"{f'turn {number}':<7} │ {_one_line(', '.join(facts))}")
         for kind, run in groupby(zip(_token_kinds(row), ids, strict=True), key=lambda pair: pair[0]):
+            if isinstance(kind, RowImage):
+                self._image(kind)
+                continue
             pieces = [_piece(token, vocabulary) for _, token in run]
             if kind == "trained":
                 gutter = Text("trained ┃ ", "bold green")
@@ -93,6 +107,20 @@ class Terminal:
             text.rstrip()
             for line in text.wrap(self.console, max(self.console.width - len(gutter), 10)):
                 self.console.print(Text.assemble(gutter, line), soft_wrap=True)
+
+    def _image(self, image: RowImage) -> None:
+        gutter, console = Text("image   │ ", "dim"), self.console
+        width, height = THUMBNAIL_PIXELS
+        small = thumbnail(image.data, max(min(width, console.width - len(gutter)), 1), height)
+        facts = [_one_line(image.media_type), counted(len(image.data), "byte")]
+        if small:
+            facts.append("{}x{} pixels".format(*small.size))
+        facts.append(f"{counted(image.end - image.start, 'token')} at {image.start}:{image.end}")
+        console.print(Text.assemble(gutter, printable(", ".join(facts))), soft_wrap=True)
+        has_colours = console.color_system in ("256", "truecolor") and not console.no_color
+        if small and has_colours and not console.options.ascii_only:
+            for line in small.lines():
+                console.print(Text.assemble(gutter, line), soft_wrap=True)
 
     def _context_text(self, pieces: Sequence[str]) -> Text:
         kept = CONTEXT_TOKENS_AT_EACH_END
@@ -142,6 +170,20 @@ def _use(row: Trajectory, *, scored: bool) -> str:
     return f"{count} trained, reward {_number(row.reward_score)}, advantage {_number(row.advantage, '+')}"
 
 
+def _extras(row: Trajectory) -> list[str]:
+    extras = []
+    if row.images:
+        extras.append(counted(len(row.images), "image"))
+    if experts := row.packed_experts:
+        extras.append(f"routed experts ({experts.per_token} a token in {counted(experts.layers, 'layer')})")
+    if SAMPLING_MASK.name in row.columns:
+        extras.append("sampling masks")
+    if row.teacher_logprobs is not None:
+        trained = list(compress(row.teacher_logprobs, row.response_mask))
+        extras.append(f"teacher logprobs (mean {_number(fmean(trained) if trained else None)})")
+    return extras
+
+
 def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
     facts = []
     if turn.reward is not None:
@@ -155,12 +197,15 @@ def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
     return facts + [note for note in turn.notes if full or note == "malformed_call"]
 
 
-def _token_kinds(row: Trajectory) -> list[str]:
-    kinds = ["trained" if mask else "context" for mask in row.response_mask]
+def _token_kinds(row: Trajectory) -> list[str | RowImage]:
+    kinds: list[str | RowImage] = ["trained" if mask else "context" for mask in row.response_mask]
     if row.kind == "frozen":
         for turn in row.turns:
             kinds[turn.start : turn.end] = ["frozen"] * len(kinds[turn.start : turn.end])
-    return ["context"] * len(row.prompt_ids) + kinds
+    kinds[:0] = ["context"] * len(row.prompt_ids)
+    for image in row.images:
+        kinds[image.start : image.end] = [image] * (image.end - image.start)
+    return kinds
 
 
 def _one_line(text: str) -> str:

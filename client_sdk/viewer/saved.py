@@ -1,23 +1,25 @@
 """A batch as one HTML file.
 
 Each record is a line of base64, so no text in it can end its element. The page unpacks an episode only
-when it is opened.
+when it is opened. Each image is there once, however many episodes have it.
 """
 
 import zlib
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from client_sdk.batch import Batch
+from client_sdk.blobs import blob_digest
 from client_sdk.episode import Episode
 from client_sdk.formats import jsonl
 from client_sdk.formats.values import to_jsonable
-from client_sdk.records import Vocabulary
+from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.summary import summarize
 from client_sdk.viewer.page import Page
 
@@ -31,12 +33,17 @@ def save_html(batch: Batch, path: str | PathLike[str], *, title: str = "batch") 
 
 
 def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
+    files = (image.data for one in batch.episodes for row in one.trajectories for image in row.images)
+    images = {blob_digest(file): file for file in dict.fromkeys(files)}
+    for file in images.values():
+        yield from _block("image", [file], compress=False)
     for start in range(0, len(batch.episodes), EPISODES_PER_BLOCK):
         episodes = batch.episodes[start : start + EPISODES_PER_BLOCK]
-        yield from _block("episodes", (jsonl.encode_line(episode, Vocabulary()) for episode in episodes))
+        yield from _block("episodes", (_line(episode, images) for episode in episodes))
     index = {
         "title": title,
         "episodes_per_block": EPISODES_PER_BLOCK,
+        "images": list(images),
         "summary": batch.summary(),
         "episodes": [_listing(episode) for episode in batch.episodes],
     }
@@ -44,16 +51,26 @@ def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
     yield from _block("index", [msgspec.json.encode(to_jsonable(index))])
 
 
-def _block(name: str, records: Iterable[bytes]) -> Iterator[bytes]:
+def _line(episode: Episode, images: Container[str]) -> bytes:
+    rows = [_without_experts(row) for row in episode.trajectories]
+    return jsonl.encode_line(replace(episode, trajectories=rows), Vocabulary(), images)
+
+
+def _without_experts(row: Trajectory) -> Trajectory:
+    """The page shows only their shape."""
+    return replace(row, packed_experts=row.packed_experts and replace(row.packed_experts, data=b""))
+
+
+def _block(name: str, records: Iterable[bytes], *, compress: bool = True) -> Iterator[bytes]:
     yield f'<script type="text/plain" data-block="{name}">'.encode()
     for record in records:
-        yield b64encode(zlib.compress(record, 3)) + b"\n"
+        yield b64encode(zlib.compress(record, 3) if compress else record) + b"\n"
     yield b"</script>\n"
 
 
 def _listing(episode: Episode) -> dict[str, Any]:
     # Without its times, whose percentiles would cost more than all the rest.
-    figures = summarize([msgspec.structs.replace(episode, model_seconds=None, other_seconds=None)])
+    figures = summarize([replace(episode, model_seconds=None, other_seconds=None)])
     # The main row comes first, if there is one.
     messages = next((row.messages for row in episode.trajectories if row.kind != "frozen"), [])
     return {
@@ -87,4 +104,16 @@ def _has_signal(episode: Episode) -> bool:
 
 def _preview(messages: Iterable[dict[str, Any]], role: str) -> str:
     contents = (message.get("content") for message in messages if message.get("role") == role)
-    return str(next(contents, None) or "")[:PREVIEW_CHARS]
+    content = next(contents, None) or ""
+    if isinstance(content, list):
+        content = " ".join(map(_part_preview, content))
+    return str(content)[:PREVIEW_CHARS]
+
+
+def _part_preview(part: object) -> str:
+    match part:
+        case {"type": "image"}:
+            return "[image]"
+        case {"text": text}:
+            return str(text)
+    return str(part)

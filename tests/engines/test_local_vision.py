@@ -13,7 +13,10 @@ import torch
 import transformers
 from PIL import ExifTags, Image
 
+from client_sdk import score_tokens
 from gateway_service.local_engine import scheduler
+from gateway_service.local_engine.scoring import largest_logprob_gap
+from tests.engines.teacher import assert_taught_by, forked_batch, gateway_of, rows_of
 from tests.engines.test_local_engine import one_thread, serving, tiny  # noqa: F401
 from tests.engines.tiny_vision import data_url, make_vision_model, picture, token_logprobs
 
@@ -23,6 +26,11 @@ CAT, DOG, WIDE = picture(0), picture(1), picture(2, 200, 70)
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return make_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return make_vision_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +115,22 @@ async def test_an_image_is_turned_as_its_exif_says(model, slot):
         assert gap(model, await generate(engine, [5, *slot], [file.getvalue()]), [CAT]) < 1e-3
 
 
-async def test_new_weights_see_the_images_anew(model, slot, tmp_path):
-    new = make_vision_model(tmp_path, seed=1)
+async def test_new_weights_see_the_images_anew(model, other, slot):
     async with serving(model) as (engine, _):
         await generate(engine, [5, *slot], [CAT])
-        await engine.admin("/update_weights_from_disk", model_path=new)
-        assert gap(new, await generate(engine, [5, *slot], [CAT]), [CAT]) < 1e-3
+        await engine.admin("/update_weights_from_disk", model_path=other)
+        assert gap(other, await generate(engine, [5, *slot], [CAT]), [CAT]) < 1e-3
+
+
+async def test_an_episode_with_images_is_exact_and_another_model_scores_it(model, other):
+    async with serving(model) as (engine, _), gateway_of(model, engine) as gateway:
+        batch = await forked_batch(gateway, [WIDE, CAT, DOG])
+    rows = rows_of(batch)
+    assert [[image.data for image in row.images] for row in rows] == [[WIDE, CAT, DOG], [WIDE]] * 2
+    assert largest_logprob_gap(model, rows) < 1e-3
+    async with serving(other) as (teacher, _):
+        await score_tokens(batch, teacher.url)
+    assert_taught_by(other, model, batch)
 
 
 async def test_bad_images_get_400_and_the_engine_goes_on(model, slot, tmp_path):

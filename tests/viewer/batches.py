@@ -1,13 +1,18 @@
 """Batches made without a gateway: of any size, and with any text."""
 
+import io
 import random
 
+from PIL import Image, ImageDraw
+
 from client_sdk import Batch
+from client_sdk.blobs import PackedExperts, RowImage, blob_digest
 from client_sdk.episode import Episode, Group
 from client_sdk.records import Fork, Sampling, Trajectory, TurnSpan, VersionSpan, Vocabulary
 
 WORDS = [" the", " test", " fails", " because", ".\n", " of", "    ", " return", " value", "(", ")", " 42"]
 VOCABULARY = Vocabulary(dict(enumerate(WORDS)))
+PLACEHOLDER = 99
 MARKUP = '</script><!--<script></style><img src=x onerror="document.title=1"><b id=made>&amp;'
 CONTROLS = "\u202egnp.exe\u2066\x00\x1b[31m\r\u200b\u00a0\u2028\U000e0041"
 
@@ -56,6 +61,47 @@ def many_episodes(count, tokens=8):
     for start in range(0, count, 8):
         Group(episodes[start : start + 8]).assign_advantages()
     return Batch(episodes, VOCABULARY)
+
+
+def screenshot(colour, size=(640, 360), kind="PNG"):
+    """A window with a bar of that colour."""
+    image, file = Image.new("RGB", size, "white"), io.BytesIO()
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 0, size[0], size[1] // 5), colour)
+    draw.text((size[0] // 8, size[1] // 2), "Book a table", "black", font_size=size[1] // 8 + 1)
+    image.save(file, kind)
+    return file.getvalue()
+
+
+def row_with_images(*files, media_type="image/png"):
+    """A turn for each file. Of its 304 tokens of context, the middle 300 are that image."""
+    row = long_row(len(files), 304, 4)
+    ids, row.messages = row.prompt_ids + row.response_ids, []
+    for turn, file in enumerate(files):
+        image = RowImage(blob_digest(file), media_type, 308 * turn + 2, 308 * turn + 302, file)
+        ids[image.start : image.end] = [PLACEHOLDER] * 300
+        row.images.append(image)
+        parts = [{"type": "text", "text": "Look:"}, {"type": "image", "digest": image.digest}]
+        row.messages += [{"role": "tool" if turn else "user", "content": parts}]
+        row.messages += [{"role": "assistant", "content": "I see."}]
+    row.prompt_ids, row.response_ids = ids[:304], ids[304:]
+    return row
+
+
+def with_every_extra(row):
+    tokens = len(row.prompt_ids) + len(row.response_ids)
+    row.packed_experts = PackedExperts("u1", 48, 8, random.Random(0).randbytes((tokens - 1) * 48 * 8))
+    row.columns = {
+        "sampling_mask": [[1, 2, 3] * mask for mask in row.response_mask],
+        "teacher_logprobs": [-1.25 * mask for mask in row.response_mask],
+    }
+    row.stray_placeholder = True
+    return row
+
+
+def batch_with(*rows):
+    episodes = [episode(row, repeat_index=index, reward_score=1.0) for index, row in enumerate(rows)]
+    return Batch(episodes, Vocabulary(VOCABULARY.pieces | {PLACEHOLDER: "<|image_pad|>"}, [PLACEHOLDER]))
 
 
 def with_text_everywhere(text):

@@ -10,6 +10,7 @@ import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 
 const POLL_MS = 3000;
 const GUESSED = "Which row is main is a guess. Name it with agents or final_turn.";
+const STRAY = "Left out of exports, since the model sampled an image's placeholder";
 
 export async function episodeView({ source, route }) {
   const index = route.index("episode", source.episodes.length);
@@ -64,6 +65,11 @@ function rewardNote(episode, rows) {
   );
   const names = unpaid.map((row) => row.name).join(", ");
   return unpaid.length > 0 && h("p.note", `No reward, so not for training: ${names}.`);
+}
+
+function strayNote(rows) {
+  const names = rows.filter((row) => row.trajectory.stray_placeholder).map((row) => row.name);
+  return names.length > 0 && h("p.note", `${STRAY}: ${names.join(", ")}.`);
 }
 
 function attemptFacts({ stop_reason: stop, session_id: session, error }) {
@@ -123,7 +129,8 @@ async function watch(app, route, shown, news) {
 }
 
 function detailView(route, rows, { title, self, heading, aside }) {
-  const view = { title, self, parent: "#", content: [h("div.overview.compact", h("h1", title), heading)] };
+  const overview = h("div.overview.compact", h("h1", title), heading, strayNote(rows));
+  const view = { title, self, parent: "#", content: [overview] };
   if (!rows.length) {
     view.content.push(h("div.scroll", h("p.empty", "No rows: no reply of the model was recorded."), aside));
     return view;

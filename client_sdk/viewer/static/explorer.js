@@ -4,6 +4,7 @@
 import { fill, h, paged } from "./dom.js";
 import { Finder } from "./finder.js";
 import { forkCard } from "./forks.js";
+import { imagesByPart } from "./images.js";
 import { messagesAround } from "./messages.js";
 import { Minimap } from "./minimap.js";
 import { turnsOf } from "./row.js";
@@ -156,7 +157,7 @@ export class Explorer {
         : h("span.tag", `turn ${turn.number} · ${this.row.isFrozen ? "frozen" : "not trained here"}`);
     };
     const current = replies.get(this.turn) ?? 0;
-    fill(this.messages, messagesAround(trajectory.messages, current, tag));
+    fill(this.messages, messagesAround(trajectory.messages, current, { tag, images: imagesByPart(trajectory) }));
     const message = this.messages.querySelector(`[data-message="${current}"]`);
     message?.classList.add("current");
     message?.scrollIntoView({ block: "nearest" });

@@ -76,5 +76,7 @@ export function forkCard(turn, turns, goTo) {
 
 function firstDifference(a, b) {
   const position = a.ids.findIndex((id, position) => id !== b.ids[position]);
-  return position < 0 ? a.length : position;
+  // Two images of one size have the same ids.
+  const image = a.images.find(({ digest }, index) => digest !== b.images[index]?.digest);
+  return Math.min(position < 0 ? a.length : position, image?.start ?? Infinity);
 }

@@ -1,6 +1,7 @@
 // The episodes of one group side by side, best first.
 
 import { fill, h, longText, paged } from "./dom.js";
+import { imagesByPart } from "./images.js";
 import { messageList } from "./messages.js";
 import { link } from "./route.js";
 import { counted, decimal } from "./text.js";
@@ -12,21 +13,25 @@ export async function groupView(app) {
   const { groups } = app.source;
   const group = groups[app.route.index("group", groups.length)];
   if (!group) throw new Error(`This batch has no group ${app.route.params.group}.`);
-  const load = async ({ episode }) =>
-    (await app.source.episode(episode)).trajectories.find((row) => row.kind !== "frozen")?.messages ?? [];
+  const images = new Map();
+  const load = async ({ episode }) => {
+    const row = (await app.source.episode(episode)).trajectories.find((row) => row.kind !== "frozen");
+    if (row) imagesByPart(row).forEach((image, part) => images.set(part, image));
+    return row?.messages ?? [];
+  };
   const loaded = group.episodes.slice(0, COLUMNS_AT_ONCE).map(load);
   const opening = sharedOpening(await Promise.all(loaded));
   const largest = largestAdvantage(group.episodes);
   const column = (listing, index) => {
     const body = h("div.messages");
     (loaded[index] ?? load(listing)).then((messages) =>
-      fill(body, messageList(messages, { from: sharedLength(opening, messages) })),
+      fill(body, messageList(messages, { images, from: sharedLength(opening, messages) })),
     );
     const error = listing.status !== "ok" && h("pre.error", longText(listing.outcome));
     return h("article.column", columnHead(listing, largest), error, body);
   };
   const columns = h("div.columns", paged(group.episodes, COLUMNS_AT_ONCE, column));
-  const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { chars: 400 }));
+  const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { images, chars: 400 }));
   const isFlat = group.spread === 0 && !group.episodes.some((listing) => listing.has_signal);
   const heading = h(
     "div.overview.compact",

@@ -1,8 +1,9 @@
 // Breaks a row into lines of tokens, with a heading wherever the mask, the turn or the weights change.
 
 import { counted, decimal } from "./text.js";
+import { SPARE_LINES } from "./virtual.js";
 
-/** Lines are `{ kind, start, end }`. A heading has a `label` and no tokens. */
+/** Lines are `{ kind, start, end }`. A heading has a `label` and no tokens, and an image an `image`. */
 export function layOut(row, turns, width, widthOf) {
   const lines = [];
   let version = null;
@@ -14,7 +15,15 @@ export function layOut(row, turns, width, widthOf) {
     if (isUpdate) heading("weights", "weights updated", `${version} → ${stretch.version}`);
     version = stretch.version ?? version;
     if (!isUpdate || start === turn.start) heading(kind, ...describeStretch(stretch, row, turns));
-    wrap(lines, row, stretch, width, widthOf);
+    let from = start;
+    for (const image of row.images.filter((image) => start <= image.start && image.end <= stretch.end)) {
+      wrap(lines, row, { kind, start: from, end: image.start }, width, widthOf);
+      lines.push({ kind, start: image.start, end: image.end, image });
+      // Room for the picture. With more, its own line would be gone while these are still in sight.
+      lines.push(...Array(SPARE_LINES).fill({ kind, start: image.end, end: image.end }));
+      from = image.end;
+    }
+    wrap(lines, row, { ...stretch, start: from }, width, widthOf);
   }
   return lines;
 }

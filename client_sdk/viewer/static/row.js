@@ -11,6 +11,7 @@ export class Row {
     this.offset = trajectory.prompt_ids.length;
     this.ids = trajectory.prompt_ids.concat(trajectory.response_ids);
     this.length = this.ids.length;
+    this.images = trajectory.images ?? [];
     this.turns = trajectory.turns.map((turn, depth) => ({
       ...this.shifted(turn),
       number: depth + 1,
@@ -30,6 +31,20 @@ export class Row {
 
   logprob(position) {
     return this.isTrained(position) ? this.trajectory.response_logprobs[position - this.offset] : null;
+  }
+
+  /** Of a trained token, in one of the columns that only some rows have. */
+  item(column, position) {
+    return this.isTrained(position) ? this.trajectory.columns?.[column]?.[position - this.offset] : undefined;
+  }
+
+  imageAt(position) {
+    return this.images.find(({ start, end }) => start <= position && position < end);
+  }
+
+  /** The token at `position`, or the whole image that it is part of. */
+  spanAt(position) {
+    return this.imageAt(position) ?? { start: position, end: position + 1 };
   }
 
   piece(position) {

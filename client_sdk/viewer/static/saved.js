@@ -12,8 +12,15 @@ export class SavedBatch {
     this.groups = groupsOf(this.episodes);
   }
 
-  episode(index) {
-    return unpack("episodes", Math.floor(index / this.episodes_per_block), index % this.episodes_per_block);
+  async episode(index) {
+    const perBlock = this.episodes_per_block;
+    const episode = await unpack("episodes", Math.floor(index / perBlock), index % perBlock);
+    const images = episode.trajectories.flatMap((row) => row.images ?? []);
+    for (const [digest, same] of Map.groupBy(images, (image) => image.digest)) {
+      const data = lineOf("image", this.images.indexOf(digest), 0);
+      for (const image of same) image.data = data;
+    }
+    return episode;
   }
 
   vocabulary() {
@@ -21,11 +28,15 @@ export class SavedBatch {
   }
 }
 
-async function unpack(name, block = 0, line = 0) {
+function lineOf(name, block, line) {
   const lines = document.querySelectorAll(`script[data-block="${name}"]`)[block]?.textContent.split("\n");
   if (lines?.at(-1) !== "")
     throw new Error("This file is cut short. Copy it again, or write it anew with `show --html`.");
-  const packed = atob(lines[line]);
+  return lines[line];
+}
+
+async function unpack(name, block = 0, line = 0) {
+  const packed = atob(lineOf(name, block, line));
   const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
   return parseJson(await new Response(stream).text());

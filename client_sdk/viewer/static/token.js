@@ -1,7 +1,7 @@
 // One token: how it is drawn, how wide that is, and what is known of it.
 
 import { h, marked } from "./dom.js";
-import { spelledOut, whole } from "./text.js";
+import { counted, spelledOut, whole } from "./text.js";
 
 const DARKEST_LOGPROB = -6;
 // As in the style sheet.
@@ -53,6 +53,8 @@ export function tokenFacts(row, position) {
   const fact = (name, value) => h("span.fact", h("small", name), " ", value, " ");
   const logprob = row.logprob(position);
   const version = row.versionAt(position);
+  const teacher = row.item("teacher_logprobs", position);
+  const choices = row.item("sampling_mask", position);
   const place = position < row.offset ? `prompt_ids[${position}]` : `response_ids[${position - row.offset}]`;
   return [
     h("span.piece", marked(spelling(row, position))),
@@ -62,6 +64,8 @@ export function tokenFacts(row, position) {
       fact("logprob", Number(logprob.toPrecision(6))),
       fact("p", percent(Math.exp(logprob))),
     ],
+    teacher !== undefined && fact("teacher", Number(teacher.toPrecision(6))),
+    choices && fact("drawn from", counted(choices.length, "id")),
     version !== undefined && fact("weights", version),
     row.special.has(row.ids[position]) && fact("special", ""),
     h("span.fact", { title: `Position ${whole(position)} of the row` }, h("small", place)),

@@ -2,9 +2,10 @@
 
 import { fill, h } from "./dom.js";
 import { forkTitle } from "./forks.js";
+import { imageFigure } from "./images.js";
 import { layOut } from "./lines.js";
 import { tokenElement, tokenFacts, tokenRuler } from "./token.js";
-import { VirtualList, clamp } from "./virtual.js";
+import { SPARE_LINES, VirtualList, clamp } from "./virtual.js";
 
 // The gutter, as in the style sheet, and a margin.
 const NOT_FOR_TOKENS_PX = 92;
@@ -32,7 +33,7 @@ export class TokenPane {
 
   get keys() {
     return [
-      [["ArrowRight", "l"], "Next token", () => this.onMove(this.cursor + 1)],
+      [["ArrowRight", "l"], "Next token", () => this.onMove(this.row.spanAt(this.cursor).end)],
       [["ArrowLeft", "h"], "Previous token", () => this.onMove(this.cursor - 1)],
       [["ArrowDown"], "Next line", () => this.moveLines(1)],
       [["ArrowUp"], "Previous line", () => this.moveLines(-1)],
@@ -46,18 +47,19 @@ export class TokenPane {
   show(row, cursor, jump) {
     const width = this.list.element.clientWidth - NOT_FOR_TOKENS_PX;
     if (width < 0 || !row.length) return;
-    this.cursor = cursor;
+    this.cursor = row.spanAt(cursor).start;
     if (row !== this.row || width !== this.width) {
       const { fontSize, fontFamily } = getComputedStyle(this.list.element);
       if (row !== this.row) this.ruler = tokenRuler(row, `${fontSize} ${fontFamily}`);
       Object.assign(this, { row, width, lines: layOut(row, this.turns, width, this.ruler) });
       this.list.reset(this.lines.length);
     }
+    if (this.lines[this.cursorLine].image) this.list.reveal(this.cursorLine + SPARE_LINES, jump);
     this.list.reveal(this.cursorLine, jump);
     this.element.querySelector(".cursor")?.classList.remove("cursor");
-    this.element.querySelector(`[data-position="${cursor}"]`)?.classList.add("cursor");
+    this.element.querySelector(`[data-position="${this.cursor}"]`)?.classList.add("cursor");
     this.tip.hidden = true;
-    fill(this.status, tokenFacts(row, cursor));
+    fill(this.status, tokenFacts(row, this.cursor));
   }
 
   get cursorLine() {
@@ -72,13 +74,15 @@ export class TokenPane {
     this.onMove(line ? Math.min(line.start + this.cursor - this.lines[from].start, line.end - 1) : 0);
   }
 
-  line({ kind, start, end, label, detail, turn }) {
+  line({ kind, start, end, label, detail, turn, image }) {
     if (kind === "fork")
       return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn));
     if (label) return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), detail);
-    const tokens = Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
+    const tokens = image
+      ? [imageFigure(image, { "data-position": start, "--below": SPARE_LINES })]
+      : Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
     tokens[this.cursor - start]?.classList.add("cursor");
-    return h(`div.line.${kind}`, h("span.gutter", { "data-start": start }), tokens);
+    return h(`div.line.${kind}`, h("span.gutter", { "data-start": end > start ? start : null }), tokens);
   }
 
   /** The tokens' own text, without the line breaks and marks that the page adds. */
@@ -86,7 +90,7 @@ export class TokenPane {
     const tokens = [...this.element.querySelectorAll("[data-position]")];
     const picked = tokens.filter((token) => getSelection().containsNode(token, true)).map(positionOf);
     if (!picked.length) return;
-    event.clipboardData.setData("text/plain", this.row.text(picked[0], picked.at(-1) + 1));
+    event.clipboardData.setData("text/plain", this.row.text(picked[0], this.row.spanAt(picked.at(-1)).end));
     event.preventDefault();
   }
 
@@ -94,7 +98,7 @@ export class TokenPane {
     const position = positionOf(target);
     this.tip.hidden = position === null;
     if (position === null) return;
-    const { left, top } = target.closest(".token").getBoundingClientRect();
+    const { left, top } = target.closest("[data-position]").getBoundingClientRect();
     fill(this.tip, tokenFacts(this.row, position));
     this.tip.style.left = `${clamp(left, 0, innerWidth - this.tip.offsetWidth - 8)}px`;
     this.tip.style.top = `${top - this.tip.offsetHeight - 6}px`;

@@ -1,21 +1,37 @@
 // What is known of one turn, and of its row.
 
-import { decimal, signed, whole } from "./text.js";
+import { counted, decimal, signed, whole } from "./text.js";
 import { facts, panel } from "./widgets.js";
 
-/** Only for a row whose figures can differ from its episode's. */
+/** Only for a row whose figures can differ from its episode's, or that has more than text. */
 export function rowPanel(row) {
   const { agent, reward_score: reward, advantage } = row.trajectory;
-  if (!agent && !row.turns.some((turn) => Number.isFinite(turn.advantage))) return null;
+  const hasOwn = agent || row.turns.some((turn) => Number.isFinite(turn.advantage));
+  const earned = { reward: ifKnown(reward, decimal), advantage: ifKnown(advantage, signed) };
   return panel(
     "Row",
     facts({
       agent,
       trained: row.isFrozen ? "no, this agent is frozen" : null,
-      reward: ifKnown(reward, decimal),
-      advantage: ifKnown(advantage, signed),
+      ...(hasOwn && earned),
+      ...beyondText(row),
     }),
   );
+}
+
+function beyondText(row) {
+  const { routed_experts: experts, columns = {} } = row.trajectory;
+  const meanOf = (column, value) => {
+    const total = row.surprises.reduce((sum, position) => sum + value(row.item(column, position)), 0);
+    return decimal(row.trained ? total / row.trained : null);
+  };
+  const imageTokens = row.images.reduce((sum, { start, end }) => sum + end - start, 0);
+  return {
+    images: imageTokens ? `${whole(row.images.length)}, in ${counted(imageTokens, "token")}` : null,
+    experts: experts && `${experts.per_token} a token in ${counted(experts.layers, "layer")}`,
+    "sampling mask": columns.sampling_mask && `mean size ${meanOf("sampling_mask", (ids) => ids.length)}`,
+    teacher: columns.teacher_logprobs && `mean logprob ${meanOf("teacher_logprobs", Number)}`,
+  };
 }
 
 function ifKnown(value, format) {

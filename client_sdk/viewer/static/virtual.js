@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 
-const SPARE_LINES = 6;
+export const SPARE_LINES = 6;
 
 export class VirtualList {
   constructor(lineHeight, render, attributes = {}) {
