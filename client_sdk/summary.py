@@ -14,7 +14,7 @@ from client_sdk.episode import Episode, StopReason
 COUNTS = (
     *("episodes", "ok", "failed", "timeout", "scored", "unfinished", "retries"),
     *("rows", "turns", "forks", "truncations", "tokens/total", "tokens/trained", "tokens/dropped"),
-    *("main_guessed", "malformed_calls", "earlier_attempts"),
+    *("main_guessed", "malformed_calls", "earlier_attempts", "stray_placeholders"),
     *(f"stop/{reason}" for reason in get_args(StopReason)),
 )
 TIMES = ("model_seconds", "other_seconds")
@@ -55,6 +55,9 @@ def _counts(episode: Episode) -> dict[str, int]:
     rows = episode.trajectories
     # Rows share the turns before a fork.
     turns = {turn.id: turn for row in rows for turn in row.turns}.values()
+    strays = [row for row in rows if row.stray_placeholder]
+    # No export holds those rows.
+    lost = sum(sum(row.response_mask) for row in strays)
     return {
         "episodes": 1,
         episode.status: 1,
@@ -66,11 +69,12 @@ def _counts(episode: Episode) -> dict[str, int]:
         "forks": sum(turn.fork is not None for turn in turns),
         "truncations": sum(turn.finish_reason == "length" for turn in turns),
         "tokens/total": sum(len(row.prompt_ids) + len(row.response_ids) for row in rows),
-        "tokens/trained": sum(sum(row.response_mask) for row in rows) if episode.scored else 0,
-        "tokens/dropped": sum(episode.dropped.values()),
+        "tokens/trained": sum(sum(row.response_mask) for row in rows) - lost if episode.scored else 0,
+        "tokens/dropped": sum(episode.dropped.values()) + lost,
         "main_guessed": episode.main_guessed,
         "malformed_calls": sum("malformed_call" in turn.notes for turn in turns),
         "earlier_attempts": len(episode.earlier_attempts),
+        "stray_placeholders": len(strays),
     }
 
 

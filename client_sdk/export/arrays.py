@@ -1,11 +1,14 @@
 """Padded numpy arrays, for a training loop of your own."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
+from client_sdk.export.images import Vision, image_flags
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 
 Arrays = dict[str, NDArray[Any]]
@@ -16,11 +19,13 @@ def to_arrays(
     *,
     pad_token_id: int,
     agents: Sequence[str] | None = None,
+    processor: Any = None,
     **limits: Unpack[LimitKeywords],
 ) -> Arrays:
     """Each trained row of each scored episode, padded on the right. No array is shifted.
 
     `agent_index` is a place in `agents`, by default the rows' agents in alphabetical order, or -1 for none.
+    With the model's `processor`, images also come as its arrays, such as `pixel_values`.
     """
     rows = training_rows(episodes, Limits(**limits), main_only=False)
     rows = [row for row in rows if not row.is_placeholder]
@@ -42,6 +47,8 @@ def to_arrays(
         "agent_index": _agent_index(rows, agents),
         "token_rewards": reward_array(rows, width, starts),
         "token_advantages": _token_advantages(rows, mask),
+        **_extra_arrays(rows, width, starts),
+        **_image_arrays(rows, width, processor),
     }
 
 
@@ -56,17 +63,24 @@ def reward_array(
 
 
 def padded(
-    rows: Sequence[Sequence[float]],
+    rows: Sequence[Any],
     width: int,
     dtype: DTypeLike,
     *,
     fill: int = 0,
     starts: Sequence[int] | None = None,
 ) -> NDArray[Any]:
-    array = np.full((len(rows), width), fill, dtype)
+    """A token's item is a number, or an array whose shape is the same in all rows."""
+    item_shape = np.shape(rows[0][:1])[1:] if rows else ()
+    array = np.full((len(rows), width, *item_shape), fill, dtype)
     for line, row, start in zip(array, rows, starts or [0] * len(rows), strict=True):
         line[start : start + len(row)] = row
     return array
+
+
+def objects(items: Sequence[Any]) -> NDArray[np.object_]:
+    """`np.array` would make a further axis of lists that have one length."""
+    return np.fromiter(items, object, len(items))
 
 
 def require_token_id(pad_token_id: int) -> int:
@@ -76,6 +90,34 @@ def require_token_id(pad_token_id: int) -> int:
             "If the tokenizer has no pad token, pass its eos_token_id."
         )
     return pad_token_id
+
+
+def _extra_arrays(rows: list[TrainingRow], width: int, starts: list[int]) -> Arrays:
+    arrays: Arrays = {}
+    if experts := [found for row in rows if (found := row.trajectory.routed_experts) is not None]:
+        signed = np.result_type(np.int8, *{found.dtype for found in experts})
+        arrays["routed_experts"] = padded(experts, width, signed, fill=-1)
+    if logprobs := [row.columns[TEACHER_LOGPROBS] for row in rows if TEACHER_LOGPROBS in row.columns]:
+        arrays["teacher_logprobs"] = padded(logprobs, width, np.float32, starts=starts)
+    if masks := [row.columns[SAMPLING_MASK] for row in rows if SAMPLING_MASK in row.columns]:
+        # Flat, since one large set would make every token's as wide.
+        sizes = padded([list(map(len, sets)) for sets in masks], width, np.int64, starts=starts)
+        arrays["sampling_mask_sizes"] = sizes
+        arrays["sampling_mask_ids"] = np.fromiter(chain.from_iterable(chain.from_iterable(masks)), np.int64)
+    return arrays
+
+
+def _image_arrays(rows: list[TrainingRow], width: int, processor: Any) -> Arrays:
+    if not any(row.trajectory.images for row in rows):
+        return {}
+    arrays = {
+        "images": objects([list(row.trajectory.images) for row in rows]),
+        "mm_token_type_ids": padded([image_flags(row) for row in rows], width, np.int64),
+    }
+    if processor is None:
+        return arrays
+    inputs = [found for row in rows if (found := Vision(processor).inputs(row))]
+    return arrays | {name: np.concatenate([found[name].numpy() for found in inputs]) for name in inputs[0]}
 
 
 def _token_advantages(rows: list[TrainingRow], mask: NDArray[Any]) -> NDArray[np.float32]:

@@ -6,7 +6,6 @@ from statistics import mean
 
 from msgspec import Struct
 
-from client_sdk.columns import COLUMNS, as_fields
 from client_sdk.earnings import agent_rewards, rewarded_rows
 from client_sdk.episode import Episode
 from client_sdk.records import Trajectory
@@ -94,14 +93,14 @@ def _mean_at(baseline: Baseline, chosen: list[list[Choice]]) -> float:
 
 def _placeholder(agent: str | None) -> Trajectory:
     """Trainers refuse an empty response. Every vocabulary has the id 0."""
-    columns = {column: column.blank(1) for column in COLUMNS.values()}
     return Trajectory(
         prompt_ids=[0],
         response_ids=[0],
+        response_mask=[0],
+        response_logprobs=[0.0],
         num_turns=0,
         kind="main",
         messages=[],
         turns=[],
         agent=agent,
-        **as_fields(columns),
     )

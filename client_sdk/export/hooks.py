@@ -1,6 +1,6 @@
 """What the trainers' hooks share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Unpack, cast
 
 import msgspec
@@ -8,7 +8,7 @@ from msgspec import UNSET
 
 from client_sdk.client import GatewayClient
 from client_sdk.export.workers import Workers
-from client_sdk.records import NEUTRAL_SAMPLING
+from client_sdk.records import NEUTRAL_SAMPLING, Recordable
 from client_sdk.runners.base import Runners, require_runners
 from client_sdk.running.options import EpisodeOptions, Plan
 
@@ -40,6 +40,7 @@ class HookOptions:
                 "Use the trainer's own settings, or train on to_arrays."
             )
         self.advantage = advantage
+        self._record = plan.session.record
         of_trained = [agent.adapter for agent in (plan.session.agents or {}).values() if agent.train]
         self._adapters = {name for name in (plan.session.adapter or UNSET, *of_trained) if name is not UNSET}
 
@@ -50,6 +51,14 @@ class HookOptions:
                 f"The trainer updates {f'the adapter {trained!r}' if trained else 'the base model'}, so "
                 f"trained tokens cannot come from adapter={min(others, key=str)!r}. Leave the option out, "
                 'or give it to an agent with {"train": False}.'
+            )
+
+    def require_record(self, replayed: Collection[Recordable], settings: Mapping[str, str]) -> None:
+        """`replayed` is what the trainer is set to take. `settings` says how to set it to each."""
+        if unused := set(self._record) - set(replayed):
+            way_out = settings.get(min(unused), "It has no field for that, so train on to_arrays")
+            raise ValueError(
+                f"The trainer would not use record=[{min(unused)!r}]. {way_out}, or leave the option out."
             )
 
     def require_advantage(self, computed: str | None, settings: Mapping[str, str]) -> None:
@@ -64,9 +73,10 @@ class HookOptions:
     def joined(self, sampling: Mapping[str, Any], **defaults: Any) -> EpisodeOptions:
         """`sampling` and `defaults` come from the trainer's settings. The hook's own options win.
 
-        `sampling` and `template_kwargs` are joined key by key. The trainer's `adapter` cannot be overruled.
+        `sampling` and `template_kwargs` are joined key by key. The trainer's `adapter` and `record` cannot be
+        overruled.
         """
-        options = {**defaults, **self.options}
+        options = {**defaults, **self.options, "record": defaults.get("record")}
         given = {name: value for name, value in sampling.items() if value is not None}
         options["sampling"] = given | self.sampling
         if kwargs := defaults.get("template_kwargs"):
@@ -77,10 +87,11 @@ class HookOptions:
         return cast(EpisodeOptions, options)
 
 
-def require_neutral_sampling(settings: Mapping[str, Any]) -> None:
+def require_neutral_sampling(settings: Mapping[str, Any], *, replays_masks: bool = False) -> None:
+    scored = ("temperature", "top_p", "top_k") if replays_masks else ("temperature",)
     for name, neutral in NEUTRAL.items():
         value = settings.get(name)
-        if name != "temperature" and value not in (None, neutral) and (name, value) != ("top_k", 0):
+        if name not in scored and value not in (None, neutral) and (name, value) != ("top_k", 0):
             raise ValueError(
                 f"The trainer samples with {name}={value}, but scores tokens as if they came from "
                 f"the whole distribution. Set it to {neutral} for training."

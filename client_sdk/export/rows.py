@@ -2,19 +2,20 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from client_sdk.batch import Batch
-from client_sdk.columns import LOGPROBS, MASK, Column, as_fields, columns_of
+from client_sdk.columns import LOGPROBS, MASK, Column, columns_of
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import RolloutError
 from client_sdk.export import credit
 from client_sdk.export.choice import Baseline, choose
+from client_sdk.export.extras import Extras, Omittable, cut, name_of, refuse, without
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory
 from client_sdk.running.options import require_count
@@ -33,12 +34,14 @@ class LimitKeywords(TypedDict, total=False):
     max_prompt_length: int | None
     max_response_length: int | None
     overlong: Overlong
+    omit: Collection[Omittable]
 
 
 class Limits(Struct, frozen=True):
     max_prompt_length: int | None = None
     max_response_length: int | None = None
     overlong: Overlong = "error"
+    omit: Collection[Omittable] = ()
 
     def __post_init__(self) -> None:
         if self.overlong not in ("error", "truncate", "drop"):
@@ -46,23 +49,28 @@ class Limits(Struct, frozen=True):
         for name in ("max_prompt_length", "max_response_length"):
             if (limit := getattr(self, name)) is not None:
                 require_count(limit, name)
+        if not set(self.omit) <= set(get_args(Omittable)):
+            raise ValueError(
+                f"omit must be a list of names from {get_args(Omittable)}, not {self.omit!r:.80}"
+            )
 
     def fit(self, row: Trajectory, episode: Episode) -> Trajectory | None:
         """A prompt is never cut: its tokens were sampled after all of it."""
+        if row.stray_placeholder:
+            return None
+        row = without(row, self.omit)
         prompt_fits = self._fits("prompt", row.prompt_ids, self.max_prompt_length, episode)
         if prompt_fits and self._fits("response", row.response_ids, self.max_response_length, episode):
             return row
         if not prompt_fits or self.overlong == "drop":
             return None
-        response_ids = row.response_ids[: self.max_response_length]
-        columns = {column: items[: len(response_ids)] for column, items in columns_of(row).items()}
-        return structs.replace(row, response_ids=response_ids, **as_fields(columns))
+        return cut(row, self.max_response_length or 0)
 
     def _fits(self, part: str, ids: list[int], limit: int | None, episode: Episode) -> bool:
         fits = limit is None or len(ids) <= limit
         if not fits and self.overlong == "error":
             raise RowTooLong(
-                f"Sample {episode.sample_index}, repeat {episode.repeat_index} has a {part} of {len(ids)} "
+                f"{name_of(episode)} has a {part} of {len(ids)} "
                 f"tokens, and max_{part}_length is {limit}. Raise that, set max_context_tokens on the "
                 'sessions, or pass overlong="truncate" or "drop".'
             )
@@ -132,11 +140,18 @@ class TrainingRow(Struct, kw_only=True):
 
 
 def training_rows(
-    source: Episodes, limits: Limits, *, main_only: bool, groups: Sequence[Hashable] | None = None
+    source: Episodes,
+    limits: Limits,
+    *,
+    main_only: bool,
+    groups: Sequence[Hashable] | None = None,
+    refused: Mapping[str, str] | None = None,
+    required: Extras | None = None,
 ) -> list[TrainingRow]:
     """In order, at least one for each episode, if only a placeholder. With `main_only`, exactly one.
 
-    `groups` names each episode's group, for trainers whose inputs come already repeated.
+    `groups` names each episode's group, for trainers whose inputs come already repeated. `refused` has the
+    extras that the trainer cannot take, with the reason, and `required` those that even a placeholder needs.
     """
     episodes = episodes_of(source)
     if groups is None:
@@ -146,12 +161,19 @@ def training_rows(
     members: dict[Hashable, list[Episode]] = defaultdict(list)
     for episode, group in zip(episodes, groups, strict=True):
         members[group].append(episode)
-    choices = {
+    by_group = {
         group: iter(choose(found, limits.fit, main_only=main_only)) for group, found in members.items()
     }
+    choices = [next(by_group[group]) for group in groups]
+    kept = [one.row for chosen in choices for one in chosen if one.row.turns]
+    refuse(kept, refused or {})
+    # Placeholders alone must still fit the batch that the trainer joins them to.
+    models = kept or [without(row, limits.omit) for episode in episodes for row in episode.trajectories]
+    extras = (required or Extras()).including(models)
     rows = []
-    for index, (episode, group) in enumerate(zip(episodes, groups, strict=True)):
-        chosen = next(choices[group])
+    for index, (episode, group, chosen) in enumerate(zip(episodes, groups, choices, strict=True)):
+        for one in chosen:
+            one.row = extras.filled(one.row, episode)
         left_out = _trained(episode.trajectories) - _trained([one.row for one in chosen])
         rows += [
             TrainingRow(
@@ -206,12 +228,17 @@ def _trained(rows: list[Trajectory]) -> int:
 
 
 def _warn_of_left_out(rows: list[TrainingRow], main_only: bool) -> None:
-    if lost := [row.left_out for row in rows if row.is_last and row.episode.scored and row.left_out]:
-        logger.warning(
-            "The export leaves out %s of %s: %s.",
-            counted(sum(lost), "sampled token"),
-            counted(len(lost), "scored episode"),
-            "it takes only each one's main row, within the limits"
-            if main_only
-            else "rows are too long, or have no reward",
-        )
+    lost = [row for row in rows if row.is_last and row.episode.scored and row.left_out]
+    if not lost:
+        return
+    cause = "rows are too long, or have no reward"
+    if main_only:
+        cause = "it takes only each one's main row, within the limits"
+    if strays := sum(one.stray_placeholder for row in lost for one in row.episode.trajectories):
+        cause = f"the model sampled an image's placeholder id in {counted(strays, 'row')}; otherwise {cause}"
+    logger.warning(
+        "The export leaves out %s of %s: %s.",
+        counted(sum(row.left_out for row in lost), "sampled token"),
+        counted(len(lost), "scored episode"),
+        cause,
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Unpack
 
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.export.baselines import (
     ONLY_MAIN,
     SAME_MAIN_AGENT,
@@ -14,8 +15,16 @@ from client_sdk.export.baselines import (
     require_one_baseline,
     warn_of_turn_advantages,
 )
+from client_sdk.export.images import GRID, Vision
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.summary import summarize
+
+REFUSED = {
+    SAMPLING_MASK.name: "SkyRL scores each token over the whole vocabulary",
+    TEACHER_LOGPROBS.name: "SkyRL's generators return none: its teacher is the trainer's reference model",
+}
+EXPERTS_KEY = "rollout_expert_indices"
+BLANK_SIZE = (64, 64)
 
 
 @dataclass(frozen=True)
@@ -35,15 +44,17 @@ def to_skyrl(
     trajectory_ids: Sequence[Any] | None = None,
     step_wise: bool = False,
     token_rewards: bool | None = None,
+    processor: Any = None,
     **limits: Unpack[LimitKeywords],
 ) -> dict[str, Any]:
     """A `GeneratorOutput`: one row an episode, or all rows if `step_wise`.
 
     `trajectory_ids` are those of the generator's input, one for each episode. They say what the groups are.
     `token_rewards` gives a list for each row and not a number. By default it does so if a turn has a reward.
+    With the model's `processor`, every row gets `pixel_values`, if only those of a blank image.
     """
     groups = None if trajectory_ids is None else [name.instance_id for name in trajectory_ids]
-    rows = training_rows(episodes, Limits(**limits), main_only=not step_wise, groups=groups)
+    rows = training_rows(episodes, Limits(**limits), main_only=not step_wise, groups=groups, refused=REFUSED)
     warn_of_turn_advantages(rows, "SkyRL")
     if not step_wise:
         require_one_baseline(entries_of(rows), "SkyRL", SAME_MAIN_AGENT)
@@ -61,7 +72,10 @@ def to_skyrl(
         token_rewards = any(turn.reward is not None for row in rows for turn in row.trajectory.turns)
     metrics = summarize(row.episode for row in last_rows)
     metrics["tokens/left_out"] = sum(row.left_out for row in last_rows)
-    return {
+    extras = _image_fields(rows, Vision(processor))
+    if experts := [found.tolist() for row in rows if (found := row.trajectory.routed_experts) is not None]:
+        extras[EXPERTS_KEY] = experts
+    return extras | {
         "prompt_token_ids": [row.prompt_ids for row in rows],
         "response_ids": [row.response_ids for row in rows],
         "loss_masks": [row.mask for row in rows],
@@ -74,6 +88,28 @@ def to_skyrl(
         "env_metrics": [_labels(row) | row.metadata | row.metrics for row in rows],
         "rollout_metrics": {f"gateway/{name}": value for name, value in metrics.items()},
     }
+
+
+def _image_fields(rows: list[TrainingRow], vision: Vision) -> dict[str, Any]:
+    if vision.processor is not None and not hasattr(vision.processor, "image_token_id"):
+        raise TypeError(f"to_skyrl needs the model's whole processor. {vision.way_out}.")
+    inputs = [vision.inputs(row) for row in rows]
+    if vision.processor is None:
+        return {}
+    inputs = [found or _add_blank_image(row, vision) for row, found in zip(rows, inputs, strict=True)]
+    return {name: [found[name] for found in inputs] for name in ("pixel_values", GRID)}
+
+
+def _add_blank_image(row: TrainingRow, vision: Vision) -> dict[str, Any]:
+    """SkyRL needs an image in every row. One that follows the last token changes no logprob."""
+    from PIL import Image
+
+    inputs = vision.tensors([Image.new("RGB", BLANK_SIZE)])
+    (count,) = vision.token_counts(inputs)
+    row.response_ids += [vision.processor.image_token_id] * count
+    for column, items in row.columns.items():
+        items += column.blank(count)
+    return inputs
 
 
 def _instance_id(row: TrainingRow) -> str:

@@ -8,7 +8,8 @@ from client_sdk.batch import Batch
 from client_sdk.client import DEFAULT_CONCURRENCY, GatewayClient
 from client_sdk.errors import BatchFailed
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
-from client_sdk.export.skyrl import to_skyrl
+from client_sdk.export.skyrl import EXPERTS_KEY, to_skyrl
+from client_sdk.records import Recordable
 from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
 
@@ -22,10 +23,9 @@ SETTINGS = {
 }
 UNSUPPORTED = {
     "generator.chat_template.name_or_path": "the gateway takes its template from --chat-template",
-    "generator.vision_language_generator": "rows hold no images",
-    "generator.inference_engine.enable_return_routed_experts": "rows hold no routed experts",
     "generator.inference_engine.enable_pd": "the gateway sends each request to one worker",
 }
+REPLAY_SETTINGS = {"routed_experts": "Set generator.inference_engine.enable_return_routed_experts"}
 PINNED = {*NEUTRAL, "max_tokens", "stop"}
 # SkyRL always sends these. They shape the text that its own generator reads, or forbid an empty reply.
 PASSED_OVER = {"include_stop_str_in_output", "logprobs", "min_tokens", "skip_special_tokens"}
@@ -52,6 +52,10 @@ class SkyRLGenerator(AsyncHook):
         self._adapter = _adapter_of(config)
         self._options.require_adapter(self._adapter)
         self._options.require_advantage(_advantage_of(config.trainer.algorithm), SETTINGS)
+        replays = config.generator.inference_engine.enable_return_routed_experts
+        self._record: list[Recordable] = ["routed_experts"] if replays else []
+        self._options.require_record(self._record, REPLAY_SETTINGS)
+        self._processor = _processor_of(config)
         self._config = config
         self._client = engines
         self._concurrency = concurrency
@@ -65,23 +69,33 @@ class SkyRLGenerator(AsyncHook):
         extras = input_batch["env_extras"] or [{}] * len(prompts)
         # The prompts come already repeated, so each gets one episode.
         batch = await self._run([_sample(*pair) for pair in zip(prompts, extras, strict=True)], options)
-        return to_skyrl(
+        if not self._processor and any(row.images for one in batch.episodes for row in one.trajectories):
+            raise ValueError("The agent sent images. Set generator.vision_language_generator=true.")
+        output = await asyncio.to_thread(
+            to_skyrl,
             batch,
             trajectory_ids=input_batch["trajectory_ids"],
             step_wise=self._config.generator.step_wise_trajectories,
             token_rewards=self._token_rewards,
+            processor=self._processor,
         )
+        if options["record"]:
+            # Even if no episode has a row: of the outputs that SkyRL joins, it keeps the first one's keys.
+            output.setdefault(EXPERTS_KEY, [[] for _ in output["response_ids"]])
+        return output
 
     def _options_for(self, input_batch: Mapping[str, Any]) -> EpisodeOptions:
         sampling = input_batch["sampling_params"]
         if unknown := sampling.keys() - PINNED - PASSED_OVER:
             raise ValueError(f"A session cannot pin {min(unknown)}. Take it out of SkyRL's sampling_params.")
-        if input_batch["batch_metadata"].training_phase == "train":
+        is_training = input_batch["batch_metadata"].training_phase == "train"
+        if is_training:
             require_neutral_sampling(sampling)
         return self._options.joined(
             {name: sampling.get(name) for name in PINNED},
             template_kwargs=self._config.generator.chat_template_kwargs,
             adapter=self._adapter,
+            record=self._record if is_training else None,
             cache_salt=self._cache_salt(),
         )
 
@@ -118,6 +132,14 @@ def _adapter_of(config: Any) -> str | None:
     trainer = config.trainer
     is_merged = trainer.strategy == "megatron" and trainer.policy.megatron_config.lora_config.merge_lora
     return ADAPTER if trainer.policy.model.lora.rank > 0 and not is_merged else None
+
+
+def _processor_of(config: Any) -> Any:
+    if not config.generator.vision_language_generator:
+        return None
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(config.trainer.policy.model.path)  # type: ignore[no-untyped-call]
 
 
 def _advantage_of(algorithm: Any) -> str:

@@ -1,20 +1,34 @@
 """The samples of slime and of miles."""
 
 from copy import deepcopy
-from typing import Any, Unpack
+from itertools import accumulate, chain
+from typing import Any, Literal, Unpack
 
+import numpy as np
+
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.earnings import agent_rewards
 from client_sdk.export.baselines import warn_of_turn_advantages
+from client_sdk.export.images import Vision, pictures
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.rewards import last_reply
 
 METADATA_KEY = "episode"
+REFUSED = {"slime": {}, "miles": {SAMPLING_MASK.name: "miles scores each token over the whole vocabulary"}}
 
 
-def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[str, Any]]:
+def to_slime(
+    episodes: Episodes,
+    *,
+    processor: Any = None,
+    trainer: Literal["slime", "miles"] = "slime",
+    **limits: Unpack[LimitKeywords],
+) -> list[dict[str, Any]]:
     """One dict a row, for `Sample.from_dict`. An episode's rows share its `index` and `rollout_id`."""
-    rows = training_rows(episodes, Limits(**limits), main_only=False)
-    warn_of_turn_advantages(rows, "slime")
+    if trainer not in REFUSED:
+        raise ValueError(f'trainer must be "slime" or "miles", not {trainer!r:.80}')
+    rows = training_rows(episodes, Limits(**limits), main_only=False, refused=REFUSED[trainer])
+    warn_of_turn_advantages(rows, trainer)
     groups: dict[str, int] = {}
     return [
         {
@@ -22,13 +36,13 @@ def to_slime(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> list[dict[s
             "index": row.episode_index,
             "rollout_id": row.episode_index,
             "prompt": deepcopy(row.episode.sample.get("raw_prompt", "")),
-            **sample_fields(row),
+            **sample_fields(row, Vision(processor)),
         }
         for row in rows
     ]
 
 
-def sample_fields(row: TrainingRow) -> dict[str, Any]:
+def sample_fields(row: TrainingRow, vision: Vision) -> dict[str, Any]:
     episode = row.episode
     # Under one key, since the trainers give a meaning to some names, such as `raw_reward`.
     metadata = {
@@ -53,7 +67,22 @@ def sample_fields(row: TrainingRow) -> dict[str, Any]:
         "status": _status(row),
         "remove_sample": not row.counts,
         "metadata": {METADATA_KEY: metadata},
+        **_extra_fields(row, vision),
     }
+
+
+def _extra_fields(row: TrainingRow, vision: Vision) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if inputs := vision.inputs(row):
+        fields |= {"multimodal_inputs": {"images": pictures(row)}, "multimodal_train_inputs": inputs}
+    if (experts := row.trajectory.routed_experts) is not None:
+        fields["rollout_routed_experts"] = experts.astype(np.int32)
+    if (sets := row.columns.get(SAMPLING_MASK)) is not None:
+        fields["rollout_top_p_token_ids"] = list(chain.from_iterable(sets))
+        fields["rollout_top_p_token_offsets"] = list(accumulate(map(len, sets), initial=0))
+    if (logprobs := row.columns.get(TEACHER_LOGPROBS)) is not None:
+        fields["teacher_log_probs"] = logprobs
+    return fields
 
 
 def _status(row: TrainingRow) -> str:

@@ -1,12 +1,16 @@
 """One call of a generate function by slime or miles, and what the trainer's flags ask of it."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 from uuid import uuid4
 
 from msgspec import Struct
 
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
+from client_sdk.export.extras import Extras
 from client_sdk.export.hooks import NEUTRAL, HookOptions, require_neutral_sampling
+from client_sdk.records import Recordable
 from client_sdk.running.options import EpisodeOptions
 
 SCALED_ESTIMATORS = ("grpo", "gspo", "cispo")
@@ -25,8 +29,11 @@ REFUSED = {
     ),
 }
 REFUSED_IN_TRAINING = {
-    "use_rollout_routing_replay": "rows do not hold the routed experts",
     "use_rollout_indexer_replay": "rows do not hold the indexer's choices",
+}
+REFUSED_WITH_TEACHER = {
+    "opd_log_prob_top_k": "rows hold the teacher's logprob of only the sampled token",
+    "opd_teacher_urls": "the hook asks the one teacher at --rm-url",
 }
 REFUSED_SAMPLING = {
     "stop_token_ids": (
@@ -65,6 +72,30 @@ class Call(Struct, frozen=True):
     def adapter(self) -> str | None:
         return None
 
+    def record(self) -> list[Recordable]:
+        replays = not self.evaluation and self._flag("use_rollout_routing_replay")
+        return ["routed_experts"] if replays else []
+
+    def record_flags(self) -> dict[str, str]:
+        return {"routed_experts": "Set --use-rollout-routing-replay"}
+
+    def teacher_url(self) -> str | None:
+        """The trainer's reward function would ask it, but an episode's own reward replaces that."""
+        if self.evaluation or not self._flag("use_opd") or self._flag("opd_type") != "sglang":
+            return None
+        if not self._flag("rm_url"):
+            raise ValueError("--opd-type sglang needs the teacher's URL as --rm-url.")
+        return str(self.args.rm_url).rstrip("/").removesuffix("/generate")
+
+    def extras(self) -> Extras:
+        """What the trainer reads from every sample, an aborted one too."""
+        columns = {SAMPLING_MASK.name} & set(self.record())
+        if self.teacher_url():
+            columns.add(TEACHER_LOGPROBS.name)
+        if "routed_experts" not in self.record():
+            return Extras(frozenset(columns))
+        return Extras(frozenset(columns), (self.args.num_layers, self._experts_per_token()))
+
     async def group_size(self) -> int | None:
         """`None` if the trainer has no more use for the sample's group."""
         return int(self.args.n_samples_per_prompt)
@@ -79,6 +110,7 @@ class Call(Struct, frozen=True):
             max_context_tokens=context,
             template_kwargs=self._template_kwargs(),
             adapter=self.adapter(),
+            record=self.record(),
         )
 
     def takes_lists(self) -> bool:
@@ -94,14 +126,24 @@ class Call(Struct, frozen=True):
     def rollout_id(self) -> Any:
         return self.sample.index
 
+    def _experts_per_token(self) -> int:
+        return int(self.args.moe_router_topk)
+
     def _check_training(self) -> None:
-        require_neutral_sampling(self.sampling_params)
-        self._refuse(REFUSED_IN_TRAINING)
-        if self._flag("use_opd") and self._flag("opd_type") == "sglang":
+        replays_masks = "sampling_mask" in self.record()
+        require_neutral_sampling(self.sampling_params, replays_masks=replays_masks)
+        if replays_masks and (self.sampling_params.get("top_k") or 0) < 1:
             raise ValueError(
-                "Leave out --opd-type sglang: its teacher is asked by the trainer's reward function, "
-                "which an episode's own reward replaces."
+                f"With top_p={self.sampling_params['top_p']}, the trainer replays the set that each token "
+                "was drawn from, and SGLang returns only sets of a bounded size. Add --rollout-top-k."
             )
+        self._refuse(REFUSED_IN_TRAINING)
+        if self.teacher_url():
+            self._refuse(REFUSED_WITH_TEACHER)
+            if self.sampling_params.get("temperature") != 1:
+                raise ValueError(
+                    "With --opd-type sglang, set --rollout-temperature 1: the teacher scores at no other."
+                )
         if not self.args.custom_reward_post_process_path:
             raise ValueError(
                 "Add --custom-reward-post-process-path client_sdk.export.slime_hook.post_process_rewards. "
@@ -149,6 +191,14 @@ class Call(Struct, frozen=True):
 
 
 class SlimeCall(Call, frozen=True):
+    def record(self) -> list[Recordable]:
+        if self.evaluation or self.sampling_params.get("top_p") in (None, 1):
+            return super().record()
+        return [*super().record(), "sampling_mask"]
+
+    def record_flags(self) -> dict[str, str]:
+        return super().record_flags() | {"sampling_mask": "Set --rollout-top-p below 1, and --rollout-top-k"}
+
     def is_fully_async(self) -> bool:
         return self._rolls_out_with("slime.rollout.fully_async_rollout")
 
@@ -198,6 +248,12 @@ class MilesCall(Call, frozen=True):
         # miles works out a dynamic batch size only for samples that have none, and then fails without it.
         return None if self._flag("use_dynamic_global_batch_size") else super().rollout_id()
 
+    def _experts_per_token(self) -> int:
+        # The flag is Megatron's.
+        if self._flag("train_backend") == "fsdp":
+            return _configured_experts_per_token(self.args.hf_checkpoint)
+        return super()._experts_per_token()
+
     def _slot(self) -> Any:
         return getattr(self.sample, "adapter", None)
 
@@ -221,6 +277,13 @@ def advantage_of(args: Any) -> str | None:
     if args.advantage_estimator not in CENTERED_ESTIMATORS or not args.rewards_normalization:
         return None
     return "grpo" if args.advantage_estimator in SCALED_ESTIMATORS and args.grpo_std_normalization else "mean"
+
+
+@cache
+def _configured_experts_per_token(checkpoint: str) -> int:
+    from miles.utils.hf_config import load_hf_config
+
+    return int(load_hf_config(checkpoint).get_text_config().num_experts_per_tok)
 
 
 def _spelled(name: str) -> str:

@@ -8,19 +8,23 @@ from copy import deepcopy
 from statistics import mean, stdev
 from typing import Any, Unpack
 
+from client_sdk.batch import Batch
 from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode, failed_unscored
 from client_sdk.export.hooks import AsyncHook
+from client_sdk.export.images import Vision
 from client_sdk.export.rows import Limits, training_rows
 from client_sdk.export.slime import METADATA_KEY, sample_fields
 from client_sdk.export.slime_calls import ADVANTAGE_FLAGS, Call, MilesCall, SlimeCall, advantage_of
 from client_sdk.formats.values import printable
 from client_sdk.runners.base import Runners
 from client_sdk.running.options import EpisodeOptions
+from client_sdk.teacher import score_tokens
 
 __all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards"]
 
 POLL_SECONDS = 0.25
+NO_PROCESSOR = "It found no processor in --hf-checkpoint"
 
 Group = tuple[str | None, int]
 """With several adapters, miles counts each one's groups from 0. So this is an adapter, and its count."""
@@ -36,6 +40,8 @@ class _Generate(AsyncHook):
         self._router: str | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._has_warned = False
+        self._has_checked_teacher = False
+        self._checking_teacher = asyncio.Lock()
 
     async def _generate(self, call: Call) -> Any:
         """A client belongs to one loop, and slime's fully asynchronous rollout evaluates in a second."""
@@ -50,6 +56,7 @@ class _Generate(AsyncHook):
         if not call.evaluation:
             self._options.require_advantage(advantage_of(call.args), ADVANTAGE_FLAGS)
             self._options.require_adapter(call.adapter())
+            self._options.require_record(call.record(), call.record_flags())
         await self._use_router(call.router())
         task = asyncio.create_task(self._episode(call))
         try:
@@ -59,7 +66,7 @@ class _Generate(AsyncHook):
         finally:
             task.cancel()
             await asyncio.wait([task])
-        return self._samples_of(_cancelled() if task.cancelled() else task.result(), call)
+        return await self._samples_of(_cancelled() if task.cancelled() else task.result(), call)
 
     async def _use_router(self, address: str) -> None:
         self._router = self._router or address
@@ -91,15 +98,29 @@ class _Generate(AsyncHook):
             logger.warning(
                 "The episode of sample %s failed. %s", sample.index, printable(episode.error or "")
             )
+        if episode.scored and (url := call.teacher_url()):
+            await self._ask_teacher(episode, url)
         return episode
 
-    def _samples_of(self, episode: Episode, call: Call) -> Any:
+    async def _ask_teacher(self, episode: Episode, url: str) -> None:
+        """The vocabularies are compared on the first episode, and the others wait for that."""
+        async with self._checking_teacher:
+            if not self._has_checked_teacher:
+                await score_tokens(Batch([episode], await self._gateway.vocabulary()), url, progress=False)
+                self._has_checked_teacher = True
+                return
+        await score_tokens(Batch([episode]), url, check_vocabulary=False, progress=False)
+
+    async def _samples_of(self, episode: Episode, call: Call) -> Any:
         cause = call.one_row_cause()
-        rows = training_rows([episode], Limits(), main_only=call.evaluation or cause is not None)
-        if cause and rows[0].counts and rows[0].left_out and not self._has_warned:
+        main_only = call.evaluation or cause is not None
+        rows = training_rows([episode], Limits(), main_only=main_only, required=call.extras())
+        loses_rows = rows[0].counts and rows[0].left_out and len(episode.trajectories) > 1
+        if cause and loses_rows and not self._has_warned:
             self._has_warned = True
             logger.warning("%s, the trainer takes one row an episode. Only main rows are trained.", cause)
-        samples = [_filled(call, sample_fields(row)) for row in rows]
+        vision = Vision(getattr(call.state, "processor", None), NO_PROCESSOR)
+        samples = [_filled(call, await asyncio.to_thread(sample_fields, row, vision)) for row in rows]
         return samples if call.takes_lists() else samples[0]
 
 
@@ -234,5 +255,7 @@ def _filled(call: Call, fields: dict[str, Any]) -> Any:
     filled = deepcopy(call.sample)
     metadata = (filled.metadata or {}) | fields["metadata"]
     status = type(filled).Status(fields["status"])
+    # The data set's images count only if the agent sent them, and then the row has them.
+    vars(filled).update(multimodal_inputs=None, multimodal_train_inputs=None)
     vars(filled).update(fields, rollout_id=call.rollout_id(), status=status, metadata=metadata)
     return filled

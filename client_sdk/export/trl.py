@@ -3,6 +3,7 @@
 from copy import deepcopy
 from typing import Any, Unpack
 
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.episode import Episode
 from client_sdk.export.baselines import (
     ONLY_MAIN,
@@ -11,7 +12,17 @@ from client_sdk.export.baselines import (
     require_one_baseline,
     warn_of_turn_advantages,
 )
+from client_sdk.export.extras import EXPERTS, IMAGES
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
+
+REFUSED_IN_ROLLOUTS = {
+    IMAGES: "TRL takes no images from a rollout",
+    EXPERTS: "TRL does not replay routing",
+    TEACHER_LOGPROBS.name: "TRL's GRPO trainers have no teacher",
+}
+REFUSED = REFUSED_IN_ROLLOUTS | {
+    SAMPLING_MASK.name: "of TRL's trainers only AsyncGRPOTrainer takes a rollout's"
+}
 
 
 def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, list[Any]]:
@@ -19,7 +30,7 @@ def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, lis
 
     TRL passes the `episode_*` columns on to reward functions, and leaves a `None` out of the baseline.
     """
-    rows = training_rows(episodes, Limits(**limits), main_only=True)
+    rows = training_rows(episodes, Limits(**limits), main_only=True, refused=REFUSED)
     require_one_baseline(entries_of(rows), "TRL", SAME_MAIN_AGENT)
     warn_of_turn_advantages(rows, "TRL")
     return {
@@ -41,7 +52,7 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     """The `Rollout` that `generate_one` returns to `AsyncGRPOTrainer`, with all of the episode's rows."""
     from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
 
-    rows = training_rows([episode], Limits(**limits), main_only=False)
+    rows = training_rows([episode], Limits(**limits), main_only=False, refused=REFUSED_IN_ROLLOUTS)
     if not episode.scored:
         return Rollout(completion=[], completion_ids=[], turns=[])
     require_one_baseline(entries_of(rows), "TRL", ONLY_MAIN)
@@ -50,6 +61,11 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     return Rollout(
         completion=deepcopy(main.trajectory.messages[-1:]),
         completion_ids=list(main.response_ids),
-        turns=[TurnRecord(row.prompt_ids, row.response_ids, row.logprobs, row.mask) for row in rows],
+        turns=[
+            TurnRecord(
+                row.prompt_ids, row.response_ids, row.logprobs, row.mask, row.columns.get(SAMPLING_MASK)
+            )
+            for row in rows
+        ],
         reward=main.reward,
     )

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from client_sdk.client import GatewayClient
 from client_sdk.export.hooks import AsyncHook, require_neutral_sampling
 from client_sdk.export.trl import to_trl_rollout
+from client_sdk.records import Recordable
 from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
 
@@ -34,7 +35,9 @@ class AsyncTrlRollout(AsyncHook):
 
     def _options_for(self, loop: Any) -> EpisodeOptions:
         config = loop.config
-        require_neutral_sampling(vars(config))
+        require_neutral_sampling(vars(config), replays_masks=loop.sampling_replay)
+        record: list[Recordable] = ["sampling_mask"] if loop.sampling_replay else []
+        self._options.require_record(record, {"sampling_mask": "Set top_k"})
         if config.score_centering:
             raise ValueError(
                 "Score centering needs the likeliest tokens at each position, which rows do not hold. "
@@ -44,8 +47,12 @@ class AsyncTrlRollout(AsyncHook):
         # TRL keeps a version loaded for as long as its episodes are fresh enough to train on.
         adapter = loop.lora_name and f"{loop.lora_name}-v{loop.model_version}"
         self._options.require_adapter(adapter)
+        sampling = {"temperature": config.temperature, "max_tokens": config.max_completion_length}
+        if record:
+            sampling |= {"top_p": config.top_p, "top_k": config.top_k}
         return self._options.joined(
-            {"temperature": config.temperature, "max_tokens": config.max_completion_length},
+            sampling,
+            record=record,
             template_kwargs=config.chat_template_kwargs,
             adapter=adapter,
         )

@@ -53,10 +53,12 @@ class TrlRollout:
         self._concurrency = concurrency
         self._check_weights = check_weights
         self._options = HookOptions(runner, options)
+        self._options.require_record((), {})
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         config = trainer.args
         require_neutral_sampling(vars(config))
+        _require_no_images(trainer)
         self._options.require_advantage(ADVANTAGES.get(config.scale_rewards), SETTINGS)
         adapter = self._adapter_for(trainer)
         self._options.require_adapter(adapter)
@@ -169,6 +171,14 @@ class WeightSync(TrainerCallback):
                 shutil.rmtree(self._loaded)
             self._loaded = folder
         trainer.accelerator.wait_for_everyone()
+
+
+def _require_no_images(trainer: Any) -> None:
+    if columns := {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ()):
+        raise ValueError(
+            f"The dataset has the column {min(columns)!r}. TRL would lay those images over the prompt as it "
+            "renders it itself, and takes none from a rollout. Train on to_arrays, or with another trainer."
+        )
 
 
 def _require_one_main_agent(prompts: list[Any], batch: Batch) -> None:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Group
-from client_sdk.export.arrays import Arrays, padded, require_token_id, reward_array
+from client_sdk.export.arrays import Arrays, objects, padded, require_token_id, reward_array
 from client_sdk.export.baselines import mask_lone, warn_of_turn_advantages
+from client_sdk.export.images import Vision
 from client_sdk.export.rows import (
     Episodes,
     LimitKeywords,
@@ -22,6 +23,14 @@ from client_sdk.export.rows import (
     by_episode,
     episodes_of,
     training_rows,
+)
+from client_sdk.export.verl_extras import (
+    OWN_PROCESSOR,
+    REFUSED,
+    has_rope,
+    multi_modal_inputs,
+    position_ids,
+    token_arrays,
 )
 
 
@@ -51,11 +60,13 @@ def to_verl_queue(
     *,
     global_steps: int,
     uids: Sequence[str] | None = None,
+    processor: Any = None,
     **limits: Unpack[LimitKeywords],
 ) -> QueueRecords:
     """All rows of the scored episodes. `global_steps` is the step at which the trainer sent the prompts.
 
-    An episode's uid is its item in `uids`, else its sample's `uid`, else its `group_id`.
+    An episode's uid is its item in `uids`, else its sample's `uid`, else its `group_id`. A vision model needs
+    verl's `processor`, even for rows without images.
     """
     rows, uids = _with_uids(episodes, uids, Limits(**limits), main_only=False)
     groups: dict[str, list[TrainingRow]] = defaultdict(list)
@@ -63,13 +74,13 @@ def to_verl_queue(
         groups[uids[row.episode_index]].append(row)
     # verl takes the data set's keys from the first row.
     blank_sample = dict.fromkeys(name for row in rows for name in row.episode.sample)
-    records = QueueRecords([], [], [], {})
+    records, vision = QueueRecords([], [], [], {}), Vision(processor, OWN_PROCESSOR)
     for uid, group in groups.items():
         if "_" in uid:
             raise ValueError(f"The uid {uid!r} has an underscore, at which verl splits its keys.")
         records.statuses[uid] = "finished" if any(row.counts for row in group) else "failure"
         for session, session_rows in enumerate(sessions_of(group)):
-            add_session(records, session_rows, session, global_steps, blank_sample)
+            add_session(records, session_rows, session, global_steps, blank_sample, vision)
     return records
 
 
@@ -78,6 +89,7 @@ def to_verl(
     *,
     pad_token_id: int,
     uids: Sequence[str] | None = None,
+    processor: Any = None,
     **limits: Unpack[LimitKeywords],
 ) -> Any:
     """A `DataProto` with one row an episode, in order, padded to the limits or else to the longest row."""
@@ -94,10 +106,17 @@ def to_verl(
         "episode_agent": np.array([row.agent for row in rows], object),
         "left_out_tokens": np.array([row.left_out for row in rows]),
     }
+    vision = Vision(processor, OWN_PROCESSOR)
+    inputs = [multi_modal_inputs(row, vision) for row in rows]
+    if processor is not None:
+        columns["multi_modal_inputs"] = objects(inputs)
     metrics = _metric_columns(rows, uids)
     if taken := metrics.keys() & {*columns, "reward"}:
         raise ValueError(f"verl has its own use for the name {min(taken)!r}. Rename that reward metric.")
     arrays = _padded_rows(rows, widths, require_token_id(pad_token_id))
+    if has_rope(vision):
+        positions = [position_ids(row, found, vision).T for row, found in zip(rows, inputs, strict=True)]
+        arrays["position_ids"] = _padded_positions(positions, arrays["attention_mask"])
     tensors = {name: _tensor(array) for name, array in arrays.items()}
     return DataProto.from_dict(tensors, columns | metrics, meta_info={"reward_extra_keys": list(metrics)})
 
@@ -118,14 +137,19 @@ def sessions_of(group: list[TrainingRow]) -> list[list[TrainingRow]]:
 
 
 def add_session(
-    records: QueueRecords, rows: list[TrainingRow], session: int, global_steps: int, defaults: dict[str, Any]
+    records: QueueRecords,
+    rows: list[TrainingRow],
+    session: int,
+    global_steps: int,
+    defaults: dict[str, Any],
+    vision: Vision,
 ) -> None:
     for index, row in enumerate(rows):
         # One value at a time, since a data set may have the same prompt under two keys.
         sample = {name: deepcopy(value) for name, value in (defaults | row.episode.sample).items()}
         own = {"uid": _baseline_uid(row), "session_id": session, "global_steps": global_steps}
         records.keys.append(f"{row.group}_{session}_{index}")
-        records.fields.append(sample | own | _fields(row, global_steps))
+        records.fields.append(sample | own | _fields(row, global_steps, vision))
         records.tags.append(_tags(row, global_steps))
 
 
@@ -162,7 +186,7 @@ def _with_uids(
         uids = [episode.sample.get("uid", episode.group_id) for episode in episodes]
     names = [str(uid) for uid in uids]
     whole = source if isinstance(source, Batch | Group) else episodes
-    rows = training_rows(whole, limits, main_only=main_only, groups=names)
+    rows = training_rows(whole, limits, main_only=main_only, groups=names, refused=REFUSED)
     warn_of_turn_advantages(rows, "verl")
     return rows, names
 
@@ -174,7 +198,8 @@ def _baseline_uid(row: TrainingRow) -> str:
     return f"{row.group}/{row.baseline}"
 
 
-def _fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
+def _fields(row: TrainingRow, global_steps: int, vision: Vision) -> dict[str, Any]:
+    inputs = multi_modal_inputs(row, vision)
     prompt = np.array(row.prompt_ids, np.int64)
     response = np.array(row.response_ids, np.int64)
     mask = np.array(row.mask, np.int64)
@@ -184,13 +209,14 @@ def _fields(row: TrainingRow, global_steps: int) -> dict[str, Any]:
         "response_mask": mask,
         "loss_mask": mask.copy(),
         "input_ids": np.concatenate([prompt, response]),
-        "position_ids": np.arange(len(prompt) + len(response), dtype=np.int64),
+        "position_ids": position_ids(row, inputs, vision),
         "rollout_log_probs": np.array(row.logprobs, np.float32),
         "rm_scores": scores(row),
+        **token_arrays(row),
     }
     return {name: _tensor(array) for name, array in arrays.items()} | {
         "num_turns": num_turns(row),
-        "multi_modal_inputs": {},
+        "multi_modal_inputs": inputs,
         "extra_fields": extra_fields(row, global_steps),
     }
 
@@ -211,7 +237,17 @@ def _padded_rows(rows: list[TrainingRow], limits: Limits, pad: int) -> Arrays:
     responses = padded([row.response_ids for row in rows], right, np.int64, fill=pad)
     places = np.arange(left + right)
     attention = ((places >= starts[:, None]) & (places < left + response_lengths[:, None])).astype(np.int64)
+    extras = [token_arrays(row) for row in rows]
     return {
+        name: padded(
+            [found[name] for found in extras],
+            left + right,
+            first.dtype,
+            fill=pad if name == "teacher_ids" else 0,
+            starts=starts.tolist(),
+        )
+        for name, first in extras[0].items()
+    } | {
         "prompts": prompts,
         "responses": responses,
         "response_mask": padded([row.mask for row in rows], right, np.int64),
@@ -221,6 +257,13 @@ def _padded_rows(rows: list[TrainingRow], limits: Limits, pad: int) -> Arrays:
         "attention_mask": attention,
         "position_ids": (attention.cumsum(axis=1) - 1).clip(min=0),
     }
+
+
+def _padded_positions(positions: list[NDArray[np.int64]], attention: NDArray[np.int64]) -> NDArray[np.int64]:
+    """From [tokens, 4] for each row to [rows, 4, width]. As in verl, the text's padding is 1."""
+    array = padded(positions, attention.shape[1], np.int64, starts=attention.argmax(axis=1).tolist())
+    array[attention == 0, 0] = 1
+    return np.ascontiguousarray(array.transpose(0, 2, 1))
 
 
 def _metric_columns(rows: list[TrainingRow], uids: list[str]) -> Arrays:

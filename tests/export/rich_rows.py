@@ -1,9 +1,13 @@
 """Rows made by hand that have more than text. Each value can be told from the token that it belongs to."""
 
+from copy import deepcopy
+
 import numpy as np
 from msgspec import structs
 
+from client_sdk import Batch, GatewayClient
 from client_sdk.blobs import PackedExperts, RowImage, blob_digest
+from client_sdk.records import Vocabulary
 from tests.export.support import row
 
 IMAGE_ID = 9
@@ -50,3 +54,27 @@ def with_stray(plain):
 def seeing(first=b"first", second=b"second", **fields):
     """An image in the prompt, and one in a tool's result."""
     return with_images(row([1, 9, 9, 2], [3, 4, 9, 9, 9, 5], [1, 0, 0, 0, 0, 1], **fields), first, second)
+
+
+class ByHand(GatewayClient):
+    """Has no gateway behind it. Each episode is a copy of the next of `episodes`, whatever the runner."""
+
+    def __init__(self, *episodes):
+        super().__init__("http://127.0.0.1:1")
+        self.episodes, self.options = episodes, []
+
+    async def add_engine(self, url):
+        pass
+
+    async def vocabulary(self):
+        return Vocabulary()
+
+    async def run_episode(self, sample, runner, repeat_index=0, group_id="g", **options):
+        self.options.append(options)
+        found = deepcopy(self.episodes[repeat_index % len(self.episodes)])
+        return structs.replace(found, sample=sample, repeat_index=repeat_index, group_id=group_id)
+
+    async def run_batch(self, samples, runner, **options):
+        return Batch(
+            [await self.run_episode(one, runner, index, **options) for index, one in enumerate(samples)]
+        )

@@ -87,7 +87,7 @@ def test_a_limit_cuts_each_column_at_the_same_token():
 
 
 def test_a_placeholder_has_each_column():
-    (placeholder,) = training_rows([episode(None)], Limits(), main_only=True)
+    _, placeholder = training_rows([*batch_with_columns().episodes, episode(None)], Limits(), main_only=True)
     assert made_up_of(placeholder) == {"entropy": [-1], "candidates": [[]]}
 
 

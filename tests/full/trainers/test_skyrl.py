@@ -204,7 +204,6 @@ async def test_only_the_asynchronous_trainer_outlasts_a_failed_group_and_not_for
         ({"generator.sampling_params.temperature": 0.7}, {}, "logprobs_mode=processed_logprobs"),
         ({"trainer.algorithm.temperature": 0.7}, {}, "trainer.algorithm.temperature"),
         ({"generator.chat_template.name_or_path": "qwen3_with_thinking"}, {}, "--chat-template"),
-        ({"generator.inference_engine.enable_return_routed_experts": True}, {}, "routed_experts"),
         ({"generator.sampling_params.top_p": 0.9}, {}, "top_p"),
         ({"generator.sampling_params.additional_kwargs.ignore_eos": True}, {}, "ignore_eos"),
         (LORA, {"adapter": "mine"}, "skyrl-lora"),

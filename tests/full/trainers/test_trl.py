@@ -189,6 +189,13 @@ def test_a_cut_distribution_is_refused(make_trainer):
         make_trainer("1 0", top_p=0.9).train()
 
 
+def test_a_dataset_with_images_is_refused(make_trainer):
+    trainer = make_trainer("1 0")
+    trainer.train_dataset = trainer.train_dataset.map(lambda _: {"image": None})
+    with pytest.raises(ValueError, match="the column 'image'"):
+        trainer.rollout_func(["1 0"], trainer)
+
+
 def test_a_step_in_which_all_fail_raises(make_trainer):
     with pytest.raises(BatchFailed, match="Boom"):
         make_trainer("fail fail").train()
