@@ -34,6 +34,8 @@ async def require_same_vocabulary(link: Link, vocabulary: Vocabulary, rows: Iter
             "The batch has no vocabulary to compare with the teacher's. "
             f"Make it with Batch.from_groups(groups, await gateway.vocabulary()). {OPT_OUT}"
         )
+    # A model can sample an id that has no text. SGLang refuses one that it lacks here, and dies of it later.
+    await _spell(link, [max(used)])
     pieces = [vocabulary.pieces[token] for token in ids]
     theirs = _comparable(await _spell(link, ids))
     if theirs == _comparable("".join(pieces)):

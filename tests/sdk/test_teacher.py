@@ -31,7 +31,10 @@ class Teaching:
         return [*super().routes(), *([web.post("/detokenize", self._spell)] if self.pieces else [])]
 
     async def _spell(self, request):
-        text = "".join(self.pieces[token] for token in (await request.json())["tokens"])
+        tokens = (await request.json())["tokens"]
+        if max(tokens) not in self.pieces:
+            return self.refusal(400, f"token id {max(tokens)} is out of vocabulary", False)
+        text = "".join(self.pieces[token] for token in tokens)
         return json_response({self.SPELLING: text.replace(" .", ".").removeprefix(" ")})
 
     def exchange_of(self, body, headers):
@@ -175,6 +178,11 @@ async def test_another_vocabulary_is_refused_by_the_id_that_differs(teacher, tok
     assert f"another vocabulary than the batch: it reads the id {token} " in await refusal(
         batch_of(), teacher.url
     )
+    assert not teacher.log
+
+
+async def test_an_id_without_text_that_the_teacher_lacks_is_never_scored(teacher):
+    assert "id 100 is out of vocabulary" in await refusal(batch_of(row(response=[100, 4])), teacher.url)
     assert not teacher.log
 
 

@@ -58,3 +58,10 @@ async def test_a_student_with_another_vocabulary_is_refused(start_gateway, url, 
     with pytest.raises(RolloutError, match="another vocabulary"):
         await score_tokens(batch, url)
     assert [row.teacher_logprobs for row in rows_of(batch)] == [None] * 4
+
+
+async def test_an_id_that_would_crash_the_teacher_is_refused(gateway, url):
+    batch = await forked_batch(gateway)
+    rows_of(batch)[0].response_ids[0] = 60_000
+    with pytest.raises(RolloutError, match="60000 is out of vocabulary"):
+        await score_tokens(batch, url)
