@@ -3,7 +3,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
 from client_sdk.export import push_weights
 from tests.full.sglang.install import NEWEST, OLDEST
@@ -13,17 +12,19 @@ from tools.support.processes import ServeProcess
 # verl's environment lacks the gateway's libraries.
 MAIN_PYTHON = str(Path(__file__).parents[3] / ".venv/bin/python")
 
-if find_spec("torchvision"):
-    # Beside a CPU torch, PyPI's build fails to import unless these operators have been declared.
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
-
 
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
+    """Its processor loads without the part for videos, which needs torchvision."""
+    from transformers import Qwen3VLProcessor
+
     from tests.engines.tiny_vision import make_vision_model
 
-    return make_vision_model(tmp_path_factory.mktemp("vision"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Qwen3VLProcessor, "get_attributes", classmethod(lambda _: ["image_processor", "tokenizer"])
+        )
+        yield make_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="session")
