@@ -4,6 +4,7 @@ from typing import Any
 
 from client_sdk.blobs import Blobs, ExpertsShape, ExpertType, StoredExperts, blob_digest
 
+NESTED_KEYS = ("thinker_config", "text_config", "llm_config")
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 PER_TOKEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 # Redis's allocator rounds a value up by as much as a quarter. This size and a header fill 64 KiB.
@@ -27,7 +28,8 @@ class Routing(ExpertsShape, frozen=True):
 
 def routing_in(config: dict[str, Any]) -> Routing | None:
     """From a model's `config.json`. None for a dense model."""
-    config = config | (config.get("text_config") or config.get("llm_config") or {})
+    for key in NESTED_KEYS:
+        config = config | (config.get(key) or {})
     layers, per_token = _number(config, "num_hidden_layers"), _number(config, *PER_TOKEN_KEYS)
     if not (layers and per_token and (experts := _number(config, *COUNT_KEYS))):
         return None

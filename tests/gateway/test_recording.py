@@ -115,7 +115,8 @@ async def test_no_joint_loses_or_doubles_a_token(serving, seed):
         async with GatewayClient(gateway.url) as client:
             rows = await client.finalize(session.session_id)
         assert rows == await session.rows()
-    assert len(rows) > 1
+    assert len(rows) > 1 and all(engine.log for engine in engines)
+    assert any("experts_recomputed" in turn.notes for row in rows for turn in row.turns)
     for row in rows:
         assert_recorded(row)
         for turn in row.turns:
@@ -156,6 +157,34 @@ async def test_experts_that_were_lost_are_asked_for_again_and_noted(gateway, mor
     [row] = await session.rows()
     assert_recorded(row)
     assert (trained_ids(row), row.turns[0].notes) == (ids, ("experts_recomputed",))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+async def test_a_reply_that_is_too_long_to_resume_needs_its_experts_too(gateway, has_room):
+    session, gateway.engine.keep_rests = await gateway.session(**BOTH), False
+    too_long = {
+        "status": 400,
+        "message": "Input length (9 tokens) exceeds the maximum allowed length (8 tokens).",
+    }
+    ids = gateway.say("One two three.", end=END, abort_after=3, loses_experts=True)
+    gateway.say("", **too_long)
+    if not has_room:
+        gateway.engine.problem_with = lambda asked: gateway.engine.log[1:] and too_long["message"]
+    response = await session.ask([user("Hi.")])
+    if has_room:
+        [row] = await session.rows()
+        assert_recorded(row)
+        assert (trained_ids(row), row.turns[0].finish_reason) == (ids[:3], "length")
+    else:
+        assert (response.status, (await session.finalize())["incidents"]) == (503, {"engine": 1})
+
+
+async def test_a_paused_router_does_not_hold_up_creation_for_ever(serving):
+    engine = ScriptedEngine(mixture=MIXTURE, router=True)
+    engine.drops = []
+    async with serving(engine, engine_wait_seconds=0.5) as gateway:
+        engine.pause("in_place")
+        assert (await gateway.request("POST", "/sessions", EXPERTS)).status == 503
 
 
 async def test_a_long_prompt_is_stored_in_pieces(gateway):
@@ -309,6 +338,7 @@ async def test_a_worker_that_joins_without_the_flag_is_never_asked(serving):
         ({"text_config": {"n_routed_experts": 257, "num_experts_per_tok": 6}}, ("<u2", 6)),
         ({"n_routed_experts": 256, "zero_expert_num": 128, "moe_topk": [4, 4]}, ("<u2", 4)),
         ({"num_experts": 2**16 + 1, "num_experts_per_tok": 1}, ("<i4", 1)),
+        ({"thinker_config": {"text_config": {"num_experts": 128, "num_experts_per_tok": 8}}}, ("u1", 8)),
         ({"num_experts": None, "top_k_experts": None}, None),
     ],
 )

@@ -10,6 +10,7 @@ import transformers
 
 from client_sdk import GatewayClient
 from gateway_service.local_engine.checkpoint import checkpoint_folder
+from gateway_service.local_engine.process import embedded_engine
 from tests.engines.real_model import reply_to
 from tests.full.granite.test_granite import GRANITE
 from tests.full.sglang.servers import router, sglang
@@ -155,3 +156,12 @@ async def test_sglangs_router_is_refused_at_creation(serving, worker):
                 )
                 assert response.status == 400 and "router" in response.error["message"]
                 print(response.error["message"])
+
+
+async def test_the_embedded_engine_is_refused_at_creation(serving, folder):
+    with embedded_engine(str(folder), context_length=256) as url:
+        async with serving(url) as gateway:
+            for name, flag in (("routed_experts", FLAG), ("sampling_mask", "--sampling-mask-max-tokens")):
+                options = {"record": [name], "sampling": {"top_k": 5}}
+                response = await gateway.request("POST", "/sessions", options)
+                assert response.status == 400 and flag in response.error["message"]
