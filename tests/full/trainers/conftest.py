@@ -18,13 +18,13 @@ def vision_model(tmp_path_factory):
     """Its processor loads without the part for videos, which needs torchvision."""
     from transformers import Qwen3VLProcessor
 
-    from tests.engines.tiny_vision import make_vision_model
-
+    folder = str(tmp_path_factory.mktemp("vision"))
+    subprocess.run([MAIN_PYTHON, "-m", "tests.full.trainers.vision", folder], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             Qwen3VLProcessor, "get_attributes", classmethod(lambda _: ["image_processor", "tokenizer"])
         )
-        yield make_vision_model(tmp_path_factory.mktemp("vision"))
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,17 @@
 """SkyRL's own trainer and model wrapper, on rows made by hand. Nothing here starts Ray."""
 
+import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from client_sdk.export.skyrl_hook import SkyRLGenerator
 from tests.export.rich_rows import ByHand, experts_of, with_experts
 from tests.export.support import agent, episode, row
 from tests.full.trainers.test_skyrl import RayPPOTrainer, concatenate_generator_outputs, config_of, generate
-from tests.full.trainers.vision import pictured
+from tests.full.trainers.vision import saved_row
 
 REPLAY = {"generator.inference_engine.enable_return_routed_experts": True}
 SMALL = {
@@ -27,7 +28,7 @@ def trainer_of(model, client, settings, **options):
         client, agent, config, SimpleNamespace(server_urls=[], weight_version=0), **options
     )
     dispatch = SimpleNamespace(get_lcm_dp_size=lambda: 1)
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = SimpleNamespace(pad_token_id=0)
     return SimpleNamespace(
         cfg=config, generator=generator, all_metrics={}, tokenizer=tokenizer, dispatch=dispatch
     )
@@ -54,14 +55,14 @@ async def test_experts_lie_at_their_tokens_even_after_a_group_that_failed(vision
     assert list(map(len, joined["rollout_expert_indices"])) == [0, 0, 4, 2]
 
 
-async def test_the_model_gives_each_rows_logprobs_with_or_without_images(vision_model):
+async def test_the_model_gives_each_rows_logprobs_with_or_without_images(vision_model, monkeypatch):
+    # It needs a GPU, and is used only to pack sequences.
+    monkeypatch.setitem(sys.modules, "flash_attn.bert_padding", MagicMock())
     from skyrl.backends.skyrl_train.workers.model_wrapper import HFModelWrapper
 
-    from tests.engines.tiny_vision import row_logprobs
 
-    plain = row()
-    plain.response_logprobs = row_logprobs(vision_model, plain)
-    client = ByHand(episode(1.0, pictured(vision_model)), episode(0.0, plain))
+    plain = saved_row(vision_model, "plain")
+    client = ByHand(episode(1.0, saved_row(vision_model)), episode(0.0, plain))
     trainer = trainer_of(vision_model, client, {"generator.vision_language_generator": True})
     data = training_input(trainer, await generate(trainer))
     model = HFModelWrapper(vision_model, bf16=False, use_flash_attention_2=False)
@@ -77,4 +78,4 @@ async def test_what_skyrl_is_not_set_to_take_is_refused(vision_model):
     with pytest.raises(ValueError, match="enable_return_routed_experts"):
         trainer_of(vision_model, ByHand(), {}, record=["routed_experts"])
     with pytest.raises(ValueError, match="vision_language_generator"):
-        await generate(trainer_of(vision_model, ByHand(episode(1.0, pictured(vision_model))), {}))
+        await generate(trainer_of(vision_model, ByHand(episode(1.0, saved_row(vision_model))), {}))

@@ -19,10 +19,9 @@ from verl.utils.model import extract_multi_modal_inputs
 from client_sdk.export import to_verl, to_verl_queue
 from client_sdk.export.verl_hook import VerlLoop
 from client_sdk.export.verl_workers import WorkerWatch
-from tests.engines.tiny_vision import row_logprobs
 from tests.export.rich_rows import ByHand, with_experts, with_stray, with_teacher
 from tests.export.support import agent, batch_of, debated, episode, row
-from tests.full.trainers.vision import opened, pictured
+from tests.full.trainers.vision import opened, saved_row
 
 REPLAY = "actor_rollout_ref.rollout.enable_rollout_routing_replay=True"
 loop = None
@@ -35,7 +34,7 @@ def processor(vision_model):
 
 @pytest.fixture(scope="module")
 def batch(vision_model):
-    rows = [pictured(vision_model), row(), with_stray(row())]
+    rows = [saved_row(vision_model), row(), with_stray(row())]
     return batch_of(*(episode(float(reward), with_experts(one)) for reward, one in enumerate(rows)))
 
 
@@ -155,7 +154,7 @@ def test_the_model_gives_the_rows_logprobs_on_a_data_proto(batch, processor, vis
     )
     seen = batch.episodes[0].main
     assert np.abs(found.numpy() - seen.response_logprobs).max() < 1e-4
-    swapped = row_logprobs(vision_model, seen, [image.data for image in reversed(seen.images)])
+    swapped = saved_row(vision_model, "swapped").response_logprobs
     assert np.abs(found.numpy() - swapped).max() > 1e-2
 
 
@@ -166,7 +165,7 @@ def test_a_processor_that_is_not_verls_is_refused(batch, vision_model):
 
 async def test_the_other_agents_rows_get_their_images_too(configure, roll_out, vision_model):
     episodes = [debated(1.0, 10.0), debated(0.0, 14.0)]
-    critic = pictured(vision_model, kind="branch")
+    critic = saved_row(vision_model, kind="branch")
     critic.agent, critic.reward_score = "critic", 10.0
     episodes[0].trajectories[1] = critic
     queue = await roll_out(configure(), ByHand(*episodes))
@@ -185,7 +184,7 @@ async def test_with_distillation_each_row_gets_the_teacher(configure, roll_out, 
         assert len(multi_modal_data["images"]) == 2
         return torch.tensor(sequence_ids)[:, None], torch.zeros(len(sequence_ids), 1)
 
-    forked = episode(1.0, pictured(vision_model), row(kind="branch"))
+    forked = episode(1.0, saved_row(vision_model), row(kind="branch"))
     queue = await roll_out(configure(), ByHand(forked), teacher)
     assert sorted(queue) == ["g_0_0", "g_1_0", "g_2_0"]
     assert all("teacher_logprobs" in fields for fields in queue.values())
