@@ -47,7 +47,7 @@ async def screenshots(stack, targets, workload=WORKLOAD, waves=4):
         with TemporaryDirectory() as folder:
             vision_folder(folder, like=MODEL, template=TEMPLATE)
             target = await replace(stack, engine_url=engine.url).gateway(folder=folder)
-        runs, memory = [], []
+        runs, memory, idle = [], [], target.memory()
         for wave in range(waves):
             runs += await run_side_by_side(stack.http, workload, [target], wave * workload.sessions)
             memory.append(target.memory())
@@ -59,7 +59,7 @@ async def screenshots(stack, targets, workload=WORKLOAD, waves=4):
         "raw_mb_a_session": raw / 1e6,
         "redis_mb_a_session": stored / 1e6,
         "redis_over_raw": stored / raw,
-        "memory_mb_after_first_wave": memory[0] / 1e6,
+        "memory_mb_of_first_wave": (memory[0] - idle) / 1e6,
         "memory_mb_a_later_session": (memory[-1] - memory[0]) / (len(agents) - workload.sessions) / 1e6,
     }
     return {target.name: figures}

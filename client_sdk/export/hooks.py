@@ -1,6 +1,6 @@
 """What the trainers' hooks share."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Unpack, cast
 
 import msgspec

@@ -1,5 +1,6 @@
 """Plugs a runner into SkyRL, as its generator."""
 
+import asyncio
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Unpack

@@ -76,7 +76,7 @@ class Arguments:
         return text if slots["type"] == syntax.string_type else _whole_value(text)
 
     def _unescaped(self, cursor: Cursor, quote: str, root: Any) -> str:
-        """In code such as `open('a', mode='w')`, a quote ends nothing although an argument seems to follow."""
+        """In code such as `open('a', mode='w')`, a quote ends nothing, though an argument seems to follow."""
         start, depth = cursor.at, 0
         for end in self._closers[quote].finditer(cursor.text, start):
             passed, cursor.at = cursor.text[cursor.at : end.start()], end.end()

@@ -60,7 +60,6 @@ async def test_the_model_gives_each_rows_logprobs_with_or_without_images(vision_
     monkeypatch.setitem(sys.modules, "flash_attn.bert_padding", MagicMock())
     from skyrl.backends.skyrl_train.workers.model_wrapper import HFModelWrapper
 
-
     plain = saved_row(vision_model, "plain")
     client = ByHand(episode(1.0, saved_row(vision_model)), episode(0.0, plain))
     trainer = trainer_of(vision_model, client, {"generator.vision_language_generator": True})

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engines.contract import EngineUnderTest
 from tests.engines.support import CONTEXT_LENGTH, real_model
 from tests.full.apart import serving
-from tests.full.vllm.install import NEWEST, PYTHON, install
+from tests.full.vllm.install import NEWEST, PYTHON, install, install_torchvision
 from tools.support.processes import free_port
 
 ON_CPU = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 400000000 --max-num-seqs 16"
@@ -33,9 +33,11 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def vllm(*flags, version=NEWEST, model=None, **variables):
+def vllm(*flags, version=NEWEST, model=None, vision=False, **variables):
     """It is a third party's build, so it gets an empty home and none of our environment."""
     packages, port = install(version), free_port()
+    if vision:
+        packages += os.pathsep + install_torchvision()
     # `vllm serve` looks for a package by the name `vllm`.
     command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model or real_model()]
     command += ["--host", "127.0.0.1", "--port", port, "--max-model-len", CONTEXT_LENGTH]

@@ -14,7 +14,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(model):
-    with vllm(model=model) as engine:
+    with vllm(
+        "--limit-mm-per-prompt", '{"video": 0}', "--skip-mm-profiling", model=model, vision=True
+    ) as engine:
         yield engine.url
 
 
