@@ -19,6 +19,7 @@ import hypercorn.asyncio
 from hypercorn.config import Config
 
 from gateway_service.errors import StartupError
+from gateway_service.runtime.connections import free_closed_connections
 from gateway_service.runtime.draining import InFlight
 from gateway_service.runtime.telemetry import SHARED_FOLDER_VARIABLE
 
@@ -60,6 +61,7 @@ def stop_signal() -> asyncio.Event:
 async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain_seconds: float) -> None:
     """Serves until `stop` is set, then lets the requests in flight finish. It closes the listener."""
     allow_open_files()
+    free_closed_connections()
     config = Config()
     config.bind = [f"fd://{listener.detach()}"]
     config.backlog = 4096

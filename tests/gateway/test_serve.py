@@ -6,13 +6,14 @@ import shutil
 import signal
 import socket
 import subprocess
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from tests.gateway.agents import talk
 from tests.support.ledger import assert_exact_and_once
-from tools.support.gateway import connect, user
+from tools.support.gateway import connect, start_gateway, user
 from tools.support.models import model_folder
 from tools.support.processes import COMMAND, ServeProcess, free_port
 from tools.support.scripted_engine import ScriptedEngine
@@ -74,6 +75,20 @@ async def test_the_usual_limit_of_open_files_is_raised(engine):
             await talk(await gateway.session(), [user("Hi.")], "One.")
         serving = process.events()[0]
         assert (serving["open_files"], serving["max_agents"]) == (2048, 960)
+
+
+@pytest.mark.parametrize("waits_for_answer", [True, False])
+async def test_a_connection_that_its_client_closed_frees_its_file(waits_for_answer):
+    async with start_gateway("smollm2") as gateway:
+        for _ in range(5):
+            reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(gateway.url).port)
+            writer.write(b"GET /healthz HTTP/1.1\r\nHost: gateway\r\n\r\n")
+            if waits_for_answer:
+                await reader.readuntil(b"\r\n\r\n")
+            writer.write_eof()
+            await asyncio.wait_for(reader.read(), 60)
+            assert reader.at_eof()
+            writer.close()
 
 
 async def test_metrics_add_up_over_workers_and_all_drain_together(engine, redis_url):
