@@ -23,7 +23,7 @@ KEY_HINT = "Start SGLang with --admin-api-key, and pass that key as admin_key."
 def push_weights(
     engines: str | Sequence[str],
     folder: str | PathLike[str],
-    version: str,
+    version: str | int,
     *,
     admin_key: str | None = None,
     timeout: float = 1800,
@@ -40,6 +40,12 @@ def push_weights(
     workers = [_Worker(url, admin_key, timeout) for url in engine_urls(engines)]
     local = Path(folder).absolute()
     path = str(local) if worker_folder is None else fspath(worker_folder)
+    label = str(version)
+    if adapter is not None and worker_folder is None and not local.is_dir():
+        # The workers would say so only after they have unloaded the adapter that is in use.
+        raise ValueError(
+            f"{local} is not a folder. If only the workers see it, pass it as worker_folder too."
+        )
     # It may exist only where the workers run.
     if local.is_dir():
         require_kind(local, is_adapter=adapter is not None)
@@ -48,9 +54,9 @@ def push_weights(
         _on_all(workers, lambda worker: worker.post("/pause_generation", {"mode": "abort"}))
         _on_all(workers, lambda worker: worker.post("/flush_cache", {}))
         if adapter is None:
-            _on_all(workers, lambda worker: worker.load_model(path, version))
+            _on_all(workers, lambda worker: worker.load_model(path, label))
         else:
-            _on_all(workers, lambda worker: worker.load_adapter(adapter, path, version))
+            _on_all(workers, lambda worker: worker.load_adapter(adapter, path, label))
     except BaseException:
         with suppress(RolloutError):
             _resume(workers)

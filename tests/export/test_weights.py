@@ -35,9 +35,9 @@ async def workers():
     app.router.add_post("/{name}/{route}", handle)
     async with Server(app) as server:
 
-        async def push(*names, folder="new", admin_key="secret", **options):
+        async def push(*names, folder="new", version="7", admin_key="secret", **options):
             urls = [str(server.make_url(f"/{name}/")) for name in names]
-            await asyncio.to_thread(push_weights, urls, folder, "7", admin_key=admin_key, **options)
+            await asyncio.to_thread(push_weights, urls, folder, version, admin_key=admin_key, **options)
 
         yield push, calls
 
@@ -93,7 +93,7 @@ async def test_an_adapter_replaces_that_of_its_name_if_there_is_one(workers, tmp
     push, calls = workers
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "rank_pattern": {}}')
     (tmp_path / "adapter_model.safetensors").touch()
-    await push("fresh", folder=tmp_path, adapter="policy", worker_folder="/checkpoints/7")
+    await push("fresh", folder=tmp_path, version=7, adapter="policy", worker_folder="/checkpoints/7")
     assert [(route, body) for route, _, body in calls[2:]] == [
         ("unload_lora_adapter", {"lora_name": "policy"}),
         ("load_lora_adapter", {"lora_name": "policy", "lora_path": "/checkpoints/7"}),
@@ -119,6 +119,13 @@ async def test_a_folder_that_would_load_as_something_else_is_refused(
         (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
         await push("a", folder=tmp_path, adapter=adapter)
+    assert not calls
+
+
+async def test_an_adapter_stays_loaded_when_its_successor_is_missing(workers, tmp_path):
+    push, calls = workers
+    with pytest.raises(ValueError, match="is not a folder"):
+        await push("a", folder=tmp_path / "typo", adapter="policy")
     assert not calls
 
 
