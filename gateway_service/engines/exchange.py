@@ -61,4 +61,8 @@ def _unreadable_as_fault() -> Iterator[None]:
     try:
         yield
     except (msgspec.DecodeError, ValueError) as error:
-        raise EngineFault(f"The engine's answer cannot be trained on ({str(error)[:200]}).") from None
+        cause = str(error)[:200]
+        message = (
+            f"The engine's answer cannot be trained on: an id or a logprob is missing or wrong ({cause})."
+        )
+        raise EngineFault(message) from None

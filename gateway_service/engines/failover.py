@@ -38,6 +38,7 @@ class Failover:
         self._empty_aborts: Counter[Worker | None] = Counter()
         self._mishaps = 0
         self._setbacks: list[Setback] = []
+        self._refusals: dict[Worker, Refused] = {}
         self._pause = 0.0
         self._progressed_at = monotonic()
 
@@ -67,6 +68,10 @@ class Failover:
         if progressed:
             self._pause, self._progressed_at = 0.0, monotonic()
             self._empty_aborts.clear()
+            # Another worker has shown that the request was in order.
+            while self._refusals:
+                worker, refusal = self._refusals.popitem()
+                worker.health.failed(str(refusal))
         elif monotonic() - self._progressed_at > self._wait_seconds:
             raise Unavailable("The engine keeps aborting the generation.")
         else:
@@ -76,6 +81,8 @@ class Failover:
     def failed(self, setback: Setback) -> None:
         if isinstance(setback, ContextOverflow):
             raise setback
+        if isinstance(setback, Refused) and self._current:
+            self._refusals[self._current] = setback
         if not isinstance(setback, Interrupted):
             self._note(setback, strikes=TRIES_A_WORKER)
             self._mishaps += self._may_be_to_blame(setback)

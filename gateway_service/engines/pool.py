@@ -23,7 +23,7 @@ from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ids_json
 from gateway_service.engines.base import Chunk, EngineInfo, Generation, WorkerStatus
 from gateway_service.engines.failover import SETBACKS, Failover
-from gateway_service.engines.failures import Unfit, WorkerFailure
+from gateway_service.engines.failures import Refused, Unfit, WorkerFailure
 from gateway_service.engines.link import open_client, worker_url
 from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.engines.profile import Profile
@@ -182,7 +182,7 @@ class EnginePool:
                             raise
                         progress.overflowed()
                     except SETBACKS as setback:
-                        if not isinstance(setback, InvalidRequest):
+                        if isinstance(setback, Refused) or not isinstance(setback, InvalidRequest):
                             self.on_failure()
                         if isinstance(setback, EngineFault):
                             progress.take_back(setback)

@@ -70,7 +70,8 @@ class Progress:
 
     def _settle_tokens(self, output: Output) -> None:
         if not self._offset:
-            self._cached = output.cached_tokens
+            # An engine that had to put the request back in its queue may count its cache hits twice.
+            self._cached = min(output.cached_tokens, self._generation.prompt_tokens)
         self._join(output.versions)
         new_ids, self._offset = self.tokens.ids[self._offset :], len(self.tokens)
         if output.reason == "abort" and not self._generation.resume:

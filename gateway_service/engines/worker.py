@@ -10,7 +10,7 @@ import aiohttp
 
 from gateway_service.core.images import ImageFile, Marker
 from gateway_service.engines import exchange
-from gateway_service.engines.base import Generation, Output, WorkerStatus
+from gateway_service.engines.base import Generation, Output, WorkerState, WorkerStatus
 from gateway_service.engines.failures import Overloaded, Unfit, WorkerFailure, refusal
 from gateway_service.engines.health import Health
 from gateway_service.engines.images import ImageMeter
@@ -101,7 +101,10 @@ class Worker:
             await self._recognise(profile)
             if tokenizer and self.tokenizer_probe and profile.has_tokenizer:
                 await compare_tokenizers(self._link, self.tokenizer_probe)
-            self.health.probed("ready" if await self._is_ready(profile) else "paused")
+            state: WorkerState = "ready" if await self._is_ready(profile) else "paused"
+            # A failure that was seen meanwhile is the later news.
+            if self._checked:
+                self.health.probed(state)
 
     async def watch(self, interval: float) -> None:
         for number in count(1):

@@ -25,7 +25,6 @@ class Worker(ScriptedEngine):
     def __init__(self, reply=None, **options):
         super().__init__(script=lambda body: self.reply, **options)
         self.reply, self.info, self.proxy_status, self.keep_rests = reply or Scripted(GOOD), {}, None, False
-        self.damage = lambda event: None
 
     @web.middleware
     async def _guard(self, request, handler):
@@ -34,11 +33,6 @@ class Worker(ScriptedEngine):
     async def _model_info(self, request):
         info = {"model_path": "/models/base", "tokenizer_path": "/models/base", "architectures": ["Qwen3"]}
         return json_response(info | {"weight_version": self.version} | self.info)
-
-    def event_of(self, exchange, reply, start):
-        event = super().event_of(exchange, reply, start)
-        self.damage(event)
-        return event
 
 
 @pytest.fixture
@@ -154,7 +148,7 @@ async def test_a_worker_that_is_busy_slow_or_paused_stays_in(start, quick):
     ("reply", "state"),
     [
         (Scripted([2], status=400, message="Out of range float values are not JSON compliant"), "failing"),
-        (Scripted([2], status=400, message="Started with the wrong flags."), "ready"),
+        (Scripted([2], status=400, message="Started with the wrong flags."), "failing"),
         (Scripted([2], abort_after=0), "ready"),
     ],
     ids=["vLLM's NaN", "refuses all", "aborts all"],
@@ -185,7 +179,7 @@ async def test_a_bad_request_stays_the_agents_fault_while_a_worker_is_down(start
 
 
 def setting(**values):
-    return lambda event: event["meta_info"].update(values)
+    return lambda meta: meta.update(values)
 
 
 CONTRADICTIONS = {
@@ -208,6 +202,12 @@ async def test_an_answer_that_contradicts_its_request_is_asked_of_another_worker
         await sample(await pool_of(start, bad), **options)
     answer = await sample(await pool_of(start, bad, good), **options)
     assert (answer.ids, answer.logprobs, good.log[0].prompt) == (GOOD, good.log[0].logprobs, [1, 3, 4])
+
+
+async def test_no_more_tokens_count_as_cached_than_the_prompt_has(start):
+    engine = await start(Worker())
+    engine.damage = setting(cached_tokens=99)
+    assert (await sample(await pool_of(start, engine))).finish.cached_tokens == 3
 
 
 async def test_an_id_beyond_the_models_embeddings_is_not_stored(start):
