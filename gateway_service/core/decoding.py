@@ -125,3 +125,8 @@ def _path_to(data: bytes, offset: int, path: str) -> str:
         elif steps and token[0] == b"," and isinstance(steps[-1], int):
             steps[-1] += 1
     return path.strip(".")
+
+
+def from_base64(text: memoryview) -> bytes:
+    """`text` is the inside of a JSON string."""
+    return msgspec.json.decode(b"".join((b'"', text, b'"')), type=bytes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from msgspec import Struct
 
 from client_sdk.blobs import ImageSpan
@@ -22,10 +21,6 @@ class ImageFile(Struct, frozen=True):
 def may_hold_images(body: bytes) -> bool:
     """Every protocol has this word beside an inline image. A huge body without it can be refused unread."""
     return b"base64" in body
-
-
-def file_bytes(base64: memoryview) -> bytes:
-    return msgspec.json.decode(b"".join((b'"', base64, b'"')), type=bytes)
 
 
 class Marker(Struct, frozen=True):

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
 
 from client_sdk.columns import SAMPLING_MASK
 from client_sdk.records import Sampling, VersionSpan
@@ -115,9 +113,10 @@ class Output(ABC):
         self.reason: StopReason | Literal["abort"] | None = None
         self.experts: bytes | None = None
         """They come with the answer's end, if at all."""
+        self._sent_experts: memoryview | None = None
 
     @abstractmethod
-    def read(self, event: bytes) -> None:
+    def read(self, event: bytes | memoryview) -> None:
         """Takes a whole reply, or one event of a stream."""
 
     def close(self) -> None:  # noqa: B027
@@ -143,14 +142,23 @@ class Output(ABC):
             _check_masks(tokens, size)
         self.tokens.extend(tokens)
 
-    def end(self, reason: StopReason | Literal["abort"], experts: NDArray[np.integer] | None = None) -> None:
+    def end(self, reason: StopReason | Literal["abort"], experts: memoryview | None = None) -> None:
+        """`experts` are in base64, and wait for `pack_experts`."""
         if (wanted := self.generation.experts) and self.tokens.ids:
-            all_tokens = self.generation.prompt_tokens + len(self.tokens)
-            if experts is not None and (experts.size or reason != "abort"):
-                self.experts = wanted.pack(experts, all_tokens)
-            elif reason != "abort" and wanted.count(all_tokens):
+            if experts is not None and (experts or reason != "abort"):
+                self._sent_experts = experts
+            elif reason != "abort" and wanted.count(self._all_tokens):
                 raise EngineFault(f"The engine gave no routed experts. Start it with {EXPERTS_FLAG}.")
         self.reason = reason
+
+    async def pack_experts(self) -> None:
+        if self._sent_experts is not None and (wanted := self.generation.experts):
+            sent, self._sent_experts = self._sent_experts, None
+            self.experts = await wanted.pack(sent, self._all_tokens)
+
+    @property
+    def _all_tokens(self) -> int:
+        return self.generation.prompt_tokens + len(self.tokens)
 
 
 def _check_masks(tokens: SampledTokens, embedding_size: int | None) -> None:

@@ -30,10 +30,12 @@ async def generate(link: Link, profile: Profile, generation: Generation) -> Asyn
                 async for events in reads:
                     for event in events:
                         output.read(event)
+                    await output.pack_experts()
                     yield output
             output.close()
         else:
             output.read(await link.fetch(api.path, body, headers))
+            await output.pack_experts()
     if output.reason not in (None, "abort") and not output.tokens.ids:
         raise EngineFault("The engine finished without a token.")
     yield output

@@ -15,6 +15,7 @@ from gateway_service.errors import InvalidRequest
 
 T = TypeVar("T")
 
+EVENT_OPENINGS = (b"data: {", b"data:{")
 CONNECT_SECONDS = 10
 # SGLang and vLLM close an idle connection after 5 seconds.
 IDLE_SECONDS = 3
@@ -101,18 +102,20 @@ class Link:
             raise refusal(status, message_in(reply))
         return reply
 
-    async def events(self, path: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[list[bytes]]:
+    async def events(self, path: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[list[memoryview]]:
         """The events of a stream, those of one network read together. Closing this hangs up."""
         async with await self._wait(self._send(path, body, headers), stream=True) as response:
             if response.status != 200:
                 raise refusal(response.status, message_in(await self._wait(response.read(), stream=True)))
-            pieces = []
+            # An event can have 100 MB of routed experts, so it grows in place and is never copied whole.
+            unfinished = bytearray()
             while piece := await self._wait(response.content.readany(), stream=True):
-                pieces.append(piece)
-                if b"\n" in piece:
-                    *lines, unfinished = b"".join(pieces).split(b"\n")
-                    pieces = [unfinished]
-                    yield [line[5:] for line in lines if line.startswith((b"data: {", b"data:{"))]
+                first, *others = piece.split(b"\n")
+                unfinished += first
+                if others:
+                    lines: list[bytes | bytearray] = [unfinished, *others[:-1]]
+                    unfinished = bytearray(others[-1])
+                    yield [memoryview(line)[5:] for line in lines if line.startswith(EVENT_OPENINGS)]
 
     def give_up(self, reason: type[CalledOff], *, before: float, whole_replies: bool) -> None:
         """Ends the waits that began before a time. One timer for each would cost every token some CPU."""

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Image, Role, Text
-from gateway_service.core.images import ImageFile, file_bytes
+from gateway_service.core.decoding import from_base64
+from gateway_service.core.images import ImageFile
 from gateway_service.core.notes import Note
 from gateway_service.core.pixels import describe, image_refusal
 from gateway_service.errors import InvalidRequest
@@ -60,7 +61,7 @@ def not_inline(path: str, form: str) -> InvalidRequest:
 def _read(raw: Raw, path: str, reader: Reader) -> Image:
     assert reader.image_limits
     try:
-        data = file_bytes(memoryview(raw))
+        data = from_base64(memoryview(raw))
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise image_refusal(path, "is broken: its data is not base64, padded and on one line") from None
     image = describe(data, path, reader.image_limits)

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from client_sdk.blobs import Blobs, ImageSpan
 from gateway_service.codec import Context
-from gateway_service.core.images import ImageFile, Marker, PromptImages, file_bytes, spans_in
+from gateway_service.core.decoding import from_base64
+from gateway_service.core.images import ImageFile, Marker, PromptImages, spans_in
 from gateway_service.core.pixels import check_pixels
 from gateway_service.errors import ContextOverflow, InvalidRequest, NoImages
 from gateway_service.runtime.gateway import Gateway
@@ -69,6 +70,6 @@ class RequestImages:
 
 
 def _checked_bytes(file: ImageFile) -> bytes:
-    data = file_bytes(file.base64)
+    data = from_base64(file.base64)
     check_pixels(data, file.path)
     return data

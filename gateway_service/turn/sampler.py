@@ -24,6 +24,8 @@ from gateway_service.turn.stops import ReplyWatcher
 
 Alternatives = Sequence[tuple[int, float]]
 
+LARGE_EXPERTS_BYTES = 4 * 2**20
+
 
 class Completion(Struct, frozen=True):
     tokens: SampledTokens
@@ -78,13 +80,17 @@ class Sampler:
         if finish is None:
             raise EngineFault("The engine ended a generation without finishing it.")
         generation, seconds = self._generation, time.perf_counter() - began
-        experts, blobs = (
-            generation.experts.routing.stored(finish.experts) if generation.experts else (None, {})
-        )
+        experts, blobs = await self._stored(finish.experts)
         stray = any(token in tokens.ids for token in self._gateway.codec.vision.placeholder_ids)
         return Completion(
             tokens, generation.sampling, generation.adapter, finish, seconds, experts, blobs, stray
         )
+
+    async def _stored(self, experts: bytes) -> tuple[StoredExperts | None, Blobs]:
+        if (wanted := self._generation.experts) is None:
+            return None, {}
+        work = partial(wanted.routing.stored, experts)
+        return await self._gateway.compute(work, large=len(experts) > LARGE_EXPERTS_BYTES)
 
     def parse(self, completion: Completion) -> tuple[list[Delta], Reply]:
         """The text that was held back until the end, and the whole reply."""

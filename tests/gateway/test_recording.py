@@ -1,5 +1,7 @@
 """The session option `record`: routed experts and sampling masks stay beside their tokens, or fail aloud."""
 
+import asyncio
+import base64
 import random
 from contextlib import asynccontextmanager
 
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 
 from client_sdk import GatewayClient
-from gateway_service.core.routing import BLOB_BYTES, routing_in
+from gateway_service.core.routing import BLOB_BYTES, Routing, routing_in
+from gateway_service.engines.experts import SLICE_CHARS, WantedExperts
 from tests.engines.real_model import reply_to
 from tests.engines.scripted_vllm import ScriptedVllm
 from tools.support.gateway import assistant, trained_ids, user
@@ -194,6 +197,28 @@ async def test_a_long_prompt_is_stored_in_pieces(gateway):
     [row] = await session.rows()
     assert row.routed_experts.nbytes > BLOB_BYTES
     assert_recorded(row)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_long_prompts_experts_span_many_reads_and_slices(serving, tmp_path, stream):
+    mixture = Mixture(layers=47, per_token=7)
+    async with serving(ScriptedEngine(mixture=mixture), folder=mixture.folder(tmp_path, MODEL)) as gateway:
+        session = await gateway.session(**EXPERTS)
+        gateway.say("Yes.", end=END)
+        await reply_to(session, [user("a " * 2_000)], stream=stream)
+        [row] = await session.rows()
+    assert 4 * row.routed_experts.size > 2 * SLICE_CHARS
+    assert np.array_equal(row.routed_experts, mixture.route(row.prompt_ids + row.response_ids))
+
+
+async def test_other_requests_get_a_turn_between_slices_of_experts():
+    sent = memoryview(base64.b64encode(np.ones(SLICE_CHARS, "<i4").tobytes()))
+    packing = asyncio.create_task(WantedExperts(Routing("u1", 1, 1, 8), 0).pack(sent, SLICE_CHARS + 1))
+    turns = 0
+    while not packing.done():
+        await asyncio.sleep(0)
+        turns += 1
+    assert (turns > len(sent) // SLICE_CHARS, packing.result()) == (True, b"\1" * SLICE_CHARS)
 
 
 async def test_a_frozen_agent_records_nothing_and_needs_no_top_k(gateway):

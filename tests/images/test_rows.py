@@ -165,7 +165,7 @@ async def test_each_request_of_a_changing_history_brings_the_engine_its_own_imag
 async def test_an_echoed_image_is_not_decoded_again(start_vision, gateway, session, monkeypatch):
     decoded, loaded, load = [], [], PngImageFile.load_end
     monkeypatch.setattr(
-        reading, "file_bytes", lambda data, real=reading.file_bytes: decoded.append(1) or real(data)
+        reading, "from_base64", lambda data, real=reading.from_base64: decoded.append(1) or real(data)
     )
     agent = Messages(session)
     async with start_vision.replica(gateway.engine) as other:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
@@ -28,6 +27,7 @@ from gateway_service.errors import Breakdown, EngineFault
 
 T = TypeVar("T")
 _EMPTY = Raw(b"[]")
+_NULL = Raw(b"null")
 
 
 class _FinishReason(Struct):
@@ -47,7 +47,7 @@ class _MetaInfo(Struct, gc=False):
     input_token_logprobs: Raw = _EMPTY
     output_token_sampling_mask: Raw = _EMPTY
     output_token_sampling_logprobs: Raw = _EMPTY
-    routed_experts: bytes | None = None
+    routed_experts: Raw = _NULL
     cached_tokens: int | None = None
     weight_version: str | None = None
     weight_versions: list[VersionSpan] | None = None
@@ -111,10 +111,10 @@ class SGLangOutput(Output):
         self._ids, self._logprobs, self._top = _Array(_IDS), _Array(_LOGPROBS), _Array(_TOP_LOGPROBS)
         self._masks, self._logprobs_in_masks = _Array(_MASKS), _Array(_LOGPROBS_IN_MASKS)
 
-    def read(self, event: bytes) -> None:
+    def read(self, event: bytes | memoryview) -> None:
         parsed = _EVENT.decode(event)
         if (meta := parsed.meta_info) is None:
-            raise refusal(_status_of(parsed.error), message_in(event))
+            raise refusal(_status_of(parsed.error), message_in(bytes(event)))
         finish = meta.finish_reason
         if finish and finish.status_code:
             raise refusal(finish.status_code, finish.message or "")
@@ -158,7 +158,7 @@ class SGLangOutput(Output):
     def _end(self, finish: _FinishReason, meta: _MetaInfo) -> None:
         self.versions = meta.weight_versions or self.versions
         self.cached_tokens = meta.cached_tokens or 0
-        experts = None if meta.routed_experts is None else np.frombuffer(meta.routed_experts, "<i4")
+        experts = None if meta.routed_experts == _NULL else memoryview(meta.routed_experts)[1:-1]
         match finish.type, finish.matched:
             case "stop", "NaN happened":
                 raise Breakdown("The engine's sampling broke down: it met a NaN.")

@@ -62,7 +62,7 @@ async def _first_answer(link: Link, body: bytes) -> str:
         async with aclosing(link.events(SGLang.path, body, {})) as reads:
             async for events in reads:
                 if events:
-                    return events[0].decode(errors="replace")
+                    return str(events[0], errors="replace")
     except InvalidRequest as refused:
         return str(refused)
     return ""

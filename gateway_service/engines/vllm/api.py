@@ -87,7 +87,7 @@ _EVENT = Decoder(_Event)
 
 
 class VllmOutput(Output):
-    def read(self, event: bytes) -> None:
+    def read(self, event: bytes | memoryview) -> None:
         parsed = _EVENT.decode(event)
         if parsed.error:
             raise refusal(parsed.error.code, parsed.error.message)
