@@ -65,6 +65,13 @@ def client_options(command: F) -> F:
             callback=_optional_json_object,
             help='By the model name that each asks for, such as \'{"*": {}, "judge": {"train": false}}\'.',
         ),
+        click.option("--adapter", metavar="NAME", help="The engine's LoRA adapter to sample from."),
+        click.option(
+            "--record",
+            type=click.Choice(["routed_experts", "sampling_mask"]),
+            multiple=True,
+            help="Keep this in each row too. Repeat it for both. A mask needs a top_k in --sampling.",
+        ),
         click.option(
             "--history",
             type=click.Choice(["append", "template"]),

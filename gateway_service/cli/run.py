@@ -68,7 +68,7 @@ def command(
     It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
 
     Run the same line again to go on after an interruption, and to try again what failed with no reward.
-    With another agent, grader, scorer, limit or reward flag, use another --out.
+    With another agent, grader, scorer or any flag that changes an episode, use another --out.
 
     A grader's reward stands however the agent ended. One that writes {} leaves it to the reward flags.
     """

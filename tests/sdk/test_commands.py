@@ -7,7 +7,9 @@ from click.testing import CliRunner
 
 from client_sdk import Batch
 from gateway_service.cli import main
+from tests.engines.scripted_sglang import ScriptedSglang
 from tests.sdk.agents import CHATTING, is_running, until
+from tools.support.recording import Mixture
 
 AGENT = """
 import os, pathlib, time
@@ -213,6 +215,26 @@ async def test_session_records_a_command_and_passes_on_its_status(cli, tmp_path)
     (path,) = tmp_path.glob("session-*.jsonl")
     (episode,) = Batch.load(path).episodes
     assert (episode.status, episode.finished, sum(episode.main.response_mask)) == ("ok", False, 3)
+
+
+@pytest.mark.parametrize("command", [("run", "tasks.jsonl"), ("session",)], ids=["run", "session"])
+async def test_a_command_records_from_an_adapter(cli, project, start_gateway, command):
+    mixture = Mixture()
+    (folder := project / "model").mkdir()
+    (project / "tasks.jsonl").write_text('{"raw_prompt": "a"}')
+    flags = ("--record", "routed_experts", "--record", "sampling_mask", "--sampling", '{"top_k": 5}')
+    agent = (sys.executable, "-S", "-c", CHATTING)
+    async with (
+        ScriptedSglang(adapters=["tuned"], mixture=mixture) as engine,
+        start_gateway("smollm2", engine=engine, folder=mixture.folder(folder, "smollm2")) as gateway,
+    ):
+        gateway.say("Hi.")
+        cli.env["GATEWAY_URL"] = gateway.url
+        status, output = await cli(*command, "-o", "out.jsonl", *flags, "--adapter", "tuned", "--", *agent)
+    assert status == 0, output
+    row = Batch.load(project / "out.jsonl").episodes[0].main
+    assert row.routed_experts.tolist() == mixture.route(row.prompt_ids + row.response_ids).tolist()
+    assert (row.turns[0].adapter, row.response_ids[0] in row.sampling_mask[0]) == ("tuned", True)
 
 
 async def test_session_saves_when_it_is_told_to_stop(cli, tmp_path):
