@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 
 from client_sdk.batch import Batch
-from client_sdk.columns import TEACHER_LOGPROBS
+from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.errors import RolloutError
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory
@@ -109,6 +109,12 @@ def _set_scores(row: Trajectory, scores: list[float] | None) -> None:
 def _warn(rows: list[Trajectory]) -> None:
     if strays := sum(row.stray_placeholder for row in rows):
         logger.warning("No teacher_logprobs for %s with a stray image placeholder.", counted(strays, "row"))
+    if masked := sum(SAMPLING_MASK.name in row.columns for row in rows):
+        logger.warning(
+            "teacher_logprobs are over the whole vocabulary, but the response_logprobs of %s are within "
+            "sampling masks. Compare the teacher with the student's logprobs over the whole vocabulary.",
+            counted(masked, "row"),
+        )
     trained = (turn for row in rows for turn in row.turns if any(row.response_mask[turn.start : turn.end]))
     # Greedy sampling reports its logprobs at temperature 1 too.
     if others := sorted({turn.sampling.temperature or 1.0 for turn in trained} - {1.0}):

@@ -12,6 +12,7 @@ from client_sdk import Batch, InfrastructureError, RolloutError, score_tokens
 from client_sdk.blobs import RowImage, blob_digest
 from client_sdk.records import Sampling, Vocabulary
 from tests.engines.scripted_vllm import ScriptedVllm
+from tests.export.rich_rows import with_masks
 from tests.export.support import episode, row
 from tools.support.processes import free_port
 from tools.support.scripted_engine import Scripted, ScriptedEngine, json_response, logprob_of
@@ -170,6 +171,11 @@ async def test_another_temperature_than_the_teachers_is_pointed_out(temperature,
         == warns
         == bool(caplog.text)
     )
+
+
+async def test_logprobs_within_sampling_masks_are_pointed_out(teacher, caplog):
+    await score_tokens(batch_of(with_masks(row())), teacher.url)
+    assert "response_logprobs of 1 row are within sampling masks" in caplog.text
 
 
 @pytest.mark.parametrize(("token", "piece"), [(1, ""), (4, "w4"), (4, " w5"), (5, " w55")])
