@@ -16,6 +16,8 @@ class ImageFile(Struct, frozen=True):
     path: str
     base64: memoryview
     """The inside of a JSON string, which may have escapes. It goes to the engine as it is."""
+    is_transparent: bool = False
+    """Looked for only where a session first meets the image."""
 
 
 def may_hold_images(body: bytes) -> bool:

@@ -45,9 +45,13 @@ def describe(data: bytes, path: str, limits: ImageLimits) -> Image:
     return Image(blob_digest(data), f"image/{kind}", width, height)
 
 
-def check_pixels(data: bytes, path: str) -> None:
+def is_transparent(data: bytes, path: str) -> bool:
+    """In any pixel. This reads them all, and so refuses a file that is not whole."""
     with _opened(data, path) as opened:
         opened.load()
+        if not opened.has_transparency_data:
+            return False
+        return opened.convert("RGBA").getchannel("A").getextrema() != (255, 255)
 
 
 def plain_png(width: int, height: int) -> bytes:

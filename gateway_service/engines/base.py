@@ -175,6 +175,8 @@ class EngineApi(Protocol):
     path: str
     image_advice: str
     """For a worker that does not show that it keeps our ids around an image."""
+    paints_background: bool
+    """Behind an image's transparent pixels. The exports drop the alpha channel, and so would differ."""
 
     def request(self, generation: Generation, request_id: str) -> bytes: ...
 

@@ -15,6 +15,10 @@ from gateway_service.errors import ContextOverflow, EngineFault, InvalidRequest,
 
 MOST_SIZES = 16_384
 TRIAL_SIDE = 64
+TRANSPARENT = (
+    "the image has transparent pixels. This engine would paint a background behind them, which a trainer "
+    "would not see. Send it on a background of your own."
+)
 
 
 class ImageMeter:
@@ -25,6 +29,8 @@ class ImageMeter:
         self._tokens: dict[tuple[int, int], int] = {}
 
     async def tokens(self, profile: Profile, marker: Marker, file: ImageFile) -> int:
+        if file.is_transparent and profile.api.paints_background:
+            raise InvalidRequest(TRANSPARENT)
         size = file.image.width, file.image.height
         if (tokens := self._tokens.get(size)) is None:
             await self.prove(profile, marker)

@@ -102,7 +102,9 @@ class Link:
             raise refusal(status, message_in(reply))
         return reply
 
-    async def events(self, path: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[list[memoryview]]:
+    async def events(
+        self, path: str, body: bytes, headers: dict[str, str]
+    ) -> AsyncGenerator[list[memoryview]]:
         """The events of a stream, those of one network read together. Closing this hangs up."""
         async with await self._wait(self._send(path, body, headers), stream=True) as response:
             if response.status != 200:

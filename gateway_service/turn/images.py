@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from client_sdk.blobs import Blobs, ImageSpan
 from gateway_service.codec import Context
 from gateway_service.core.decoding import from_base64
 from gateway_service.core.images import ImageFile, Marker, PromptImages, spans_in
-from gateway_service.core.pixels import check_pixels
+from gateway_service.core.pixels import is_transparent
 from gateway_service.errors import ContextOverflow, InvalidRequest, NoImages
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.sessions.tree import Tree
@@ -55,7 +56,7 @@ class RequestImages:
     async def _tokens(self, file: ImageFile, marker: Marker) -> int:
         digest, latest = file.image.digest, self._tree.latest
         if digest not in self._tree.blobs and digest not in self._blobs:
-            self._blobs[digest] = await self._gateway.compute(partial(_checked_bytes, file), large=True)
+            file, self._blobs[digest] = await self._gateway.compute(partial(_decoded, file), large=True)
         try:
             return await self._gateway.engines.image_tokens(
                 marker, file, preferred=latest.worker if latest else None, turn_id=self._turn_id
@@ -69,7 +70,6 @@ class RequestImages:
             raise InvalidRequest(f"`{file.path}`: {refused}", file.path) from None
 
 
-def _checked_bytes(file: ImageFile) -> bytes:
+def _decoded(file: ImageFile) -> tuple[ImageFile, bytes]:
     data = from_base64(file.base64)
-    check_pixels(data, file.path)
-    return data
+    return replace(file, is_transparent=is_transparent(data, file.path)), data

@@ -8,9 +8,11 @@ import io
 import json
 import random
 import shutil
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from tools.support.models import model_folder
@@ -36,7 +38,7 @@ RESIZING = {
 WEIGHT_SPREAD = 0.2
 
 
-def make_vision_model(folder, seed=0):
+def make_vision_model(folder, seed=0, *, mixture=False):
     """With SmolLM2's vocabulary and Qwen3-VL's own template, which takes images in tool results too."""
     import torch
     import transformers
@@ -67,10 +69,19 @@ def make_vision_model(folder, seed=0):
         "deepstack_visual_indexes": [0],
     }
     ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(text) for role, text in MARKERS.items()}
-    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    if mixture:
+        text |= {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+    kind = transformers.Qwen3VLMoeConfig if mixture else transformers.Qwen3VLConfig
+    config = kind(text_config=text, vision_config=vision, **ids)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+        network = transformers.AutoModelForImageTextToText.from_config(config)
+    # Qwen's own checkpoints have the experts transposed, and SGLang reads them only so.
+    weights = {
+        name: weight.mT.contiguous() if ".experts." in name else weight
+        for name, weight in network.state_dict().items()
+    }
+    network.save_pretrained(folder, state_dict=weights)
     processors = {
         "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_preprocessor_config.json": {"video_processor_type": "Qwen3VLVideoProcessor"},
@@ -124,6 +135,18 @@ def row_logprobs(model, row, files=None):
     files = [image.data for image in row.images] if files is None else files
     logprobs = token_logprobs(model, row.prompt_ids + row.response_ids, files, len(row.prompt_ids))
     return [value if trained else 0.0 for value, trained in zip(logprobs, row.response_mask, strict=True)]
+
+
+def row_experts(model, row):
+    """As `row.routed_experts` should be, each token's in order."""
+    network, chosen = _network(str(model)), []
+    with ExitStack() as hooks:
+        for layer in network.model.language_model.layers:
+            hooks.enter_context(
+                layer.mlp.experts.register_forward_pre_hook(lambda _, got: chosen.append(got[1]))
+            )
+        row_logprobs(model, row)
+    return np.sort(np.stack(chosen, axis=1)[:-1])
 
 
 @cache

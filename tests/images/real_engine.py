@@ -64,7 +64,7 @@ class ImageChecks:
             picture(3, 700, 9, "WEBP"),
             picture(4, 233, 117, "JPEG"),
             blank((64, 96), "PNG", "I;16"),
-            blank((64, 96), "PNG", "RGBA"),
+            blank((64, 96), "PNG", "RGBA", colour="teal"),
             blank((64, 96), "JPEG", "CMYK", exif=TURNED),
         ]
         agent = Messages(session, stream=True)

@@ -7,9 +7,9 @@ from tests.engines.tiny_vision import data_url
 from tests.protocols.clients import Chat, Messages
 
 
-def blank(size, kind="PNG", mode="1", **options):
+def blank(size, kind="PNG", mode="1", colour=0, **options):
     file = io.BytesIO()
-    Image.new(mode, size).save(file, kind, **options)
+    Image.new(mode, size, colour).save(file, kind, **options)
     return file.getvalue()
 
 

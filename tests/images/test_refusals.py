@@ -6,6 +6,7 @@ from PIL import Image
 from gateway_service.check.episode import check_engine
 from gateway_service.check.model import check_model
 from gateway_service.codec import Codec
+from tests.engines.scripted_vllm import ScriptedVllm
 from tests.engines.tiny_vision import picture
 from tests.images.support import blank, image, linked, text
 from tests.protocols.clients import Chat, Messages, Responses, every_client
@@ -124,6 +125,29 @@ async def test_an_engine_that_may_tokenize_anew_serves_text_only(start_vision, n
         assert_refused(await session.ask([user([image(A)])]), "`messages[0].content[0]`", FLAG)
         gateway.say("Hello.")
         assert (await session.chat([user("Hi")]))["content"] == "Hello."
+
+
+TRANSPARENT = [
+    blank((64, 64), mode="RGBA", colour=(0, 0, 0, 254)),
+    blank((64, 64), "WEBP", "RGBA"),
+    blank((64, 64), "GIF", "P", transparency=0),
+    blank((64, 64), mode="LA"),
+    blank((64, 64), mode="RGB", transparency=(0, 0, 0)),
+    blank((64, 64), mode="I;16", transparency=0),
+]
+
+
+async def test_vllm_gets_no_image_that_it_would_paint_a_background_behind(start_vision, gateway, session):
+    async with ScriptedVllm() as engine, start_vision.replica(engine) as other:
+        on_vllm = await other.session()
+        for file in TRANSPARENT:
+            assert_refused(await on_vllm.ask([user([image(file)])]), "messages[0].content[0]", "transparent")
+        assert not any("content_parts" in exchange.body for exchange in engine.log)
+        await on_vllm.ask([user([image(blank((64, 64), mode="RGBA", colour="teal"))])])
+        assert "content_parts" in engine.log[-1].body
+    gateway.say("Seen.")
+    await session.chat([user(list(map(image, TRANSPARENT)))])
+    assert [one.data for one in (await session.rows())[0].images] == TRANSPARENT
 
 
 async def test_a_worker_without_the_flag_is_passed_over(start_vision):

@@ -183,6 +183,7 @@ def _status_of(error: Any) -> int:
 class SGLang:
     path = "/generate"
     image_advice = f"Start SGLang 1.0 or later with {TOKEN_SPACE_FLAG}, on a model that the flag covers"
+    paints_background = False
 
     def __init__(self, *, needs_seeds: bool = False) -> None:
         """Deterministic inference gives all requests without a seed the same one, and so equal replies."""

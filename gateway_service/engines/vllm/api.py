@@ -160,6 +160,7 @@ class VllmOutput(Output):
 class Vllm:
     path = "/inference/v1/generate"
     image_advice = "Start vLLM 0.32 or later, with images allowed by --limit-mm-per-prompt"
+    paints_background = True
 
     def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling)
