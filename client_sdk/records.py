@@ -272,13 +272,10 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
             {column: column.unpack(packed) for column, packed in columns_of(known).items()}
         )
 
-    def large_values(self, blobs: Blobs) -> dict[str, Any]:
-        experts = self.routed_experts and self.routed_experts.filled(blobs)
-        return {"images": [image.filled(blobs) for image in self.images], "routed_experts": experts}
-
     def unpack(self, blobs: Blobs | None = None) -> Trajectory:
-        fields = structs.asdict(self) | self.arrays() | self.large_values(blobs or {})
-        fields["packed_experts"] = fields.pop("routed_experts")
+        fields, blobs = structs.asdict(self) | self.arrays(), blobs or {}
+        fields["images"] = [image.filled(blobs) for image in self.images]
+        fields["packed_experts"] = (experts := fields.pop("routed_experts")) and experts.filled(blobs)
         fields["turns"] = [TurnSpan(**structs.asdict(turn)) for turn in self.turns]
         return Trajectory(**fields)
 
@@ -297,7 +294,7 @@ class SessionRows(Struct):
     """The one for which the last request was refused."""
     main_guessed: bool = False
     blobs: dict[str, bytes] = {}
-    """What the rows name by digest. In JSON, each row has its own instead."""
+    """What the rows name by digest."""
 
 
 class Vocabulary(Struct):

@@ -63,7 +63,9 @@ def describe():
     schemas[SessionRows.__name__]["properties"]["trajectories"]["items"]["$ref"] = (
         "#/components/schemas/Trajectory"
     )
-    del schemas["SessionRows"]["properties"]["blobs"], schemas["ImageSpan"], schemas["StoredExperts"]
+    for name in ("images", "routed_experts"):
+        schemas["Trajectory"]["properties"][name] = schemas["PackedRow"]["properties"][name]
+    del schemas["RowImage"], schemas["PackedExperts"]
     del schemas["PackedRow"], schemas["Trajectory"]["description"]
     # A turn's reward and advantage are the SDK's too.
     schemas["TurnSpan"] = schemas.pop("RecordedTurn") | {"title": "TurnSpan"}

@@ -10,7 +10,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from client_sdk.blobs import Blobs
 from client_sdk.records import (
     PackedRow,
     Session,
@@ -34,7 +33,7 @@ from gateway_service.runtime.gateway import Gateway
 log = structlog.get_logger()
 
 MSGPACK = "application/msgpack"
-RARE_ROW_FIELDS = ("columns", "images", "routed_experts", "stray_placeholder")
+RARE_FIELDS = ("blobs", "columns", "images", "routed_experts", "stray_placeholder")
 MAX_BODY_BYTES = 256 * 2**10
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
@@ -146,9 +145,8 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
         return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
 
     def as_json() -> Response:
-        fields = structs.asdict(rows)
-        blobs = fields.pop("blobs")
-        return _json(fields | {"trajectories": [_row_json(row, blobs) for row in rows.trajectories]})
+        unpacked = list(map(_row_json, rows.trajectories))
+        return _json(_without_rare(structs.asdict(rows)) | {"trajectories": unpacked})
 
     encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
     tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
@@ -156,10 +154,12 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
     return await gateway_of(request).compute(encode, large=large)
 
 
-def _row_json(row: PackedRow, blobs: Blobs) -> msgspec.Raw:
-    fields = structs.asdict(row) | row.arrays() | row.large_values(blobs)
-    fields = {name: value for name, value in fields.items() if value or name not in RARE_ROW_FIELDS}
-    return msgspec.Raw(msgspec.json.encode(fields))
+def _row_json(row: PackedRow) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(_without_rare(structs.asdict(row) | row.arrays())))
+
+
+def _without_rare(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value or name not in RARE_FIELDS}
 
 
 async def _vocabulary(request: Request, _: bytes) -> Response:

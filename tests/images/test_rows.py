@@ -1,6 +1,7 @@
 """From images in a request to the row that the engine ran."""
 
 import asyncio
+import base64
 import json
 import random
 
@@ -144,6 +145,15 @@ async def test_an_image_matches_however_it_is_spelled_and_is_stored_once(gateway
         stored = sum(map(len, await redis.hvals(key)))
     assert len(A) < stored < 1.3 * len(A)
     assert_exact(gateway, *await session.rows(), [A, A])
+
+
+async def test_rows_in_json_hold_an_image_once(gateway, session):
+    for words in ("One", "Two", "Three"):
+        gateway.say("Seen.")
+        await session.chat([user([text(words), image(A)])])
+    answer = await gateway.request("GET", f"{session.path}/rows")
+    assert answer.body.count(base64.b64encode(A)) == 1
+    assert [row.images[0].data for row in await session.rows()] == [A] * 3
 
 
 @every_client

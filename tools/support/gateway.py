@@ -17,7 +17,7 @@ import aiohttp
 import msgspec
 from tokenizers import Tokenizer
 
-from client_sdk.records import Trajectory
+from client_sdk.formats.saved_blobs import SavedRow
 from gateway_service.server import running
 from gateway_service.settings import Settings
 from tools.support.models import model_folder
@@ -157,7 +157,10 @@ class SessionUnderTest:
         return response.json
 
     async def rows(self):
-        return msgspec.convert((await self.finalize())["trajectories"], list[Trajectory], str_keys=True)
+        answer = await self.finalize()
+        blobs = msgspec.convert(answer.get("blobs", {}), dict[str, bytes])
+        rows = msgspec.convert(answer["trajectories"], list[SavedRow], str_keys=True)
+        return [row.filled(blobs) for row in rows]
 
 
 @asynccontextmanager

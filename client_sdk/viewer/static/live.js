@@ -54,8 +54,11 @@ export class LiveGateway {
     return this.get(sessionPath(id));
   }
 
-  rows(id) {
-    return this.get(`${sessionPath(id)}/rows`);
+  async rows(id) {
+    const { blobs, ...rows } = await this.get(`${sessionPath(id)}/rows`);
+    for (const image of rows.trajectories.flatMap((row) => row.images ?? []))
+      image.data = blobs[image.digest];
+    return rows;
   }
 
   /** Kept for as long as the sessions are of one model. */
