@@ -12,8 +12,8 @@ from client_sdk.blobs import Blobs, ImageSpan, PackedExperts, RowImage, StoredEx
 from client_sdk.columns import COLUMNS, ID_DTYPE, SAMPLING_MASK, TEACHER_LOGPROBS, as_fields, columns_of
 
 SCHEMA_VERSION = 1
-BLOBS_SCHEMA_VERSION = 2
-"""Of rows with images or experts, which an SDK that knows only the first would drop in silence."""
+BEYOND_TEXT_SCHEMA_VERSION = 2
+"""Of rows with more than ids, masks and logprobs, which an SDK of the first would drop in silence."""
 MAX_STOP_STRINGS = 32
 ANY_AGENT = "*"
 METADATA_KEY = "rollout_gateway"

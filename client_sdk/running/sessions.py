@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import GatewayRefusal, RolloutError
-from client_sdk.records import BLOBS_SCHEMA_VERSION, Session, SessionOptions, SessionRows
+from client_sdk.records import BEYOND_TEXT_SCHEMA_VERSION, Session, SessionOptions, SessionRows
 from client_sdk.result import require_name
 from client_sdk.running.control import MSGPACK, Control
 from client_sdk.running.references import final_turn_mistake
@@ -91,7 +91,7 @@ async def _finalize(control: Control, session: Session | str, final_turn: str | 
     answer = await control.send("POST", f"{path_of(session)}/finalize", params=params, accept=MSGPACK)
     # First, since rows of a later version may have any shape.
     version = answer.decode(_Stamp).schema_version
-    if version > BLOBS_SCHEMA_VERSION:
+    if version > BEYOND_TEXT_SCHEMA_VERSION:
         raise GatewayRefusal(f"The gateway sends rows of version {version}. Upgrade this SDK.")
     return answer.decode(SessionRows)
 

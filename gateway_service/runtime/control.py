@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import partial
 
 from client_sdk.records import (
-    BLOBS_SCHEMA_VERSION,
+    BEYOND_TEXT_SCHEMA_VERSION,
     SCHEMA_VERSION,
+    PackedRow,
     SessionOptions,
     SessionPage,
     SessionRows,
@@ -144,7 +145,7 @@ def _rows_of(
     leaves = sort_leaves(tree, header.options, incidents.replaced_turns() | unsent, final_turn)
     built, dropped = build_rows(tree, leaves.kinds)
     return SessionRows(
-        BLOBS_SCHEMA_VERSION if tree.blobs or any(row.stray_placeholder for row in built) else SCHEMA_VERSION,
+        BEYOND_TEXT_SCHEMA_VERSION if any(map(_is_beyond_text, built)) else SCHEMA_VERSION,
         session.id,
         header.model,
         built,
@@ -153,6 +154,10 @@ def _rows_of(
         incidents.limit(),
         leaves.main_guessed,
     )
+
+
+def _is_beyond_text(row: PackedRow) -> bool:
+    return bool(row.columns or row.images or row.routed_experts or row.stray_placeholder)
 
 
 async def delete(gateway: Gateway, session_id: str) -> None:

@@ -8,7 +8,7 @@ from tests.released.comparing import as_json, less_additions
 from tests.released.files import BATCH
 from tests.released.policy import follow_policy
 from tests.released.tree import PACKAGES, released_python, released_tree
-from tools.support.gateway import trained_ids
+from tools.support.gateway import trained_ids, user
 
 TIMEOUT, PROMPT = 120, "solve wander"
 
@@ -63,3 +63,17 @@ async def test_a_child_imports_the_released_code_and_not_the_installed_one():
     code = "import client_sdk, gateway_service; print(*client_sdk.__path__, *gateway_service.__path__)"
     folders = (await released_python("-c", code)).split()
     assert folders == [str(released_tree() / package) for package in PACKAGES]
+
+
+async def test_the_released_sdk_refuses_logprobs_whose_masks_it_would_drop(current):
+    session = await current.session(record=["sampling_mask"], sampling={"top_k": 5})
+    current.say("Yes.")
+    await session.chat([user("Hi.")])
+    script = (
+        "import asyncio, sys, client_sdk\nasync def main():\n"
+        "  async with client_sdk.GatewayClient(sys.argv[1]) as client:\n"
+        "    try: await client.finalize(sys.argv[2])\n"
+        "    except client_sdk.GatewayRefusal as error: print(error)\n"
+        "asyncio.run(main())"
+    )
+    assert "Upgrade this SDK" in await released_python("-c", script, current.url, session.session_id)

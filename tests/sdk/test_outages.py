@@ -120,11 +120,11 @@ async def test_a_proxy_that_refuses_a_later_single_episode_fails_it(client, gate
 
 async def test_rows_of_a_later_version_ask_for_an_upgrade_whatever_their_shape(client, gateway):
     def later_rows(request):
-        body = msgspec.msgpack.encode({"rows": {}, "schema_version": 2})
+        body = msgspec.msgpack.encode({"rows": {}, "schema_version": 99})
         return web.Response(body=body, content_type="application/msgpack") if is_finalize(request) else None
 
     async with client.session() as session, client_through(gateway, later_rows) as proxied:
-        with pytest.raises(GatewayRefusal, match=r"rows of version 2\. Upgrade this SDK"):
+        with pytest.raises(GatewayRefusal, match=r"rows of version 99\. Upgrade this SDK"):
             await proxied.finalize(session)
 
 
