@@ -19,7 +19,10 @@ from gateway_service.sessions.turns import Turn
 def build_rows(tree: Tree, leaves: Sequence[tuple[Turn, Kind]]) -> tuple[list[PackedRow], dict[str, int]]:
     """The rows, and the number of sampled tokens that none trains, by reason."""
     builder = _RowBuilder(tree)
-    rows = [builder.row(leaf, kind) for leaf, kind in leaves]
+    # No export holds a row with a stray placeholder, so the tokens that it shares go to another.
+    by_claim = sorted(leaves, key=lambda found: found[0].stray_placeholder)
+    built = {leaf.id: builder.row(leaf, kind) for leaf, kind in by_claim}
+    rows = [built[leaf.id] for leaf, _ in leaves]
     frozen = {leaf.agent for leaf, kind in leaves if kind == "frozen"}
     dropped: Counter[str] = Counter()
     for turn in tree.turns.values():

@@ -245,6 +245,17 @@ async def test_a_sampled_placeholder_flags_its_row_and_the_next_turn_goes_round_
     assert [turn.notes for turn in main.turns] == [(), ("stray_placeholder_as_text",), ()]
 
 
+async def test_a_flagged_main_row_leaves_the_tokens_that_it_shares_to_a_branch(gateway, session):
+    opening, first = [user([image(A)])], gateway.say("Fine.")
+    opening.append(await session.chat(opening))
+    aside = gateway.say("Well.")
+    await session.chat([*opening, user("Why?")])
+    stray = gateway.say(f"Odd {PLACEHOLDER}")
+    await session.chat([*opening, user("Go on.")])
+    rows = [(row.kind, row.stray_placeholder, trained_ids(row)) for row in await session.rows()]
+    assert rows == [("main", True, stray), ("branch", False, first + aside)]
+
+
 async def test_a_reply_is_not_resumed_after_a_placeholder(gateway, session):
     gateway.say(f"{PLACEHOLDER} and more", abort_after=2)
     assert (await session.ask([user([image(A)])])).status == 503
