@@ -19,7 +19,7 @@ from client_sdk.export.slime_calls import ADVANTAGE_FLAGS, Call, MilesCall, Slim
 from client_sdk.formats.values import printable
 from client_sdk.runners.base import Runners
 from client_sdk.running.options import EpisodeOptions
-from client_sdk.teacher import score_tokens
+from client_sdk.teacher import is_asked_about, score_tokens
 
 __all__ = ["MilesGenerate", "SlimeGenerate", "keep_group", "post_process_rewards"]
 
@@ -103,11 +103,11 @@ class _Generate(AsyncHook):
         return episode
 
     async def _ask_teacher(self, episode: Episode, url: str) -> None:
-        """The vocabularies are compared on the first episode, and the others wait for that."""
+        """The vocabularies are compared on the first episode that it scores. The others wait for that."""
         async with self._checking_teacher:
             if not self._has_checked_teacher:
                 await score_tokens(Batch([episode], await self._gateway.vocabulary()), url, progress=False)
-                self._has_checked_teacher = True
+                self._has_checked_teacher = any(map(is_asked_about, episode.trajectories))
                 return
         await score_tokens(Batch([episode]), url, check_vocabulary=False, progress=False)
 

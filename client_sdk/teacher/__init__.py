@@ -36,7 +36,7 @@ async def score_tokens(
     """
     _check_arguments(batch, concurrency, timeout, patience)
     rows = dict(_named_rows(batch))
-    asked = {name: row for name, row in rows.items() if any(row.response_mask) and not row.stray_placeholder}
+    asked = {name: row for name, row in rows.items() if is_asked_about(row)}
     scores: dict[str, list[float]] = {}
     async with Link(url, api_key, timeout, patience) as link:
         api = await api_of(link)
@@ -56,6 +56,10 @@ async def score_tokens(
     for name, row in rows.items():
         _set_scores(row, scores.get(name))
     _warn(list(rows.values()))
+
+
+def is_asked_about(row: Trajectory) -> bool:
+    return any(row.response_mask) and not row.stray_placeholder
 
 
 def _check_arguments(batch: object, concurrency: object, timeout: float, patience: float) -> None:

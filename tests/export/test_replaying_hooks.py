@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from client_sdk import GatewayClient
+from client_sdk import GatewayClient, RolloutError
 from client_sdk.export.slime_hook import SlimeGenerate
 from client_sdk.export.trl_async_hook import AsyncTrlRollout
-from tests.export.support import agent
+from tests.export.rich_rows import ByHand, with_stray
+from tests.export.support import agent, episode, row
 from tests.export.test_slime_hook import SAMPLING, Sample
 from tools.support.recording import Mixture, mask_of
 from tools.support.scripted_engine import ScriptedEngine
@@ -32,10 +33,10 @@ async def served(start_gateway, tmp_path_factory):
 
 
 @pytest.fixture
-def slime(served, monkeypatch):
+def args(served, monkeypatch):
     module = SimpleNamespace(GenerateState=lambda _: SimpleNamespace(aborted=False))
     monkeypatch.setitem(sys.modules, "slime.rollout.sglang_rollout", module)
-    args = Namespace(
+    return Namespace(
         sglang_router_ip="127.0.0.1",
         sglang_router_port=served.engine.port,
         n_samples_per_prompt=1,
@@ -47,6 +48,10 @@ def slime(served, monkeypatch):
         num_layers=MIXTURE.layers,
         moe_router_topk=MIXTURE.per_token,
     )
+
+
+@pytest.fixture
+def slime(served, args):
     generate = SlimeGenerate(served.client, agent)
     return lambda prompt, **options: generate(args, Sample(prompt, 0), SAMPLING | NUCLEUS, **options)
 
@@ -71,6 +76,17 @@ async def test_a_failure_fits_slimes_batch_and_evaluation_records_nothing(slime,
     assert (failed.rollout_routed_experts.shape, failed.rollout_top_p_token_offsets) == ((1, 3, 2), [0, 0])
     await slime("1", evaluation=True)
     assert not served.engine.log[-1].body.keys() & {"return_routed_experts", "return_sampling_mask"}
+
+
+async def test_an_episode_with_nothing_to_score_does_not_pass_for_a_check_of_the_teacher(served, args):
+    vars(args).update(use_rollout_routing_replay=False, use_opd=True, opd_type="sglang")
+    args.rm_url = served.engine.url
+    gateway, sampling = ByHand(episode(1.0, with_stray(row()))), SAMPLING | {"temperature": 1}
+    generate = SlimeGenerate(gateway, agent)
+    await generate(args, Sample("1", 0), sampling)
+    gateway.episodes = [episode(1.0)]
+    with pytest.raises(RolloutError, match="no vocabulary to compare"):
+        await generate(args, Sample("1", 0), sampling)
 
 
 async def test_trls_async_loop_gets_masks_only_if_it_replays_them(served):
