@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from msgspec import UNSET, Meta, Struct, UnsetType, field, structs
@@ -225,6 +225,15 @@ class Trajectory(Struct, kw_only=True, dict=True):
     reward_score: float | None = None
     reward_metrics: dict[str, float] = {}
     advantage: float | None = None
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: object) -> None:
+            """Its dict is only for `sampling_mask`. No export would read any other name that is set there."""
+            if name not in self.__struct_fields__:
+                raise AttributeError(f"A Trajectory has no field {name!r} to set.")
+            vars(self).clear()
+            super().__setattr__(name, value)
 
     @property
     def routed_experts(self) -> NDArray[np.integer] | None:

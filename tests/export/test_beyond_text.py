@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +9,14 @@ from PIL import Image
 
 from client_sdk import export
 from client_sdk.export import to_arrays, to_skyrl, to_slime, to_trl, to_verl_queue
-from tests.engines.tiny_vision import RESIZING, picture
 from tests.export.rich_rows import (
     IMAGE_ID,
+    SQUARE,
+    WIDE,
     experts_of,
+    pictured,
     seeing,
+    tiny_processor,
     with_experts,
     with_images,
     with_masks,
@@ -39,24 +41,15 @@ EXPORTS = {
         {"sampling_mask"},
     ),
 }
-SQUARE, WIDE = picture(0, 64, 64), picture(1, 96, 64)
 
 
 @pytest.fixture(scope="module")
 def processor():
-    from transformers import Qwen2VLImageProcessorPil
-
-    settings = {name: value for name, value in RESIZING.items() if name != "processor_class"}
-    return SimpleNamespace(image_processor=Qwen2VLImageProcessorPil(**settings), image_token_id=IMAGE_ID)
+    return tiny_processor()
 
 
 def rich(plain):
     return with_teacher(with_masks(with_experts(plain)))
-
-
-def pictured(first=SQUARE):
-    response, mask = [3, 4, *[IMAGE_ID] * 6, 5], [1, *[0] * 7, 1]
-    return with_images(row([1, *[IMAGE_ID] * 4, 2], response, mask), first, WIDE)
 
 
 @pytest.mark.parametrize("extra", ADD)
@@ -189,3 +182,16 @@ def test_a_stray_placeholder_costs_its_row_and_not_its_reward(caplog):
     assert (summary["stray_placeholders"], summary["tokens/dropped"]) == (2, 21)
     assert summary["tokens/trained"] == arrays["loss_mask"].sum() == 4
     assert to_trl(batch)["episode_reward"] == [-1, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["loss_mask", *ADD])
+def test_a_row_refuses_a_value_that_no_export_would_read(name):
+    with pytest.raises(AttributeError, match=f"no field '{name}'"):
+        setattr(rich(row()), name, [0, 0, 0])
+
+
+def test_a_rows_masks_follow_its_columns():
+    one = with_masks(row())
+    assert one.sampling_mask[0].tolist() == [3, 103]
+    one.columns = {}
+    assert one.sampling_mask is None
