@@ -6,6 +6,7 @@ from typing import Unpack, get_args, get_origin
 
 import msgspec
 
+from client_sdk.blobs import ImageSpan, RowImage, StoredExperts
 from client_sdk.client import Plan
 from client_sdk.export.rows import Limits
 from client_sdk.records import PackedRow
@@ -37,8 +38,9 @@ def facts():
             yield f"name {module}.{name} is defined in {value.__module__}"
             describe = _class if inspect.isclass(value) else _function
             yield from describe(f"name {value.__module__}.{name}", value)
-    # Only its fields are public: they are the keys of a row in msgpack.
-    yield from _parameters("name client_sdk.records.PackedRow", _fields(PackedRow))
+    # Only their fields are public: the keys of a row in msgpack, and the attributes of a row's images.
+    for struct in (PackedRow, ImageSpan, StoredExperts, RowImage):
+        yield from _parameters(f"name {struct.__module__}.{struct.__name__}", _fields(struct))
     # These hold the defaults of the keywords that signatures take as `**options` and `**limits`.
     for field in (*msgspec.structs.fields(Plan), *msgspec.structs.fields(Limits)):
         if not field.required:

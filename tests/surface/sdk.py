@@ -12,12 +12,13 @@ import msgspec
 import pytest
 
 from client_sdk import Batch, CommandRunner, Session, export
-from tests.export.support import mixed_batch
+from tests.export.rich_rows import pictured, tiny_processor, with_experts, with_masks, with_teacher
+from tests.export.support import batch_of, episode, mixed_batch
 
 
 async def facts():
     with TemporaryDirectory() as folder:
-        return [*_exports(), *await _variables(Path(folder)), *_logger(Path(folder))]
+        return [*_exports(), *_exports_beyond_text(), *await _variables(Path(folder)), *_logger(Path(folder))]
 
 
 def _exports():
@@ -32,6 +33,25 @@ def _exports():
         "to_verl": _given_to_verl(batch),
         "to_verl_queue": msgspec.structs.asdict(export.to_verl_queue(batch, global_steps=1)),
     }
+    return _facts_of(outputs)
+
+
+def _exports_beyond_text():
+    batch = batch_of(episode(1.0, with_teacher(with_masks(with_experts(pictured())))))
+    processor = tiny_processor()
+    processor.get_rope_index = lambda input_ids, **_: (input_ids.expand(3, 1, -1), None)
+    no_masks = {"processor": processor, "omit": ["sampling_mask"]}
+    outputs = {
+        "to_arrays": export.to_arrays(batch, pad_token_id=0, processor=processor),
+        "to_skyrl": export.to_skyrl(batch, processor=processor, omit=["sampling_mask", "teacher_logprobs"]),
+        "to_slime": export.to_slime(batch, processor=processor),
+        "to_verl": _given_to_verl(batch, **no_masks),
+        "to_verl_queue": msgspec.structs.asdict(export.to_verl_queue(batch, global_steps=1, **no_masks)),
+    }
+    return _facts_of(outputs)
+
+
+def _facts_of(outputs):
     return [f"export {name} gives {key}" for name, output in outputs.items() for key in _keys(output)]
 
 
@@ -41,7 +61,7 @@ def _given_to_trl(episode):
         return export.to_trl_rollout(episode)
 
 
-def _given_to_verl(batch):
+def _given_to_verl(batch, **options):
     """verl needs an environment of its own; tests/full/trainers gives these to its real `DataProto`."""
 
     def from_dict(tensors, non_tensors, meta_info):
@@ -49,7 +69,7 @@ def _given_to_verl(batch):
 
     with pytest.MonkeyPatch.context() as modules:
         modules.setitem(sys.modules, "verl", SimpleNamespace(DataProto=SimpleNamespace(from_dict=from_dict)))
-        return export.to_verl(batch, pad_token_id=0)
+        return export.to_verl(batch, pad_token_id=0, **options)
 
 
 def _keys(value, path=""):
