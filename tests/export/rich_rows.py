@@ -1,7 +1,6 @@
 """Rows made by hand that have more than text. Each value can be told from the token that it belongs to."""
 
 from copy import deepcopy
-from types import SimpleNamespace
 
 import numpy as np
 from msgspec import structs
@@ -9,12 +8,10 @@ from msgspec import structs
 from client_sdk import Batch, GatewayClient
 from client_sdk.blobs import PackedExperts, RowImage, blob_digest
 from client_sdk.records import Vocabulary
-from tests.engines.tiny_vision import RESIZING, picture
 from tests.export.support import row
 
 IMAGE_ID = 9
 LAYERS, PER_TOKEN = 3, 2
-SQUARE, WIDE = picture(0, 64, 64), picture(1, 96, 64)
 
 
 def experts_of(ids, dtype="u1"):
@@ -57,18 +54,6 @@ def with_stray(plain):
 def seeing(first=b"first", second=b"second", **fields):
     """An image in the prompt, and one in a tool's result."""
     return with_images(row([1, 9, 9, 2], [3, 4, 9, 9, 9, 5], [1, 0, 0, 0, 0, 1], **fields), first, second)
-
-
-def pictured(first=SQUARE):
-    response, mask = [3, 4, *[IMAGE_ID] * 6, 5], [1, *[0] * 7, 1]
-    return with_images(row([1, *[IMAGE_ID] * 4, 2], response, mask), first, WIDE)
-
-
-def tiny_processor():
-    from transformers import Qwen2VLImageProcessorPil
-
-    settings = {name: value for name, value in RESIZING.items() if name != "processor_class"}
-    return SimpleNamespace(image_processor=Qwen2VLImageProcessorPil(**settings), image_token_id=IMAGE_ID)
 
 
 class ByHand(GatewayClient):

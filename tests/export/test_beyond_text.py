@@ -9,14 +9,11 @@ from PIL import Image
 
 from client_sdk import export
 from client_sdk.export import to_arrays, to_skyrl, to_slime, to_trl, to_verl_queue
+from tests.export.pictured import SQUARE, WIDE, pictured, tiny_processor
 from tests.export.rich_rows import (
     IMAGE_ID,
-    SQUARE,
-    WIDE,
     experts_of,
-    pictured,
     seeing,
-    tiny_processor,
     with_experts,
     with_images,
     with_masks,

@@ -12,7 +12,8 @@ import msgspec
 import pytest
 
 from client_sdk import Batch, CommandRunner, Session, export
-from tests.export.rich_rows import pictured, tiny_processor, with_experts, with_masks, with_teacher
+from tests.export.pictured import pictured, tiny_processor
+from tests.export.rich_rows import with_experts, with_masks, with_teacher
 from tests.export.support import batch_of, episode, mixed_batch
 
 
