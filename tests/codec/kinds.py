@@ -62,6 +62,8 @@ KINDS = {
     "json_bare": template("[" + each("{{ f | tojson }}", ", ") + "]"),
     "json_nested": template(each("<do>{{ c | tojson }}</do>"), result=RESULT_ID),
     "json_keyed": template("<|do|>[" + each('{"{{ f.name }}": ' + ARGUMENTS + "}", ", ") + "]<|done|>"),
+    "json_keyed_bare": template(each('{"{{ f.name }}": ' + ARGUMENTS + "}", "\n")),
+    "json_wrapped": template('{"calls": [' + each("{{ f | tojson }}", ", ") + "]}"),
     "json_as_string": template(
         each('<do>{"name": "{{ f.name }}", "input": {{ f.arguments | tojson | tojson }}}</do>')
     ),
@@ -120,6 +122,9 @@ KINDS = {
     "tagged": tagged('<arg name="{{ k }}">' + TEXT + "</arg>\n"),
     "tagged_on_lines": tagged("<set {{ k }}>\n" + TEXT + "{{ '\\n' }}</set>\n"),
     "tagged_by_key": tagged("<|x|><{{ k }}>" + TEXT + "</{{ k }}>"),
+    "tagged_by_name": template(
+        each("<{{ f.name }}>" + pairs("<{{ k }}>" + TEXT + "</{{ k }}>") + "</{{ f.name }}>")
+    ),
     "tagged_with_types": tagged(
         """<arg name="{{ k }}" as="{{ 'raw' if v is string else 'json' }}">""" + TEXT + "</arg>"
     ),
@@ -133,6 +138,7 @@ KINDS = {
     ),
     "tagged_nested": tagged("<|x|><{{ k }}>{{ nest(v) }}<|x|></{{ k }}>", start=NESTING),
     "python": python("{{ v | tojson }}"),
+    "python_unlisted": template(each("{{ f.name }}(" + pairs("{{ k }}={{ v | tojson }}", ", ") + ")", "\n")),
     "python_run_together": python("{{ v | tojson }}", ""),
     "python_unescaped": python("""{{ "'" + v + "'" if v is string else v }}"""),
     "python_quoted": python('"{{ v }}"'),

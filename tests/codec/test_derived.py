@@ -150,11 +150,28 @@ class TestDamagedReplies:
         ("json_bare", '[\n {\n  "arguments": {"cmd": "ls"}, "name": "run"}]', RUN, False),
         ("python_bare", '[run(cmd="ls")]', RUN, False),
         ("marked_by_arrows", ">>> 1 + 1", [], False),
+        ("python", 'x = [run(cmd="ls")] * 2', [], False),
+        ("python_unlisted", "def run():\n    pass", [], False),
+        ("python_unlisted", '```\nsubprocess.run(cmd="rm")\n```', [], False),
+        ("json_keyed_bare", '{"person": {"age": 3}}', [], False),
+        ("json_wrapped", '{\n "calls": [{"name": "run", "arguments": {"cmd": "ls"}}]}', RUN, False),
+        ("json_wrapped", '{"person": {"age": 3}}', [], False),
+        ("tagged_by_name", "<ul><li>a < b</li></ul>", [], False),
     ],
 )
 def test_calls_without_a_marker_are_told_from_text(name, text, calls, malformed):
     message, parser = parse(kind(name), text, sizes=lambda: 1)
     assert (meaning(message), parser.malformed) == (("", "" if calls else text, calls), malformed)
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [('Not [edit()] but [run(cmd="ls")]', "Not [edit()] but"), ('[run(cmd="ls")]\nWait.', "Wait.")],
+)
+def test_a_call_without_a_marker_counts_at_either_end_of_the_text(text, content):
+    for sizes in None, lambda: 1:
+        message, _ = parse(kind("python"), text, sizes=sizes)
+        assert (message.content.strip(), meaning(message)[2]) == (content, RUN)
 
 
 @pytest.mark.parametrize("name", ["python_unescaped", "python_quoted"])

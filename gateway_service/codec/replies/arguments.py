@@ -190,6 +190,6 @@ def _around_name(head: str) -> str:
 def _whole_value(text: str) -> Any:
     cursor = Cursor(text)
     value = read_value(cursor)
-    if text[cursor.at :].strip():
+    if not cursor.is_done():
         raise ValueError("expected one value")
     return value

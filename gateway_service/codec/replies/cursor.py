@@ -58,6 +58,9 @@ class Cursor:
             if not self.take(word):
                 raise ValueError(f"expected {word}")
 
+    def is_done(self) -> bool:
+        return self._past_space() == len(self.text)
+
     def sees_match(self, pattern: re.Pattern[str]) -> bool:
         return bool(pattern.match(self.text, self._past_space()))
 

@@ -1,5 +1,6 @@
 """The reply formats: each is a small map of the sections that a reply passes through."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Literal
 
@@ -17,6 +18,8 @@ CallReader = Callable[[Cursor], list[Call]]
 Encode = Callable[[str], str]
 # A plain word that is shorter is too common to open calls by itself.
 SHORTEST_OPENER = 8
+# Not where the name is a key, since almost any answer in JSON would pass for such a call.
+_GUESSED = re.compile(r'(?![\[\s]*\{\s*"\$name)[\[{]')
 
 
 class Section(Struct, frozen=True):
@@ -52,6 +55,8 @@ class Format(Struct, frozen=True, kw_only=True):
     syntax: Syntax | None = None
     guess: str = ""
     """A bracket that opens calls at the start of an answer, and is text if none follows."""
+    is_unmarked: bool = False
+    """Only a tool's name opens a call, so text may hold the like of one."""
     message_end: str = ""
     header_ends: tuple[str, ...] = ()
     """Both are set where a reply is a series of messages."""
@@ -73,12 +78,12 @@ class Inline(Struct, frozen=True):
     def format(self, name: str, frame: Frame, encode: Encode) -> Format:
         reader = Reader(self.syntax, encode)
         opener = _opener(reader.syntax)
-        guess = opener[0] if "$name" in opener and opener[0] in "[{" else ""
+        guess = opener[0] if _GUESSED.match(opener) and not TAG.match(opener) else ""
         openers = {opener, (reader.syntax.after_text + opener).lstrip()}
         openers |= {_opener(replace(reader.syntax, open=other)) for other in reader.syntax.other_opens}
         headers = *self.headers, self.syntax.before_text.strip()
         format = _inline(name, reader, frame, openers, (*self.leading, *guess), headers)
-        return replace(format, syntax=self.syntax, guess=guess)
+        return replace(format, syntax=self.syntax, guess=guess, is_unmarked="$name" in opener)
 
 
 class Declared(Struct, frozen=True):
@@ -98,7 +103,7 @@ def _opener(syntax: Syntax) -> str:
         return lead[: tag.end()]
     if len(syntax.open.strip()) >= SHORTEST_OPENER:
         return syntax.open.strip()
-    if lead.startswith("<") or slot != "name":
+    if (lead.startswith("<") and lead != "<") or slot != "name":
         return lead.strip() or after.strip()
     return f"{lead}$name{''.join(units(after)[:1])}"
 

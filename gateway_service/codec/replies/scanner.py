@@ -36,6 +36,10 @@ class TextCollector:
         self._after_marker = False
         self._deltas: list[Delta] = []
 
+    @property
+    def has_content(self) -> bool:
+        return "content" in self._begun
+
     def write(self, field: Field, text: str) -> None:
         words = text.rstrip()
         if not words:
@@ -65,7 +69,7 @@ class TextCollector:
     def close(self) -> None:
         """Whitespace at the very end of a text is part of it."""
         space = "".join(self._space).removesuffix(self._trail)
-        if space and ("content" in self._begun or not self._after_marker):
+        if space and (self.has_content or not self._after_marker):
             self._add("content", space)
 
     def forget(self) -> None:
@@ -165,12 +169,22 @@ class Scanner:
 
     def _call(self, text: str, at: int, calls: CallCollector) -> int:
         cursor = Cursor(text, at, self._grammar.symbols.literal)
-        if calls.accept(calls.read(cursor)):
-            self.place = self._grammar.format.after_call
+        format, openers = self._grammar.format, self._grammar.exits["content"].pattern
+        read = calls.read(cursor)
+        if read and format.is_unmarked and self._is_amid_text(cursor):
+            self.place = "content"
+            self._write(text[max(at, self._given) : cursor.at])
+            return max(cursor.at, self._given)
+        if calls.accept(read):
+            self.place = format.after_call
             return cursor.at
-        guess, openers = self._grammar.format.guess, self._grammar.exits["content"].pattern
-        self.place = "content" if guess and not openers.match(text, at) else "raw"
+        self.place = "content" if format.guess and not openers.match(text, at) else "raw"
         return max(at, self._given)
+
+    def _is_amid_text(self, cursor: Cursor) -> bool:
+        """Whether text came before what was just read, and more follows it, as in `x = [run()] * 2`."""
+        exits = self._grammar.exits["content"].pattern
+        return self._collector.has_content and not (cursor.is_done() or cursor.sees_match(exits))
 
     def _take_last_drafts(self, calls: CallCollector) -> None:
         """The model never closed its reasoning, so the calls that it ended on are meant."""

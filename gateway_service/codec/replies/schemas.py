@@ -35,7 +35,7 @@ def typed(text: str, schema: Any, root: Any) -> Any:
     if takes_any_text and (text.strip() == "none" or (type(value) in (int, float) and spelling != text)):
         return text
     fits = not allowed or allowed & JSON_TYPES[type(value)]
-    if not fits or isinstance(value, str) or text[cursor.at :].strip():
+    if not fits or isinstance(value, str) or not cursor.is_done():
         return text
     return value
 
