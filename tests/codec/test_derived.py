@@ -18,7 +18,7 @@ from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.kinds import ARGUMENTS, KINDS, codec_of, each, kind, save_model, tagged, template
 from tests.codec.stock import stock
 from tests.codec.table import PAGE
-from tests.codec.talk import TOOLS, assistant, call, chat, go_on, meaning, parse, prompt, result, tool, user
+from tests.codec.talk import TOOLS, assistant, call, chat, go_on, meaning, parse, prompt, result, system, tool, user
 
 AWKWARD = ' if a < b:\n\tsay("it\'s", \\n) é 世界 {x: [1]}, y=(2)\n'
 TWO = call("edit", "call_aaaa", path="007", text=AWKWARD), call("run", "call_bbbb", cmd="ls -l")
@@ -220,6 +220,16 @@ def test_text_that_would_hide_calls_is_a_message_of_its_own():
     context = codec.start(chat(user("Go"), assistant("On it.", call(cmd="ls")), result("A"), tools=TOOLS))
     assert "On it.<|over|><|turn|>assistant\n<do>" in codec.decode(context.ids)
     assert context.notes == ("text_apart_from_calls",)
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+@pytest.mark.parametrize("opening", [(), (system("Be brief."),)])
+def test_tools_are_shown_with_and_without_a_system_message(role, opening):
+    codec = codec_of(KINDS["json"].replace("if tools", f"if tools and messages[0].role == '{role}'"))
+    asked = chat(*opening, user("Go"), tools=TOOLS)
+    context = codec.start(asked)
+    assert codec.decode(context.ids).count('"name": "edit"') == 1
+    assert context.notes == (() if asked.messages[0].role == role else ("tools_in_system_prompt",))
 
 
 def test_a_call_that_ends_on_a_token_of_its_own_stops_there():

@@ -42,6 +42,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """A system message in mid-conversation is shown, in place."""
     repeated_roles: bool = False
     tools: bool = False
+    tools_need_system: bool = False
+    system_hides_tools: bool = False
     calls: bool = False
     parallel_calls: bool = False
     text_hides_calls: bool = False
@@ -58,6 +60,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     between_turns: str = ""
     """What is written from the end of a reply's text to the start of a user's."""
     call_example: str = ""
+
+    def shows_tools(self, *, with_system: bool) -> bool:
+        return self.tools and not (self.system_hides_tools if with_system else self.tools_need_system)
 
     def pairs_results(self, calls: Sequence[ToolCall], *, as_sampled: bool) -> bool:
         """Whether ids tell the model which of these calls a result is for."""
@@ -107,8 +112,8 @@ class Trial:
         text, at = self.render(*messages), 0
         return all((at := text.find(part, at)) >= 0 for message in messages for part in _signs(message))
 
-    def shows_tools(self) -> bool:
-        return "read_note" in self.render(SYSTEM, QUESTION) + self.render(QUESTION)
+    def shows_tools(self, *opening: Message) -> bool:
+        return "read_note" in self.render(*opening, QUESTION)
 
     def but(self, **changes: Any) -> "Trial":
         return Trial(self.template, replace(self.capabilities, **changes))
@@ -126,12 +131,15 @@ def probe_capabilities(template: Template) -> Capabilities:
     answered = trial.render(QUESTION, called, WRITTEN)
     spoken = trial.render(QUESTION, SPEAKING_CALL, WRITTEN)
     marked = Message("assistant", SENTINEL)
+    tools_alone, tools_with_system = trial.shows_tools(), trial.shows_tools(*opening)
     return replace(
         trial.capabilities,
         system=bool(opening),
         late_system=all(shows(*start, QUESTION, *messages) for start in (opening, []) for messages in late),
         repeated_roles=shows(QUESTION, FOLLOW_UP),
-        tools=trial.shows_tools(),
+        tools=tools_alone or tools_with_system,
+        tools_need_system=tools_with_system and not tools_alone,
+        system_hides_tools=tools_alone and not tools_with_system,
         calls=calls,
         parallel_calls=not calls or shows(QUESTION, *probes.CONTINUATIONS["parallel results"]),
         text_hides_calls=calls and bool(spoken) and "milk" not in spoken,
@@ -162,7 +170,7 @@ def _text_spelling(template: Template) -> Trial:
 
 def _call_spelling(plain: Trial) -> Trial:
     """The first spelling in which a call and its result are shown, if there is any."""
-    nulls = (False, True) if plain.shows_tools() else (False,)
+    nulls = (False, True) if plain.shows_tools() or plain.shows_tools(SYSTEM) else (False,)
     for null, named, strings in product(nulls, (False, True), (False, True)):
         trial = plain.but(null_content=null, string_arguments=strings, ids=IdRule(names_result=named))
         # Only a refusal can be for the sake of an id.

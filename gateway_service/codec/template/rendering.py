@@ -72,7 +72,8 @@ class Renderer:
         tools = conversation.tools.schemas
         if tools:
             limit_depth(tools, "tools")
-        if tools and not self.capabilities.tools:
+        with_system = any(message["role"] == "system" for message in messages[:1])
+        if tools and not self.capabilities.shows_tools(with_system=with_system):
             self._add_system_text(messages, self._tool_prompt(conversation.tools))
             tools = ()
             if not first_new:
