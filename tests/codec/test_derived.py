@@ -208,6 +208,17 @@ def test_a_template_may_read_reasoning_under_that_name():
     assert meaning(parse(codec, "<|muse|>Hm<|/muse|>Hi<|over|>")[0]) == ("Hm", "Hi", [])
 
 
+@pytest.mark.parametrize("opened", ["", "<ponder>\n"])
+def test_reasoning_is_known_by_the_tag_at_which_a_template_cuts_it(opened):
+    source = KINDS["json"].replace("if m.reasoning_content", "if false")
+    source = source.replace("{{- m.content }}", '{{- m.content.split("</ponder>")[-1] }}')
+    codec = codec_of(source.replace("assistant\n", f"assistant\n{opened}"))
+    draft = '<do>{"tool": "run", "with": {}}</do> No.'
+    reply = f"<ponder>\n{draft}</ponder>Hi".removeprefix(opened)
+    assert meaning(parse(codec, reply, context=codec.start(chat(tools=TOOLS)))[0]) == (draft, "Hi", [])
+    assert failures(codec) == {}
+
+
 def test_a_named_format_keeps_its_name_where_the_template_writes_more():
     codec = codec_of(template(each('{"name": "{{ f.name }}", "parameters": ' + ARGUMENTS + "}")))
     reply = assistant("On it.", *TWO)

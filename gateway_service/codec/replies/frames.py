@@ -1,5 +1,6 @@
 """The markers that a template puts around a reply's reasoning and text."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,11 +10,14 @@ from gateway_service.codec.replies.formats import Frame, Thinking
 from gateway_service.codec.replies.patterns import shared_units, units
 from gateway_service.codec.replies.style import ASKED, Style
 from gateway_service.codec.template import probes
+from gateway_service.codec.template.capabilities import Trial
 from gateway_service.codec.template.rendering import Renderer
+from gateway_service.core.conversation import Message
 
 WHY, TEXT = probes.THOUGHT.reasoning, probes.THOUGHT.text
 REASONED_CALL = replace(probes.calling(probes.WRITE), reasoning=WHY)
 THINKING_ON = {"enable_thinking": True, "thinking": True}
+_CLOSING_TAG = re.compile(r"[^\w\s]{1,2}/[\w:]+[^\w\s]{1,2}")
 
 
 def find_thinking(renderer: Renderer, plain: Style) -> Thinking | None:
@@ -22,7 +26,21 @@ def find_thinking(renderer: Renderer, plain: Style) -> Thinking | None:
     for known in THINKING.values():
         if known.open in source or known.close in source:
             return known
-    return _own_markers(renderer, plain, {}) or _own_markers(renderer, plain, THINKING_ON)
+    return (
+        _own_markers(renderer, plain, {}) or _own_markers(renderer, plain, THINKING_ON) or _stripped(renderer)
+    )
+
+
+def _stripped(renderer: Renderer) -> Thinking | None:
+    """A template may never write reasoning, and yet cut it from an earlier reply at a closing tag."""
+    trial = Trial(renderer.template, renderer.capabilities)
+    for close in filter(_CLOSING_TAG.fullmatch, map(str.strip, renderer.template.words)):
+        thinking = Thinking("own_markers", close.replace("/", "", 1), close)
+        reply = Message("assistant", f"{thinking.open}\n{WHY}\n{close}\n{TEXT}")
+        text = trial.render(probes.QUESTION, reply, probes.FOLLOW_UP)
+        if TEXT in text and WHY not in text:
+            return thinking
+    return None
 
 
 def _own_markers(renderer: Renderer, plain: Style, kwargs: dict[str, Any]) -> Thinking | None:
