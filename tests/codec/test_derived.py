@@ -272,6 +272,7 @@ class TestIds:
             ("prefixed_fields", '<do>{"id": "c_7", "args": {"cmd": "ls"}, "to": "tools.run"}</do>', "c_7"),
             ("shortened_ids", '<|do|>run<|id|>AB12CD<|with|>{"cmd": "ls"}', "AB12CD"),
             ("alphanumeric_ids", '<|do|>run<|id|>x1<|with|>{"cmd": "ls"}', "x1"),
+            ("alphanumeric_ids", '<|do|>run<|id|>call_1234<|with|>{"cmd": "ls"}', "call_1234"),
             ("counted_ids", '<do id="c1" tool="run">{"cmd": "ls"}</do>', "c1"),
         ],
     )

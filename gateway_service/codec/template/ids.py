@@ -56,7 +56,8 @@ class Ids:
         return any_of(self._stand_ins).sub(lambda found: escape(self._stand_ins[found[0]]), text)
 
     def _of(self, call: ToolCall, index: int) -> str:
-        if call.own_id and self._rule.length in (0, len(call.own_id)):
+        is_taken = call.own_id.isalnum() or not self._rule.is_plain
+        if call.own_id and is_taken and self._rule.length in (0, len(call.own_id)):
             return call.own_id
         if call.own_id:
             self._stand_ins[self._hashed(call.own_id)] = call.own_id
