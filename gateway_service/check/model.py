@@ -11,7 +11,7 @@ from gateway_service.check.continuations import FIRST_TURN, as_sampled, check_co
 from gateway_service.check.findings import Finding, Outcome, first_difference
 from gateway_service.codec import Codec, Context
 from gateway_service.codec.codec import UNREADABLE_CALLS
-from gateway_service.codec.replies.detect import meaning
+from gateway_service.codec.replies.detect import TRIALS, meaning
 from gateway_service.codec.template import probes
 from gateway_service.codec.tokens.tokenizer import PROBES
 from gateway_service.core.conversation import Conversation, Message, Tools
@@ -19,8 +19,8 @@ from gateway_service.errors import InvalidRequest
 
 REPLIES = [
     probes.THOUGHT,
-    probes.calling(probes.call("read_note", {})),
-    probes.calling(probes.HARD_CALL),
+    probes.ANSWER,
+    *TRIALS,
     replace(probes.THOUGHT, content="", tool_calls=(probes.HARD_CALL,)),
     replace(probes.THOUGHT, tool_calls=(probes.HARD_CALL, probes.READ)),
 ]
@@ -28,13 +28,15 @@ REPLIES = [
 
 def check_model(codec: Codec, template_kwargs: dict[str, Any] | None = None) -> Iterator[Finding]:
     asked = Conversation(messages=FIRST_TURN, tools=probes.TOOLS, template_kwargs=template_kwargs or {})
+    plain = replace(asked, tools=Tools())
     yield from check_continuations(codec, asked)
     checks: dict[str, Callable[[], Outcome]] = {
         "reply format": partial(_reply_format, codec, asked),
         "tools": partial(_tools, codec),
-        "earlier reasoning": partial(_earlier_reasoning, codec, replace(asked, tools=Tools())),
+        "system prompt": partial(_system_prompt, codec, plain),
+        "earlier reasoning": partial(_earlier_reasoning, codec, plain),
         "stop tokens": partial(_stop_tokens, codec),
-        "special tokens": partial(_special_tokens, codec, replace(asked, tools=Tools())),
+        "special tokens": partial(_special_tokens, codec, plain),
         "fast tokenizer": partial(_fast_tokenizer, codec, asked),
     }
     for name, check in checks.items():
@@ -62,6 +64,9 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
         text = codec.decode(ids)
         # Some templates leave out reasoning, or the text beside a call.
         left_out = {part: "" for part in ("reasoning", "content") if getattr(reply, part) not in text}
+        if reply.tool_calls and not reply.reasoning and got.reasoning == reply.text:
+            # gpt-oss's writes that text as reasoning.
+            reply = replace(reply, content="", reasoning=reply.text)
         if _meaning(got) != _meaning(replace(reply, **left_out)):
             return "FAIL", f"{codec.reply_format} reads {text!r} as {_meaning(got)}"
     detail = codec.reply_format
@@ -82,6 +87,13 @@ def _tools(codec: Codec) -> Outcome:
         return "ok", "the template's own"
     calls = "the template's own calls" if capabilities.calls else f"{codec.reply_format} calls"
     return "note", f"in the system prompt, with {calls}"
+
+
+def _system_prompt(codec: Codec, asked: Conversation) -> Outcome:
+    """The trials all have tools, and a request without them may take another way through the template."""
+    if probes.SYSTEM.text not in codec.decode(codec.start(asked).ids):
+        return "FAIL", "the template drops it from a request without tools"
+    return "ok", "shown"
 
 
 def _earlier_reasoning(codec: Codec, asked: Conversation) -> Outcome:

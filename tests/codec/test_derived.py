@@ -257,6 +257,17 @@ def test_a_format_that_misreads_awkward_text_says_so():
     assert any("misreads" in remark for remark in codec.remarks)
 
 
+def test_check_reads_calls_that_have_no_text_beside_them():
+    call = '<do>{"tool": "{{ f.name }}", "with": ' + ARGUMENTS + "}</do>"
+    codec = codec_of(template("{% if m.tool_calls[1] and not m.content %}Both: {% endif %}" + each(call)))
+    assert list(failures(codec)) == ["reply format"]
+
+
+def test_check_fails_where_only_the_template_for_tools_shows_a_system_prompt():
+    plain = template().replace("m in messages", "m in messages if m.role != 'system'")
+    assert "system prompt" in failures(codec_of(plain, tool_template=KINDS["json"]))
+
+
 class TestIds:
     @pytest.mark.parametrize(
         ("name", "reply", "own"),
