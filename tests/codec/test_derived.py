@@ -18,7 +18,20 @@ from gateway_service.errors import InvalidRequest, StartupError
 from tests.codec.kinds import ARGUMENTS, KINDS, codec_of, each, kind, save_model, tagged, template
 from tests.codec.stock import stock
 from tests.codec.table import PAGE
-from tests.codec.talk import TOOLS, assistant, call, chat, go_on, meaning, parse, prompt, result, system, tool, user
+from tests.codec.talk import (
+    TOOLS,
+    assistant,
+    call,
+    chat,
+    go_on,
+    meaning,
+    parse,
+    prompt,
+    result,
+    system,
+    tool,
+    user,
+)
 
 AWKWARD = ' if a < b:\n\tsay("it\'s", \\n) é 世界 {x: [1]}, y=(2)\n'
 TWO = call("edit", "call_aaaa", path="007", text=AWKWARD), call("run", "call_bbbb", cmd="ls -l")
