@@ -24,6 +24,7 @@ REPLIES = [
     replace(probes.THOUGHT, content="", tool_calls=(probes.HARD_CALL,)),
     replace(probes.THOUGHT, tool_calls=(probes.HARD_CALL, probes.READ)),
 ]
+OTHER_FORMAT = "--reply-format NAME or --reply-format-file gives another format."
 
 
 def check_model(codec: Codec, template_kwargs: dict[str, Any] | None = None) -> Iterator[Finding]:
@@ -68,7 +69,7 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
             # gpt-oss's writes that text as reasoning.
             reply = replace(reply, content="", reasoning=reply.text)
         if _meaning(got) != _meaning(replace(reply, **left_out)):
-            return "FAIL", f"{codec.reply_format} reads {text!r} as {_meaning(got)}"
+            return "FAIL", f"{codec.reply_format} reads {text!r} as {_meaning(got)}. {OTHER_FORMAT}"
     detail = codec.reply_format
     if codec.choice.name == "derived":
         detail += f" {msgspec.json.encode(codec.style.format.syntax).decode()}"
@@ -77,8 +78,12 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
     return "ok", detail
 
 
-def _meaning(message: Message) -> tuple[object, ...]:
-    return message.reasoning, message.text, list(map(meaning, message.tool_calls))
+def _meaning(message: Message) -> dict[str, object]:
+    return {
+        "reasoning": message.reasoning,
+        "text": message.text,
+        "calls": [*map(meaning, message.tool_calls)],
+    }
 
 
 def _tools(codec: Codec) -> Outcome:

@@ -111,8 +111,8 @@ class Codec:
                 "No token ends a reply. Set `eos_token_id` in the model's generation_config.json."
             )
         chooser = Chooser(self.renderer, Symbols(tokenizer, self.stop_ids), self.endings)
-        if choice is None and capabilities.calls:
-            choice = chooser.probed(files.response_template)
+        if capabilities.calls:
+            choice = chooser.tried(choice) if choice else chooser.probed(files.response_template)
         self.choice = choice
         """None where the model's calls cannot be read."""
         self.style = chooser.style(choice or HERMES)
@@ -268,9 +268,10 @@ class Codec:
         evidence = self.choice.evidence if self.choice else ""
         remarks = {
             f"the template shows no tools, so {style} go into the system prompt": not capabilities.tools,
-            "no reply format reads the model's tool calls, so tools are refused": self.choice is None,
+            "no reply format reads the model's tool calls, so tools are refused: run `check`": self.choice
+            is None,
             f"the template writes no calls, so their format is taken from {evidence}": bool(evidence),
-            "the reply format misreads some of the template's own calls: run `check`": misreads,
+            "the reply format misreads the template's own calls: run `check`": misreads,
             "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),
             "the fast tokenizer does not fit this model, so the slow one is used": not self.tokenizer.is_fast,
         }

@@ -471,6 +471,7 @@ class TestFormatFile:
             ('{"call": "a", "call": "b"}', "two values"),
             ({"call": "<do>$arguments"}, "must hold $name"),
             ({"call": "<do $name>"}, "$arguments once"),
+            ({"call": "<do $name $idx>$arguments</do>"}, "$idx, which is no slot"),
             ({"call": "$arguments<is $name>"}, "must not start"),
             (FORMAT | {"open": "$name"}, "`open` cannot hold $name"),
             (FORMAT | {"argument": "$value", "values": "text"}, "$key and then $value"),
@@ -483,6 +484,14 @@ class TestFormatFile:
     def test_a_mistake_is_named(self, tmp_path, content, cause):
         with pytest.raises(StartupError, match=f"format.json is not a reply format.*{re.escape(cause)}"):
             self.load(tmp_path, content)
+
+    @pytest.mark.parametrize(("opener", "misreads"), [("do", False), ("make", True)])
+    def test_start_up_says_if_it_misreads_the_templates_calls(self, tmp_path, opener, misreads):
+        (tmp_path / "format.json").write_text(json.dumps(self.FORMAT))
+        source = template(each(f"<{opener} {{{{ f.name }}}}>{ARGUMENTS}</do>"))
+        codec = codec_of(source, reply_format_file=tmp_path / "format.json")
+        assert ("misreads" in str(codec.remarks)) == misreads
+        assert "misreads" in str(codec_of(source, reply_format="glm").remarks)
 
     def test_it_cannot_stand_beside_a_name(self, tmp_path):
         with pytest.raises(StartupError, match="either"):

@@ -40,7 +40,7 @@ def named(name: str) -> Choice:
     if family not in FAMILIES or thinking not in ("", "own_markers", *THINKING):
         raise StartupError(
             f"Unknown reply format {name!r}. Use one of {', '.join(FAMILIES)}; "
-            f"for reasoning, add one of {', '.join(f'+{one}' for one in THINKING)}."
+            f"for reasoning, add one of {', '.join(f'+{one}' for one in (*THINKING, 'own_markers'))}."
         )
     return Choice(family, FAMILIES[family], thinking=THINKING.get(thinking))
 
@@ -61,14 +61,12 @@ class Chooser:
     def probed(self, response_template: dict[str, Any] | None) -> Choice | None:
         """The first of those that read the most."""
         style = self.style(HERMES)
-        texts = [self._endings.before_stop(style.probe(reply)) for reply in TRIALS]
-        trials = [(reply, text) for reply, text in zip(TRIALS, texts, strict=True) if "_note" in text]
+        trials = self._trials(style)
         best, best_score = None, [False] * len(trials)
-        for choice in self._choices(style, response_template if texts[0] else None):
+        for choice in self._choices(style, response_template if style.probe(TRIALS[0]) else None):
             if choice.name == "response_template" and best:
                 continue
-            grammar = Grammar(self._format(choice), self._symbols)
-            score = [_reads(grammar, reply, text) for reply, text in trials]
+            score = self._score(choice, trials)
             if any(score[:2]) and score > best_score:
                 # Stored sessions know a format by its name, so one that only reads more does not rename it.
                 name = best.name if best and best_score[0] else choice.name
@@ -76,6 +74,18 @@ class Chooser:
             if best and all(best_score):
                 break
         return best
+
+    def tried(self, given: Choice) -> Choice:
+        """A user's choice stands, since a model may have been tuned away from its template."""
+        return replace(given, misreads=not all(self._score(given, self._trials(self.style(HERMES)))))
+
+    def _trials(self, style: Style) -> list[tuple[Message, str]]:
+        texts = [self._endings.before_stop(style.probe(reply)) for reply in TRIALS]
+        return [(reply, text) for reply, text in zip(TRIALS, texts, strict=True) if "_note" in text]
+
+    def _score(self, choice: Choice, trials: list[tuple[Message, str]]) -> list[bool]:
+        grammar = Grammar(self._format(choice), self._symbols)
+        return [_reads(grammar, reply, text) for reply, text in trials]
 
     def _choices(self, style: Style, response_template: dict[str, Any] | None) -> Iterator[Choice]:
         symbols = self._symbols

@@ -173,4 +173,4 @@ class Choice(Struct, frozen=True):
     thinking: Thinking | None = None
     """In place of the template's."""
     misreads: bool = False
-    """Some of the template's own replies are not read back, and no other format does better."""
+    """Some of the template's own replies are not read back."""
