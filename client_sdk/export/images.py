@@ -18,7 +18,7 @@ class Vision(Struct, frozen=True):
     processor: Any
     """Of transformers: the model's, or its `image_processor`."""
     way_out: str = "Pass processor=AutoProcessor.from_pretrained(MODEL)"
-    """If there is none."""
+    """If there is none, or it is something else."""
     resizing: Mapping[str, Any] = {}
 
     def inputs(self, row: TrainingRow) -> dict[str, Any]:
@@ -48,7 +48,10 @@ class Vision(Struct, frozen=True):
 
     @property
     def _image_processor(self) -> Any:
-        return getattr(self.processor, "image_processor", self.processor)
+        found = getattr(self.processor, "image_processor", self.processor)
+        if not hasattr(found, "preprocess"):
+            raise TypeError(f"A {type(found).__name__} is no processor of images. {self.way_out}.")
+        return found
 
 
 def pictures(row: TrainingRow) -> list[Any]:

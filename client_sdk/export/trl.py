@@ -52,6 +52,8 @@ def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     """The `Rollout` that `generate_one` returns to `AsyncGRPOTrainer`, with all of the episode's rows."""
     from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
 
+    if not isinstance(episode, Episode):
+        raise TypeError(f"to_trl_rollout takes one Episode, not a {type(episode).__name__}.")
     rows = training_rows([episode], Limits(**limits), main_only=False, refused=REFUSED_IN_ROLLOUTS)
     if not episode.scored:
         return Rollout(completion=[], completion_ids=[], turns=[])

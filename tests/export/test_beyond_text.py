@@ -103,6 +103,11 @@ def test_a_processor_that_resizes_otherwise_than_the_engine_is_refused(processor
         to_slime([episode(1.0, pictured(WIDE))], processor=processor)
 
 
+def test_a_models_name_is_no_processor():
+    with pytest.raises(TypeError, match="A str is no processor"):
+        to_slime([episode(1.0, pictured(WIDE))], processor="Qwen/Qwen3-VL-2B-Instruct")
+
+
 def test_an_image_is_turned_upright_and_loses_its_alpha(processor, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -141,7 +141,7 @@ def _part(block: Block, path: str, reader: Reader) -> SentPart:
             return SentImage(path, block.source, _base64)
         case "tool_reference":
             return Text(loaded_tools([required(block.tool_name, f"{path}.tool_name")], reader))
-    raise unsupported(path, block.type, "Send text in this place.")
+    raise unsupported(path, block.type, "Send text in this place, or an image as `image`.")
 
 
 def _base64(raw: Raw, path: str) -> memoryview:

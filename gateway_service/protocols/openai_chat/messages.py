@@ -141,7 +141,7 @@ def _part(part: WirePart, path: str, _: Reader) -> SentPart:
             return Text(required(part.refusal, f"{path}.refusal"))
         case "image_url":
             return SentImage(path, part.image_url, _base64)
-    raise unsupported(path, part.type, "Send text.")
+    raise unsupported(path, part.type, "Send text, or an image as `image_url`.")
 
 
 def _base64(image_url: Raw, path: str) -> memoryview:

@@ -159,4 +159,4 @@ def _part(part: WirePart, path: str, _: Reader) -> SentPart:
             return Text(required(part.refusal, f"{path}.refusal"))
         case "input_image":
             return SentImage(path, part.image_url, in_data_url)
-    raise unsupported(path, part.type, "Send text.")
+    raise unsupported(path, part.type, "Send text, or an image as `input_image`.")

@@ -105,6 +105,8 @@ def test_an_advantage_that_trl_is_not_set_to_is_refused(make_trainer):
 def test_the_async_trainer_cannot_take_two_rewards_for_an_episode():
     with pytest.raises(ValueError, match='select="main"'):
         to_trl_rollout(debate_batch().episodes[0])
+    with pytest.raises(TypeError, match="one Episode, not a Batch"):
+        to_trl_rollout(debate_batch())
 
 
 def test_each_step_is_sampled_from_its_own_weights_at_the_trainers_temperature(make_trainer, urls, tmp_path):
