@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tools.support.models import model_folder
-
 
 @dataclass(frozen=True)
 class Mixture:
@@ -23,6 +21,9 @@ class Mixture:
 
     def folder(self, folder, like="qwen3"):
         """Fills `folder` with the tokenizer and template of `like`, and a config that names these experts."""
+        # verl's environment runs the scripted engine, and lacks the libraries that this needs.
+        from tools.support.models import model_folder
+
         for file in model_folder(like).iterdir():
             if file.name != "config.json":
                 (folder / file.name).symlink_to(file)

@@ -20,7 +20,6 @@ MISSING = (
     "setproctitle",
     "ray",
     "wandb",
-    "PIL",
     "pylatexenc",
     "polars",
 )
@@ -55,7 +54,7 @@ def use(trainer):
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     if STAND_INS not in sys.meta_path:
-        # First, or it takes the stand-in for an image library.
+        # First, or it takes the stand-ins for libraries that are installed.
         from transformers import AutoProcessor  # noqa: F401
 
         sys.meta_path.insert(0, STAND_INS)
