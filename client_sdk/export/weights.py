@@ -12,12 +12,18 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from client_sdk.errors import RolloutError
 from client_sdk.export.checkpoints import require_kind, share_weights
 from client_sdk.formats.values import http_url
 
 KEY_HINT = "Start SGLang with --admin-api-key, and pass that key as admin_key."
+UNLOAD_SECONDS = 60
+STUCK_ADAPTER_HINT = (
+    "SGLang 0.5 waits for ever to unload an adapter if a request for it was aborted while in the queue. "
+    "Restart the worker, and use SGLang 1.0 or push only while nothing samples."
+)
 
 
 def push_weights(
@@ -71,6 +77,10 @@ def engine_urls(engines: str | Sequence[str]) -> list[str]:
     return [http_url(url, "A worker's URL").rstrip("/") for url in urls]
 
 
+class _NoAnswer(RolloutError):
+    pass
+
+
 class _Worker(Struct):
     url: str
     admin_key: str | None
@@ -80,9 +90,14 @@ class _Worker(Struct):
         self.post("/update_weights_from_disk", {"model_path": path, "weight_version": version})
 
     def load_adapter(self, name: str, path: str, version: str) -> None:
-        # The first push has nothing to unload. If an old one stays for another reason, the load fails.
-        with suppress(RolloutError):
-            self.post("/unload_lora_adapter", {"lora_name": name})
+        impatient = replace(self, timeout=min(self.timeout, UNLOAD_SECONDS))
+        try:
+            impatient.post("/unload_lora_adapter", {"lora_name": name})
+        except _NoAnswer as error:
+            raise RolloutError(f"{error} {STUCK_ADAPTER_HINT}") from None
+        except RolloutError:
+            # The first push has nothing to unload. If an old one stays for another reason, the load fails.
+            pass
         self.post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
         self.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})
 
@@ -99,6 +114,8 @@ class _Worker(Struct):
                 answer = error.read(500).decode(errors="replace")
             hint = f" {KEY_HINT}" if error.code in (401, 403) else ""
             raise RolloutError(f"{self.url}{path} answered {error.code}: {answer!r}.{hint}") from None
+        except TimeoutError:
+            raise _NoAnswer(f"{self.url}{path} did not answer in {self.timeout:g} s.") from None
         except (OSError, HTTPException) as error:
             raise RolloutError(f"Cannot reach the worker at {self.url}{path} ({error}).") from None
 

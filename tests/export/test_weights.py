@@ -15,8 +15,8 @@ ORDER = ["pause_generation", "flush_cache", "update_weights_from_disk", "continu
 
 @pytest.fixture
 async def workers():
-    """Any number of workers, at `/NAME`. `broken` cannot load, and `fresh` has no adapter."""
-    calls = []
+    """Any number of workers, at `/NAME`. `broken` cannot load, `fresh` has no adapter, and `stuck` keeps its."""
+    calls, resumed = [], asyncio.Event()
 
     async def handle(request):
         name, route = request.match_info["name"], request.match_info["route"]
@@ -29,6 +29,10 @@ async def workers():
             return web.json_response({"success": False, "message": "No such folder"}, status=400)
         if (name, route) == ("fresh", "unload_lora_adapter"):
             return web.json_response({"success": False, "error_message": "It does not exist"}, status=400)
+        if (name, route) == ("stuck", "unload_lora_adapter"):
+            await resumed.wait()
+        if route == "continue_generation":
+            resumed.set()
         return web.json_response({"success": True})
 
     app = web.Application()
@@ -54,6 +58,13 @@ async def test_a_failed_load_is_raised_and_no_worker_stays_paused(workers):
     with pytest.raises(RolloutError, match=r"broken/update_weights_from_disk answered 400.*No such folder"):
         await push("broken", "b")
     assert {name for route, name, _ in calls if route == "continue_generation"} == {"broken", "b"}
+
+
+async def test_an_adapter_that_never_unloads_is_named_and_the_worker_goes_on(workers):
+    push, calls = workers
+    with pytest.raises(RolloutError, match=r"unload_lora_adapter did not answer in 1 s.*use SGLang 1\.0"):
+        await push("stuck", adapter="policy", worker_folder="/checkpoints/7", timeout=1)
+    assert [route for route, _, _ in calls[-2:]] == ["unload_lora_adapter", "continue_generation"]
 
 
 async def test_a_missing_key_is_named(workers):

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from importlib.util import find_spec
 from itertools import repeat
 
 import pytest
@@ -22,6 +23,8 @@ def tokens_of(version, row):
 async def test_each_token_comes_from_the_weights_that_label_it(
     sglang_gateway, sglang_url, push, make, adapter
 ):
+    if adapter and find_spec("verl"):
+        pytest.skip("verl's SGLang never unloads an adapter once a queued request for it was aborted.")
     networks = {str(seed): make(seed) for seed in (1, 2, 3)}
     episodes, finished = [], asyncio.Event()
 
