@@ -16,6 +16,8 @@ from tools.support.processes import free_port
 
 ON_CPU = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 400000000 --max-num-seqs 16"
 AS_DOCUMENTED = "--enable-scale-out --enable-prompt-tokens-details"
+# The CPU kernels give a base request that is batched with an adapter's the last slot, so that stays empty.
+WITH_LORA = "--enable-lora", "--max-loras", "4"
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

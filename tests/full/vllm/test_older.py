@@ -9,12 +9,12 @@ from tests.engines.contract import STORY, STORY_OPENING, EngineContract
 from tests.engines.support import generation, join
 from tests.full.vllm.checks import assert_logprobs_agree
 from tests.full.vllm.install import OLDER
-from tests.full.vllm.servers import vllm
+from tests.full.vllm.servers import WITH_LORA, vllm
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with vllm("--logprobs-mode", "processed_logprobs", "--enable-lora", version=OLDER) as engine:
+    with vllm("--logprobs-mode", "processed_logprobs", *WITH_LORA, version=OLDER) as engine:
         yield engine
 
 

@@ -16,12 +16,12 @@ from tests.full.vllm.checks import (
     assert_logprobs_agree,
     shows_processed_in_a_trial,
 )
-from tests.full.vllm.servers import vllm
+from tests.full.vllm.servers import WITH_LORA, vllm
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with vllm("--logprobs-mode", "processed_logprobs", "--enable-lora") as engine:
+    with vllm("--logprobs-mode", "processed_logprobs", *WITH_LORA) as engine:
         yield engine
 
 
