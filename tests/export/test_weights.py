@@ -15,7 +15,7 @@ ORDER = ["pause_generation", "flush_cache", "update_weights_from_disk", "continu
 
 @pytest.fixture
 async def workers():
-    """Any number of workers, at `/NAME`. `broken` cannot load, `fresh` has no adapter, and `stuck` keeps its."""
+    """Workers at `/NAME`. `broken` cannot load, `fresh` has no adapter, and `stuck` keeps its."""
     calls, resumed = [], asyncio.Event()
 
     async def handle(request):
