@@ -35,7 +35,8 @@ def trainer_of(model, client, settings, **options):
 
 
 def training_input(trainer, output):
-    output, uids = RayPPOTrainer.postprocess_generator_output(trainer, output, ["0", "0"])
+    # A copy, since it writes rewards by token into what it is given.
+    output, uids = RayPPOTrainer.postprocess_generator_output(trainer, dict(output), ["0", "0"])
     return RayPPOTrainer.convert_to_training_input(trainer, output, uids)
 
 
