@@ -35,7 +35,8 @@ class Link:
 
     async def _serve(self, reader, writer):
         writers = [writer]
-        with suppress(OSError):
+        # Python 3.11 logs a traceback for each handler that ends as cancelled.
+        with suppress(OSError, asyncio.CancelledError):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target_port)
             writers.append(far_writer)
             self._writers.update(writers)
