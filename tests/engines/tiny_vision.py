@@ -81,7 +81,7 @@ def make_vision_model(folder, seed=0, *, mixture=False):
         name: weight.mT.contiguous() if ".experts." in name else weight
         for name, weight in network.state_dict().items()
     }
-    network.save_pretrained(folder, state_dict=weights)
+    network.save_pretrained(folder, state_dict=weights, save_original_format=False)
     processors = {
         "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_preprocessor_config.json": {"video_processor_type": "Qwen3VLVideoProcessor"},
