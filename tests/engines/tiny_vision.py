@@ -71,6 +71,9 @@ def make_vision_model(folder, seed=0, *, mixture=False):
     ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(text) for role, text in MARKERS.items()}
     if mixture:
         text |= {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+        # SGLang's mixture adds an image's features to three layers, whatever the config says.
+        text["num_hidden_layers"] = 4
+        vision |= {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
     kind = transformers.Qwen3VLMoeConfig if mixture else transformers.Qwen3VLConfig
     config = kind(text_config=text, vision_config=vision, **ids)
     with torch.random.fork_rng():
