@@ -264,12 +264,12 @@ class Codec:
             if not capabilities.calls and self.renderer.syntax is HERMES_SYNTAX
             else "tools"
         )
+        unreadable = self.choice is None
         misreads = bool(self.choice and self.choice.misreads)
         evidence = self.choice.evidence if self.choice else ""
         remarks = {
             f"the template shows no tools, so {style} go into the system prompt": not capabilities.tools,
-            "no reply format reads the model's tool calls, so tools are refused: run `check`": self.choice
-            is None,
+            "no reply format reads the model's tool calls, so tools are refused: run `check`": unreadable,
             f"the template writes no calls, so their format is taken from {evidence}": bool(evidence),
             "the reply format misreads the template's own calls: run `check`": misreads,
             "the template needs the whole history rendered each turn": self.renders_history(ASKED, 1),

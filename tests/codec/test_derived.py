@@ -434,10 +434,10 @@ def test_the_template_named_tool_use_is_for_requests_with_tools(tmp_path, calls)
 class TestFormatFile:
     FORMAT = {"call": "<do $name>$arguments</do>", "reasoning": ["<hm>", "</hm>"]}  # noqa: RUF012
 
-    def load(self, tmp_path, content, **options):
+    def load(self, tmp_path, content, source=None, **options):
         path = tmp_path / "format.json"
         path.write_text(content if isinstance(content, str) else json.dumps(content))
-        return codec_of(template(), reply_format_file=path, **options)
+        return codec_of(source or template(), reply_format_file=path, **options)
 
     def test_it_reads_and_writes_calls(self, tmp_path):
         codec = self.load(tmp_path, self.FORMAT)
@@ -487,9 +487,8 @@ class TestFormatFile:
 
     @pytest.mark.parametrize(("opener", "misreads"), [("do", False), ("make", True)])
     def test_start_up_says_if_it_misreads_the_templates_calls(self, tmp_path, opener, misreads):
-        (tmp_path / "format.json").write_text(json.dumps(self.FORMAT))
         source = template(each(f"<{opener} {{{{ f.name }}}}>{ARGUMENTS}</do>"))
-        codec = codec_of(source, reply_format_file=tmp_path / "format.json")
+        codec = self.load(tmp_path, self.FORMAT, source)
         assert ("misreads" in str(codec.remarks)) == misreads
         assert "misreads" in str(codec_of(source, reply_format="glm").remarks)
 

@@ -63,7 +63,7 @@ class Chooser:
         style = self.style(HERMES)
         trials = self._trials(style)
         best, best_score = None, [False] * len(trials)
-        for choice in self._choices(style, response_template if style.probe(TRIALS[0]) else None):
+        for choice in self._choices(style, response_template):
             if choice.name == "response_template" and best:
                 continue
             score = self._score(choice, trials)
@@ -94,9 +94,10 @@ class Chooser:
             return symbols.encode(style.past_reasoning(self._endings.before_stop(style.probe(reply)))).strip()
 
         yield from (Choice(name, family) for name, family in FAMILIES.items())
-        example = self._renderer.capabilities.call_example
-        if response_template and (declared := declared_family(response_template, example, symbols.spell)):
-            yield Choice("response_template", declared)
+        if response_template and style.probe(TRIALS[0]):
+            example = self._renderer.capabilities.call_example
+            if declared := declared_family(response_template, example, symbols.spell):
+                yield Choice("response_template", declared)
         for syntax in derive(write, self._renderer.capabilities):
             spelled = map_strings(msgspec.to_builtins(syntax), symbols.spell)
             yield Choice("derived", Inline(msgspec.convert(spelled, Syntax)))

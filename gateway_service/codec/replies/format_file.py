@@ -48,9 +48,11 @@ def _check_slots(syntax: Syntax) -> None:
     if not all(map(str.strip, (*syntax.other_opens, *syntax.other_calls))):
         raise ValueError("`other_opens` and `other_calls` cannot hold an empty text")
     for field, text in texts:
-        if isinstance(text, str) and (mistyped := re.search(f"{SLOT.pattern}[a-z]+", text)):
+        if not isinstance(text, str):
+            continue
+        if mistyped := re.search(f"{SLOT.pattern}[a-z]+", text):
             raise ValueError(f"`{field}` has {mistyped[0]}, which is no slot")
-        if isinstance(text, str) and (stray := set(SLOT.findall(text)) - SLOTS.get(field, set())):
+        if stray := set(SLOT.findall(text)) - SLOTS.get(field, set()):
             raise ValueError(f"`{field}` cannot hold ${min(stray)}")
     if syntax.call.count("$arguments") != 1:
         raise ValueError("`call` must hold $arguments once")
