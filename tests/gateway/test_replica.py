@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from itertools import pairwise
 
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.stores.redis import open_redis
@@ -48,9 +49,9 @@ async def test_turn_fifty_stores_no_more_than_turn_two(start_gateway, own_redis)
                 history = await talk(session, [*history, user(f"Output {number}. " * 100)], "Go on.")
                 stats = client.info("stats")
                 received.append(stats["total_net_input_bytes"])
-        # The replica's own polls can fall into any one turn.
-        late = min(received[49] - received[48], received[48] - received[47])
-        assert late <= 1.02 * (received[1] - received[0])
+    # Polls and receipts go by the clock and add to any turn, so the cheapest of ten is a turn's own cost.
+    costs = [after - before for before, after in pairwise(received)]
+    assert min(costs[-10:]) <= 1.02 * min(costs[:10])
 
 
 async def test_workers_added_at_run_time_reach_every_replica(start_gateway, own_redis):
