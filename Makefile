@@ -7,7 +7,7 @@ endif
 # Without cached bytecode, each import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
-PYTEST_ON_TWO_CORES := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST_BY_FILE := $(BIN)/pytest --dist loadfile
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
 	test-redis test-ray test-scale test-harnesses test-trainers test-slime test-granite
 
@@ -35,8 +35,9 @@ cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
 chaos: haproxy ## 1,000 sessions through crashes, a bad worker, a failover and weight updates
 	$(BIN)/python -m tools.chaos $(ARGS)
 
+# Many tests wait on timers and processes, so it takes more than two workers to fill two cores.
 test: setup ## The default tests
-	$(PYTEST_ON_TWO_CORES)
+	$(PYTEST_BY_FILE) --numprocesses 3
 
 test-full: $(FULL) ## Those, and all that follow
 
@@ -61,7 +62,7 @@ check-deploy: setup ## Validate the deployment files
 	$(BIN)/pytest tests/full/deploy $(ARGS)
 
 test-cluster: haproxy ## The cluster, and a small chaos run
-	$(PYTEST_ON_TWO_CORES) tests/full/cluster tests/full/chaos
+	$(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos
 
 test-redis: setup ## Redis Cluster, TLS and Valkey
 	@command -v valkey-server >/dev/null || test -x .venv-valkey/bin/valkey-server \
