@@ -135,6 +135,11 @@ class Session(Struct, frozen=True):
     anthropic_base_url: str
     api_key: str
 
+    @property
+    def gemini_base_url(self) -> str:
+        """The same root: these clients too add the API's version themselves."""
+        return self.anthropic_base_url
+
 
 class SessionSummary(Struct):
     session_id: str

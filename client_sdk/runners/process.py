@@ -148,8 +148,9 @@ def command_environment(
         if (inherit or name == "PATH") and not name.startswith("GATEWAY_")
     }
     if session is not None:
-        # Claude Code would send this one in place of the session's key.
+        # Claude Code and Google's clients would send these in place of the session's key.
         inherited.pop("ANTHROPIC_AUTH_TOKEN", None)
+        inherited.pop("GOOGLE_API_KEY", None)
     keys = [key for key in (admin_key.get(), os.environ.get("GATEWAY_ADMIN_KEY")) if key]
     given = {**inherited, **extra}
     safe = {name: value for name, value in given.items() if not any(_holds(value, key) for key in keys)}
@@ -164,6 +165,8 @@ def _variables_of(session: Session) -> dict[str, str]:
         "OPENAI_API_KEY": session.api_key,
         "ANTHROPIC_BASE_URL": session.anthropic_base_url,
         "ANTHROPIC_API_KEY": session.api_key,
+        "GOOGLE_GEMINI_BASE_URL": session.gemini_base_url,
+        "GEMINI_API_KEY": session.api_key,
     }
 
 
