@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
+from client_sdk.layouts import with_trainer_names
 from client_sdk.records import Trajectory
 from client_sdk.result import TaskResult, finite, is_scalar
 
@@ -47,6 +48,10 @@ def runner_reward(result: TaskResult, adapter: RewardAdapter | None) -> Reward:
 async def scorer_reward(
     scorer: Scorer, sample: Mapping[str, Any], row: Trajectory, result: TaskResult, reward: Reward
 ) -> Reward:
+    sample = with_trainer_names(sample)
+    extra_info = sample.get("extra_info") or {}
+    if not isinstance(extra_info, Mapping):
+        raise TypeError(f"A scorer needs the sample's extra_info to be a mapping, not {extra_info!r:.80}")
     info = {
         "reward": reward.score,
         "finished": result.finished,
@@ -59,7 +64,7 @@ async def scorer_reward(
         data_source=sample.get("data_source"),
         solution_str=_answer(row, result.final_turn),
         ground_truth=_ground_truth(sample),
-        extra_info={**(sample.get("extra_info") or {}), **context},
+        extra_info={**extra_info, **context},
     )
     if not isinstance(verdict, Mapping):
         return Reward(finite(verdict, "The scorer's reward"), {}, reward.components)

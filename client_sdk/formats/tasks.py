@@ -1,0 +1,131 @@
+"""A set of tasks, in any of the forms that people have."""
+
+import json
+from collections.abc import Iterator
+from io import BytesIO
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from client_sdk.errors import FormatError
+from client_sdk.formats.harbor_tasks import read_harbor_tasks
+from client_sdk.formats.jsonl import BOM
+from client_sdk.formats.parquet_tasks import MAGIC, parquet_rows
+from client_sdk.formats.tables import SEPARATORS, table_rows
+
+ONE_A_LINE = "Put one whole object on each line."
+OTHER_FORMATS = "Tasks can also be a JSON array, Parquet, or a table whose name ends in .csv or .tsv."
+
+Located = Iterator[tuple[str, Any]]
+"""Each task, after the name of its place for messages."""
+
+
+def load_tasks(path: str | PathLike[str], *, as_json: bool = False) -> list[dict[str, Any]]:
+    """The samples in JSON Lines, a JSON array, CSV, TSV, Parquet or a folder of Harbor tasks.
+
+    With `as_json`, Parquet's bytes, times and decimals come as text, as a command or a service needs them.
+    """
+    return [task for _, task in located_tasks(Path(path), as_json)]
+
+
+def located_tasks(path: Path, as_json: bool) -> Located:
+    is_empty = True
+    for where, task in _values(path, as_json):
+        if not isinstance(task, dict):
+            raise FormatError(f'{where} must be a mapping such as {{"raw_prompt": "..."}}, not {task!r:.80}')
+        is_empty = False
+        yield where, task
+    if is_empty:
+        raise FormatError(f'{path} has no tasks. Give each a line or a row, such as {{"raw_prompt": "..."}}')
+
+
+def _values(path: Path, as_json: bool) -> Located:
+    if path.is_dir():
+        return ((f"The task {task['task']}", task) for task in read_harbor_tasks(path))
+    # Whole and only once, since it may be a pipe.
+    data = path.read_bytes()
+    suffix = path.suffix.lower()
+    first_line = next((line for _, line in _lines(data)), b"")
+    if _is_object(first_line):
+        return _json_lines(data, path)
+    if suffix in SEPARATORS:
+        return table_rows(_text(data, path), path)
+    if suffix == ".parquet" or data.startswith(MAGIC):
+        return parquet_rows(data, path, as_json)
+    if first_line.lstrip().startswith(b"["):
+        return _json_array(_text(data, path), path)
+    return _json_lines(data, path)
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Files that were joined with `cat` have a byte order mark each."""
+    lines = (line.removeprefix(BOM) for line in BytesIO(data))
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return line.lstrip().startswith(b"{") and isinstance(json.loads(line.decode()), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _text(data: bytes, path: Path, first_line: int = 1) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = first_line + error.object.count(b"\n", 0, error.start)
+        raise FormatError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text[:4]:
+        raise FormatError(
+            f"Line {first_line} of {path} has zero bytes, as UTF-16 does. Save the file as UTF-8."
+        )
+    return text
+
+
+def _json_lines(data: bytes, path: Path) -> Located:
+    advice = f"{ONE_A_LINE} {OTHER_FORMATS}"
+    for number, line in _lines(data):
+        where = f"Line {number} of {path}"
+        try:
+            value = _parsed(_text(line, path, number), where)
+        except json.JSONDecodeError as error:
+            raise FormatError(
+                f"{where} is not JSON ({error.msg} at column {error.pos + 1}). {advice}"
+            ) from None
+        yield where, _whole_characters(value, where)
+        advice = ONE_A_LINE
+
+
+def _json_array(text: str, path: Path) -> Located:
+    try:
+        items = _parsed(text, str(path))
+    except json.JSONDecodeError as error:
+        raise FormatError(
+            f"Line {error.lineno} of {path} is not JSON ({error.msg} at column {error.colno}). "
+            "A file that starts with [ must be one array of objects."
+        ) from None
+    for number, item in enumerate(items, 1):
+        where = f"Item {number} of {path}"
+        yield where, _whole_characters(item, where)
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise FormatError(f"{where} is nested too deeply.") from None
+    except ValueError as error:
+        raise FormatError(f"{where}: {error}") from None
+
+
+def _whole_characters(value: Any, where: str) -> Any:
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise FormatError(f"{where} holds half of a surrogate pair, such as \\ud83d alone.") from None
+    except RecursionError:
+        raise FormatError(f"{where} is nested too deeply.") from None
+    return value
