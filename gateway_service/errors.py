@@ -60,7 +60,8 @@ class Unauthorized(GatewayError):
 class WrongKey(Unauthorized):
     def __init__(self) -> None:
         super().__init__(
-            "Send the api_key that POST /sessions gave for this session, as a Bearer token or in x-api-key."
+            "Send the api_key that POST /sessions gave for this session, "
+            "as a Bearer token, in x-api-key or, on Gemini's routes, in x-goog-api-key."
         )
 
 

@@ -54,6 +54,11 @@ def control_operation(operation, schemas):
     }
 
 
+def session_keys(route):
+    of_gemini = ["geminiKeyHeader", "geminiKeyQuery"] if "model" in route.param_convertors else []
+    return ["sessionKey", "sessionKeyHeader", *of_gemini]
+
+
 def describe():
     shapes = [shape for item in OPERATIONS for shape in (item.body, item.query, item.answer) if shape]
     _, schemas = msgspec.json.schema_components(
@@ -76,12 +81,12 @@ def describe():
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = control_operation(operation, schemas)
     for route in agent_routes():
-        paths[route.path] = {
+        paths[route.path_format] = {
             min(route.methods).lower(): {
-                "summary": "As OpenAI's or Anthropic's route of this name; see protocols.md.",
-                "parameters": path_parameters(route.path),
+                "summary": "As OpenAI's, Anthropic's or Gemini's route of this name; see protocols.md.",
+                "parameters": path_parameters(route.path_format),
                 "responses": {"default": {"description": "In the shape of that protocol."}},
-                "security": [{"sessionKey": []}, {"sessionKeyHeader": []}],
+                "security": [{name: []} for name in session_keys(route)],
             }
         }
     for path, meaning in OPEN_ROUTES.items():
@@ -89,6 +94,8 @@ def describe():
     bearer = {"type": "http", "scheme": "bearer"}
     header = {"type": "apiKey", "in": "header", "name": "x-api-key"}
     keys = {"adminKey": bearer, "sessionKey": bearer, "sessionKeyHeader": header}
+    keys["geminiKeyHeader"] = header | {"name": "x-goog-api-key"}
+    keys["geminiKeyQuery"] = {"type": "apiKey", "in": "query", "name": "key"}
     return {
         "openapi": "3.1.0",
         "info": {"title": "rollout-gateway", "version": version("rollout-gateway")},

@@ -94,7 +94,7 @@ class Call:
         request.scope["session_id"] = session.id
         limit = gateway.body_limit
         with self._load.share(session.id) as charge:
-            received = Received(await read_body(request, limit, charge), request.path_params)
+            received = Received(await read_body(request, limit, charge), _url_params(request))
             if isinstance(route, TurnRoute):
                 await self._turn(session, route, received)
                 return None
@@ -179,8 +179,12 @@ class Call:
         request, limit = self._request, self._gateway.body_limit
         with suppress(GatewayError, ClientDisconnect, TimeoutError):
             async with self._load.refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
-                received = Received(await read_body(request, limit), request.path_params)
+                received = Received(await read_body(request, limit), _url_params(request))
                 self._attempt.outline = await outline(self._gateway, route, received)
+
+
+def _url_params(request: Request) -> dict[str, str]:
+    return {**request.query_params, **request.path_params}
 
 
 def _cause_of(error: Exception) -> str | None:

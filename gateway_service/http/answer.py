@@ -9,11 +9,7 @@ from gateway_service.core.conversation import Event, Reply, Started
 from gateway_service.errors import GatewayError
 from gateway_service.protocols.base import Writer
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Answer:
@@ -57,8 +53,9 @@ class Answer:
         if not self.begun:
             self.begun = True
             first = self._writer.event(self._started)
+            headers = [(b"content-type", self._writer.stream_type), *UNBUFFERED]
             async with self._order:
-                await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
                 await self._send({"type": "http.response.body", "body": first, "more_body": True})
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:

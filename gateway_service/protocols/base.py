@@ -12,7 +12,10 @@ from gateway_service.protocols.reader import Reader
 
 
 class Writer(Protocol):
-    """Writes the answer to one request, whole or as server-sent events."""
+    """Writes the answer to one request, whole or as a stream."""
+
+    stream_type: bytes
+    """The media type of its stream."""
 
     def whole(self, reply: Reply) -> bytes: ...
 

@@ -6,13 +6,14 @@ from itertools import groupby
 from typing import Literal, TypeVar
 
 import msgspec
+from msgspec import Raw, Struct
 
 from gateway_service.core.conversation import Message, Part, Role, Text, ToolCall, join_text
 from gateway_service.core.decoding import limit_depth, limit_values
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
 from gateway_service.protocols.images import SentImage, take_image
-from gateway_service.protocols.parameters import refusal
+from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 
 T = TypeVar("T")
@@ -20,6 +21,15 @@ T = TypeVar("T")
 SentPart = Text | SentImage
 
 _spell = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class OpenAIPart(Struct):
+    """A part as Chat Completions and Responses both send it."""
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Raw = NULL
 
 
 def required(value: T | None, path: str) -> T:
@@ -69,10 +79,23 @@ def _joined(parts: Iterable[Part], role: Role) -> str:
     return join_text((part.text for part in parts if isinstance(part, Text)), role)
 
 
+def one_reply(pieces: Sequence[Message]) -> Message:
+    return Message(
+        "assistant",
+        "".join(piece.text for piece in pieces),
+        "".join(piece.reasoning for piece in pieces),
+        tuple(call for piece in pieces for call in piece.tool_calls),
+    )
+
+
+def spelled(value: object, path: str) -> str:
+    limit_depth(value, path)
+    return _spell(value)
+
+
 def tool_call(call_id: str, name: str, arguments: object, path: str) -> ToolCall:
     """Arguments get one spelling, since some protocols carry them as text and some as an object."""
-    limit_depth(arguments, path)
-    return ToolCall(call_id, name, _spell(arguments))
+    return ToolCall(call_id, name, spelled(arguments, path))
 
 
 def spelled_call(call_id: str, name: str, arguments: str, path: str) -> ToolCall:

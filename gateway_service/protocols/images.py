@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from gateway_service.core.conversation import Image, Role, Text
 from gateway_service.core.decoding import from_base64
@@ -16,6 +17,7 @@ from gateway_service.protocols.reader import Reader
 
 IMAGE_NOTE = "[An image was left out: this model reads text only.]"
 _DATA_URL = re.compile(rb'"data:[^,"]{0,256};base64,', re.IGNORECASE)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class SentImage(Struct, frozen=True):
@@ -24,6 +26,8 @@ class SentImage(Struct, frozen=True):
     path: str
     source: Raw
     find_base64: Callable[[Raw, str], memoryview]
+    any_alphabet: bool = False
+    """Its base64 may be URL-safe or unpadded. Such a request ends with `respell_base64`."""
 
 
 def take_image(sent: SentImage, role: Role, reader: Reader) -> Text | Image:
@@ -39,7 +43,13 @@ def take_image(sent: SentImage, role: Role, reader: Reader) -> Text | Image:
     if role not in ("user", "tool"):
         raise image_refusal(sent.path, "can only be in a user's message or a tool's result")
     # Agents change a message around its image, as when they move a cache mark.
-    return reader.one(Raw(sent.find_base64(sent.source, sent.path)), _read, sent.path)
+    base64 = Raw(sent.find_base64(sent.source, sent.path))
+    return reader.one(base64, _read_any_alphabet if sent.any_alphabet else _read, sent.path)
+
+
+def respell_base64(reader: Reader) -> None:
+    """Engines take only the standard alphabet. This comes last: the images then lie outside the body."""
+    reader.images = [replace(file, base64=_standard(file.base64)) for file in reader.images]
 
 
 def in_data_url(url: Raw, path: str) -> memoryview:
@@ -58,10 +68,23 @@ def not_inline(path: str, form: str) -> InvalidRequest:
     return image_refusal(path, f"is not inline, and the gateway fetches no URL or file. Inline it, {form}")
 
 
-def _read(raw: Raw, path: str, reader: Reader) -> Image:
+def _standard(base64: memoryview) -> memoryview:
+    text = bytes(base64)
+    if b"\\" in text:
+        text = msgspec.json.decode(b'"%b"' % text, type=str).encode()
+    return memoryview(text.translate(_FROM_URL_SAFE) + b"=" * (-len(text) % 4))
+
+
+def _read_any_alphabet(raw: Raw, path: str, reader: Reader) -> Image:
+    return _read(raw, path, reader, _standard)
+
+
+def _read(
+    raw: Raw, path: str, reader: Reader, respell: Callable[[memoryview], memoryview] = memoryview
+) -> Image:
     assert reader.image_limits
     try:
-        data = from_base64(memoryview(raw))
+        data = from_base64(respell(memoryview(raw)))
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise image_refusal(path, "is broken: its data is not base64, padded and on one line") from None
     image = describe(data, path, reader.image_limits)

@@ -35,7 +35,7 @@ class Reader:
         path_params: Mapping[str, str] | None = None,
         turn_id_tag: str = "",
     ) -> None:
-        """Without `image_limits`, the model takes no images."""
+        """Without `image_limits`, the model takes no images. `path_params` has those of the query too."""
         self.image_limits = image_limits
         self.images: list[ImageFile] = []
         self._turn_id_tag = turn_id_tag

@@ -57,11 +57,11 @@ def collect(schemas: Iterable[Schema], path: str) -> Tools:
     return Tools(tuple(by_name.values()))
 
 
-def check_choice(mode: Mode, forced: str | None, tools: Tools) -> None:
+def check_choice(mode: Mode, forced: str | None, tools: Tools, path: str = "tool_choice") -> None:
     if forced is not None and forced not in tools.by_name:
-        raise refusal("tool_choice", f"there is no tool named {forced[:256]!r} in `tools`.")
+        raise refusal(path, f"there is no tool named {forced[:256]!r} in `tools`.")
     if mode == "required" and not tools.schemas:
-        raise refusal("tool_choice", "a call is required, but `tools` has none that the model can call.")
+        raise refusal(path, "a call is required, but `tools` has none that the model can call.")
 
 
 def _limit(count: int, path: str) -> None:

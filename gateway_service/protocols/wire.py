@@ -8,6 +8,7 @@ from msgspec.json import encode
 from gateway_service.core.conversation import TokenLogprob
 from gateway_service.errors import GatewayError
 
+EVENT_STREAM = b"text/event-stream"
 HOLE = "\0hole\0"
 _LOWEST_LOGPROB = -9999.0
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -34,9 +35,13 @@ def openai_logprob(entry: TokenLogprob) -> dict[str, Any]:
     return _token(entry) | {"top_logprobs": [_token(other) for other in entry.alternatives]}
 
 
+def finite_logprob(entry: TokenLogprob) -> float:
+    """JSON has no minus infinity, which a grammar gives to the tokens that it rules out."""
+    return max(entry.logprob, _LOWEST_LOGPROB)
+
+
 def _token(entry: TokenLogprob) -> dict[str, Any]:
-    # JSON has no minus infinity, which a grammar gives to the tokens that it rules out.
-    logprob = max(entry.logprob, _LOWEST_LOGPROB)
+    logprob = finite_logprob(entry)
     return {"token": entry.token.decode(errors="replace"), "logprob": logprob, "bytes": list(entry.token)}
 
 

@@ -3,12 +3,13 @@
 async with start_gateway("qwen3", redis=url) as gateway:
     ids = gateway.say("Hello")              # queues a reply: the text's ids and the stop token
     session = await gateway.session()       # takes the options of POST /sessions
-    reply = await session.chat([user("Hi")])  # or session.openai, session.anthropic, session.post
+    reply = await session.chat([user("Hi")])  # or session.post, .openai, .anthropic, .gemini
     [row] = await session.rows()            # finalizes
 """
 
 import io
 import json
+import ssl
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -47,6 +48,16 @@ def trained_ids(row):
 @cache
 def tokenizer_of(model):
     return Tokenizer.from_file(str(model_folder(model) / "tokenizer.json"))
+
+
+def gemini_client(base_url, api_key, **options):
+    """Google's asynchronous client. Left to itself, each one reads all the certificates three times."""
+    from google import genai
+
+    no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls = {"verify": no_certificates}
+    options |= {"base_url": base_url, "client_args": tls, "async_client_args": tls | {"ssl": no_certificates}}
+    return genai.Client(api_key=api_key, vertexai=False, http_options=options).aio
 
 
 @dataclass
@@ -129,6 +140,12 @@ class SessionUnderTest:
         return self._closing(
             AsyncAnthropic(base_url=self.anthropic_base_url, api_key=self.api_key, max_retries=0)
         )
+
+    @cached_property
+    def gemini(self):
+        client = gemini_client(self.anthropic_base_url, self.api_key)
+        self.gateway.cleanups.push_async_callback(client.aclose)
+        return client
 
     def _closing(self, client):
         self.gateway.cleanups.push_async_callback(client.close)

@@ -6,7 +6,7 @@ from msgspec.json import encode
 
 from gateway_service.core.conversation import Delta, Event, Reply, Started, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.protocols.wire import HOLE, named_event, splice_format
+from gateway_service.protocols.wire import EVENT_STREAM, HOLE, named_event, splice_format
 
 _BLOCKS = {"reasoning": "thinking", "content": "text"}
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
@@ -30,6 +30,8 @@ def error_body(error: GatewayError, status: int) -> bytes:
 
 
 class MessagesWriter:
+    stream_type = EVENT_STREAM
+
     def __init__(self, turn_id: str, model: str, *, expects_thinking: bool) -> None:
         self._head = {"id": turn_id, "type": "message", "role": "assistant", "model": model}
         # Clients expect a signature on thinking. Nothing checks it when it comes back.

@@ -9,6 +9,7 @@ from gateway_service.core.conversation import Message, Role, Text, Tools
 from gateway_service.core.decoding import decode
 from gateway_service.core.notes import Note
 from gateway_service.protocols.content import (
+    OpenAIPart,
     SentPart,
     content_of,
     parts_of,
@@ -22,13 +23,6 @@ from gateway_service.protocols.openai_chat.layout import MESSAGE, TOOL
 from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Function, Schema, collect, listed
-
-
-class WirePart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: Raw = NULL
 
 
 class ImageUrl(Struct):
@@ -56,7 +50,7 @@ class Thought(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[WirePart] | None = None
+    content: str | list[OpenAIPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -133,7 +127,7 @@ def _one_text(texts: dict[str, str], path: str) -> str:
     return texts[first]
 
 
-def _part(part: WirePart, path: str, _: Reader) -> SentPart:
+def _part(part: OpenAIPart, path: str, _: Reader) -> SentPart:
     match part.type:
         case "text":
             return Text(required(part.text, f"{path}.text"))

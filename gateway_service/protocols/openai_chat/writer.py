@@ -7,12 +7,21 @@ from msgspec.json import encode
 
 from gateway_service.core.conversation import Delta, Event, Reply, Started, ToolCall
 from gateway_service.errors import GatewayError
-from gateway_service.protocols.wire import HOLE, data_event, openai_error_body, openai_logprob, splice_format
+from gateway_service.protocols.wire import (
+    EVENT_STREAM,
+    HOLE,
+    data_event,
+    openai_error_body,
+    openai_logprob,
+    splice_format,
+)
 
 _DONE = b"data: [DONE]\n\n"
 
 
 class ChatWriter:
+    stream_type = EVENT_STREAM
+
     def __init__(self, turn_id: str, model: str, *, include_usage: bool) -> None:
         self._head = {"id": turn_id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage

@@ -1,7 +1,7 @@
 """The input items of a Responses request, as messages."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
@@ -10,9 +10,11 @@ from gateway_service.core.conversation import Message, Part, Role, Text, ToolCal
 from gateway_service.core.decoding import decode
 from gateway_service.core.notes import Note
 from gateway_service.protocols.content import (
+    OpenAIPart,
     SentPart,
     content_of,
     loaded_tools,
+    one_reply,
     parts_of,
     required,
     spelled_call,
@@ -28,27 +30,20 @@ from gateway_service.protocols.parameters import NULL
 from gateway_service.protocols.reader import Reader
 
 
-class WirePart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: Raw = NULL
-
-
 class Item(Struct):
     """The fields of every kind of item that has a meaning as text."""
 
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[WirePart] | None = None
-    summary: list[WirePart] | None = None
+    content: str | list[OpenAIPart] | None = None
+    summary: list[OpenAIPart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[WirePart] | None = None
+    output: str | list[OpenAIPart] | None = None
     tools: Raw = NULL
 
 
@@ -101,15 +96,7 @@ def to_messages(pieces: Sequence[Piece], reader: Reader) -> list[Message]:
 
 
 def _join_replies(parts: Sequence[Message]) -> list[Message]:
-    return [
-        Message(
-            "assistant",
-            "".join(part.text for part in reply),
-            "".join(part.reasoning for part in reply),
-            tuple(chain.from_iterable(part.tool_calls for part in reply)),
-        )
-        for reply in _split_replies(parts)
-    ]
+    return list(map(one_reply, _split_replies(parts)))
 
 
 def _split_replies(parts: Sequence[Message]) -> Iterator[Sequence[Message]]:
@@ -151,7 +138,7 @@ def _result(item: Item, content: str | tuple[Part, ...], path: str) -> Message:
     return Message("tool", content, tool_call_id=required(item.call_id, f"{path}.call_id"))
 
 
-def _part(part: WirePart, path: str, _: Reader) -> SentPart:
+def _part(part: OpenAIPart, path: str, _: Reader) -> SentPart:
     match part.type:
         case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
             return Text(required(part.text, f"{path}.text"))

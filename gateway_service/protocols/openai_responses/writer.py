@@ -10,7 +10,14 @@ from msgspec.json import encode
 from gateway_service.core.conversation import Delta, Event, Reply, Started, TokenLogprob, ToolCall
 from gateway_service.errors import GatewayError
 from gateway_service.protocols.openai_responses.tools import SEARCH, Origin
-from gateway_service.protocols.wire import HOLE, named_event, new_id, openai_logprob, splice_format
+from gateway_service.protocols.wire import (
+    EVENT_STREAM,
+    HOLE,
+    named_event,
+    new_id,
+    openai_logprob,
+    splice_format,
+)
 
 _CALL_TEXT = {
     "function_call": ("arguments", "function_call_arguments"),
@@ -20,6 +27,8 @@ Item = dict[str, Any]
 
 
 class ResponsesWriter:
+    stream_type = EVENT_STREAM
+
     """A reply has one message item, so that its echo cannot be taken for two replies."""
 
     def __init__(self, turn_id: str, echo: Mapping[str, Any], origins: Mapping[str, Origin]) -> None:
