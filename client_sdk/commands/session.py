@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,34 @@ from client_sdk.commands.loading import installed
 from client_sdk.episode import Group
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
+from client_sdk.runners.base import AgentRunner, Sample
+from client_sdk.runners.launch import NEUTRAL_MODEL, Harness
 from client_sdk.runners.process import command_environment
 from client_sdk.runners.watching import watched_process
 from client_sdk.terminal import Terminal
 
 
-def record(gateway: GatewayClient, command: Sequence[str], out: Path, **options: Any) -> int:
-    """Gives the exit status: the command's, or 1 if it succeeded and the episode did not."""
-    batch = asyncio.run(_one_episode(gateway, installed(command), **options))
+def record(
+    gateway: GatewayClient,
+    command: Sequence[str],
+    out: Path,
+    *,
+    harness: str | None = None,
+    harness_model: str | None = None,
+    **options: Any,
+) -> int:
+    """Gives the exit status: the command's, or 1 if it succeeded and the episode did not.
+
+    With a `harness`, the words of `command` are passed on to it.
+    """
+    sample: Sample
+    runner: AgentRunner
+    if harness is None:
+        sample, runner = {"command": list(installed(command))}, _run_command
+    else:
+        sample = {"harness": harness, "args": list(command)}
+        runner = partial(_run_harness, Harness(harness, command, harness_model or NEUTRAL_MODEL))
+    batch = asyncio.run(_one_episode(gateway, sample, runner, **options))
     (episode,) = batch.episodes
     terminal = Terminal(stderr=True)
     if episode.trajectories:
@@ -36,16 +57,25 @@ def record(gateway: GatewayClient, command: Sequence[str], out: Path, **options:
     return int(episode.metadata.get("exit_status") or episode.status != "ok")
 
 
-async def _one_episode(gateway: GatewayClient, command: Sequence[str], **options: Any) -> Batch:
+async def _one_episode(gateway: GatewayClient, sample: Sample, runner: AgentRunner, **options: Any) -> Batch:
     async with gateway:
         vocabulary = await gateway.vocabulary()
-        episode = await gateway.run_episode({"command": list(command)}, _run_attached, **options)
+        episode = await gateway.run_episode(sample, runner, **options)
     return Batch.from_groups([Group([episode])], vocabulary)
 
 
-async def _run_attached(session: Session, command: list[str]) -> TaskResult:
+async def _run_command(session: Session, command: list[str]) -> TaskResult:
+    return await _run_attached(command, command_environment(session, {}, inherit=True))
+
+
+async def _run_harness(harness: Harness, /, session: Session) -> TaskResult:
+    async with harness.launch(session, Path.cwd(), prompt=None) as launch:
+        return await _run_attached(launch.command, command_environment(session, launch.env, inherit=False))
+
+
+async def _run_attached(command: list[str], env: dict[str, str]) -> TaskResult:
     """Signals end the command and not this process, which still has the rows to save."""
-    async with watched_process(command, command_environment(session, {}, inherit=True)) as process:
+    async with watched_process(command, env) as process:
         _forward_signals(process)
         status = await process.wait()
     exit_status = status if status >= 0 else 128 - status

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable, Mapping
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from msgspec import structs
@@ -24,6 +23,7 @@ from client_sdk.runners.process import (
     last_words,
     require_command,
     run_command,
+    scratch,
 )
 
 PROMPT_FILE = "{prompt_file}"
@@ -59,12 +59,10 @@ class CommandRunner:
         self.reward_adapter = reward_adapter
 
     async def __call__(self, /, **arguments: Any) -> TaskResult:
-        session: Session = arguments["session"]
-        sample = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
-        prompt = self._prompt(sample)
+        prompt = self._prompt(arguments)
         # Now, so that a sample that cannot be sent costs no run of the agent.
-        sample_json = "" if callable(self.grader) else json.dumps(exact_sample(sample))
-        with _scratch() as folder:
+        sample_json = _sample_json(arguments) if isinstance(self.grader, list) else ""
+        with scratch() as folder:
             workdir = Path(folder, "work")
             workdir.mkdir()
             Path(folder, "prompt.txt").write_bytes(prompt.encode())
@@ -75,14 +73,21 @@ class CommandRunner:
                 "ROLLOUT_REPEAT_INDEX": str(arguments["repeat_index"]),
             }
             if self.grader is None:
-                return await self._report(self.command, session, sample_json, prompt, env) or TaskResult()
-            outcome = await self._run(self.command, session, prompt, env)
+                return await self._run_ungraded(arguments, prompt, env)
+            outcome = await self._run_agent(arguments, prompt, env)
             grading = self._grade(self.grader, outcome, arguments, sample_json, env)
             # An agent that crashed has failed, whatever becomes of its grader.
             with excusing(outcome.returncode == 0):
                 if outcome.returncode != 0:
                     return await _noting_crash(grading, outcome, arguments)
                 return await grading
+
+    async def _run_agent(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> CommandOutcome:
+        return await self._run(self.command, arguments["session"], prompt, env)
+
+    async def _run_ungraded(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> TaskResult:
+        result = await self._report(self.command, arguments["session"], _sample_json(arguments), prompt, env)
+        return result or TaskResult()
 
     async def _grade(
         self,
@@ -114,7 +119,7 @@ class CommandRunner:
         self, command: Command, session: Session | None, sample_json: str, stdin: str, env: dict[str, str]
     ) -> TaskResult | None:
         """A result file stands whatever the exit status: test runners exit with 1 on a reward of 0."""
-        with _scratch() as folder:
+        with scratch() as folder:
             sample_file, result_file = Path(folder, "sample.json"), Path(folder, "result.json")
             sample_file.write_text(sample_json)
             files = {"ROLLOUT_SAMPLE_FILE": str(sample_file), "ROLLOUT_RESULT_FILE": str(result_file)}
@@ -164,5 +169,6 @@ async def _noting_crash(
     return structs.replace(result, extra_info=result.extra_info | crash)
 
 
-def _scratch() -> TemporaryDirectory[str]:
-    return TemporaryDirectory(prefix="rollout-", ignore_cleanup_errors=True)
+def _sample_json(arguments: dict[str, Any]) -> str:
+    sample = {key: value for key, value in arguments.items() if key not in OWN_ARGUMENTS}
+    return json.dumps(exact_sample(sample))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
 import aiohttp
@@ -95,6 +95,10 @@ async def _run(
             finally:
                 await uninterrupted(_end(process))
         return CommandOutcome(returncode, _tail(stdout), _tail(stderr))
+
+
+def scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="rollout-", ignore_cleanup_errors=True)
 
 
 def require_command(command: Command) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from gateway_service.cli.client_options import client_options, one_line_errors, require_writable
+from gateway_service.cli.harness_options import harness_options
 
 
 @click.command(
@@ -15,13 +16,14 @@ from gateway_service.cli.client_options import client_options, one_line_errors, 
     short_help="Record one run of any agent's command.",
     context_settings={"allow_interspersed_args": False},
 )
-@click.argument("agent", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.argument("agent", metavar="-- COMMAND...", nargs=-1)
 @click.option(
     "-o",
     "--out",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="A new file for the episode.  [default: session-TIME-PID.jsonl]",
 )
+@harness_options
 @client_options
 def command(
     agent: tuple[str, ...],
@@ -31,18 +33,24 @@ def command(
     admin_key: str | None,
     **options: Any,
 ) -> None:
-    """Open a session, run COMMAND with the OPENAI_* and ANTHROPIC_* variables set, and save its trajectories.
+    """Open a session, run COMMAND or a harness in this folder, and save its trajectories.
 
     \b
       rollout-gateway session -- python agent.py
-      rollout-gateway session -o fix.jsonl -- claude --model policy
+      rollout-gateway session --harness codex
+      rollout-gateway session --harness claude-code -o fix.jsonl -- -p "Fix the bug"
 
-    The command keeps the terminal, so it may be interactive. Its exit status is passed on,
-    but 0 becomes 1 if nothing was recorded.
+    The command gets its session in the OPENAI_*, ANTHROPIC_* and Gemini variables. It keeps the terminal,
+    so it may be interactive. Its exit status is passed on, but 0 becomes 1 if nothing was recorded.
     """
     from client_sdk import GatewayClient
     from client_sdk.commands.session import record
 
+    if options["harness"] is None:
+        if not agent:
+            raise click.UsageError("Give a command after --, or a --harness.")
+        if options["harness_model"] is not None:
+            raise click.UsageError("--harness-model needs a --harness.")
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens

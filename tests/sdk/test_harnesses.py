@@ -1,0 +1,159 @@
+"""Starting a harness by name, with stand-ins for the programs. tests/full/harnesses has the real ones."""
+
+import json
+import os
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from client_sdk import Batch, InfrastructureError, RolloutError, Session, TaskResult
+from client_sdk.runners.harness import HarnessRunner
+from gateway_service.cli import main
+from tests.sdk.agents import CHATTING
+
+SAMPLE = {"raw_prompt": "Hi"}
+AWKWARD = "--help \"a\" 'b' {model} {prompt_file} $HOME `id` \\n é ⚓ 🚢 \x7f\x85\u2028\r\n"
+TELLING = """
+home = os.environ["HOME"]
+paths = [os.path.join(folder, name) for folder, _, names in os.walk(home) for name in names]
+files = {os.path.relpath(path, home): open(path, "rb").read().decode() for path in paths}
+seen = dict(words=sys.argv[1:], stdin=sys.stdin.buffer.read().decode(), env=dict(os.environ), files=files)
+print(json.dumps(seen | {"cwd": os.getcwd(), "found": os.listdir()}))
+open("work.txt", "w")
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(folder))
+
+    def install(program, code=TELLING):
+        (folder / program).write_text(f"#!{sys.executable} -S\n{CHATTING}{code}")
+        (folder / program).chmod(0o755)
+
+    return install
+
+
+def tell(outcome, workdir):
+    return TaskResult(reward=(workdir / "work.txt").exists(), extra_info=json.loads(outcome.stdout))
+
+
+async def test_each_episode_has_a_home_and_a_folder_of_its_own(client, install, monkeypatch):
+    install("codex")
+    yours = ["CODEX_HOME", "CODEX_ACCESS_TOKEN", "XDG_CONFIG_HOME", "OPENROUTER_API_KEY", "OPENAI_ORG_ID"]
+    for name in [*yours, "KEPT"]:
+        monkeypatch.setenv(name, "yours")
+
+    def setup(workdir, repeat_index):
+        (workdir / f"start-{repeat_index}").touch()
+
+    runner = HarnessRunner("codex", setup=setup, grader=tell, env={"CODEX_GIVEN": "given"})
+    episodes = (await client.run_batch([SAMPLE], runner, n=2)).episodes
+    assert len({episode.metadata["env"]["HOME"] for episode in episodes}) == 2
+    for episode in episodes:
+        env = episode.metadata["env"]
+        assert (episode.reward_score, episode.metadata["found"]) == (1, [f"start-{episode.repeat_index}"])
+        assert [name for name in env if env[name] in ("yours", "given")] == ["KEPT", "CODEX_GIVEN"]
+        assert (env["CODEX_HOME"], env["PWD"]) == (f"{env['HOME']}/.codex", episode.metadata["cwd"])
+        assert not Path(env["HOME"]).exists() and not Path(env["PWD"]).exists()
+
+
+async def test_a_prompt_a_model_name_and_arguments_stay_text(client, install):
+    install("codex")
+    install("mini")
+    sample, model = {"raw_prompt": AWKWARD + "x" * 200_000}, 'a "b" \\ {key} 🚢'
+    runner = HarnessRunner("codex", args=["{home}", "a b"], model=model, grader=tell)
+    seen = (await client.run_episode(sample, runner)).result.extra_info
+    assert (seen["stdin"], seen["words"][-2:]) == (sample["raw_prompt"], ["{home}", "a b"])
+    assert tomllib.loads(seen["files"][".codex/config.toml"])["model"] == model
+    seen = (
+        await client.run_episode({"raw_prompt": AWKWARD}, HarnessRunner("mini-swe-agent", grader=tell))
+    ).metadata
+    assert yaml.safe_load(seen["files"]["task.yaml"]) == {"run": {"task": AWKWARD}}
+
+
+@pytest.mark.parametrize(("limit", "context", "output"), [(None, 131_072, 32_000), (1000, 1000, 250)])
+async def test_a_harness_is_told_the_sessions_limit(client, install, limit, context, output):
+    install("opencode")
+    episode = await client.run_episode(
+        SAMPLE, HarnessRunner("opencode", grader=tell), max_context_tokens=limit
+    )
+    settings = json.loads(episode.metadata["files"][".config/opencode/opencode.json"])
+    assert settings["provider"]["gateway"]["models"]["policy"]["limit"] == {
+        "context": context,
+        "output": output,
+    }
+
+
+async def test_a_harness_can_neither_read_the_sample_nor_write_its_reward(client, install):
+    install(
+        "codex",
+        "sys.exit(str([name for name in os.environ if name.endswith('_FILE') and 'ROLLOUT' in name]))",
+    )
+    episode = await client.run_episode(SAMPLE, HarnessRunner("codex"))
+    assert "The harness exited with status 1\n['ROLLOUT_PROMPT_FILE']" in episode.error
+
+
+async def test_a_grading_command_stays_in_your_folder_and_home(client, install):
+    install("codex")
+    code = """import json, os
+seen = {"places": [os.getcwd(), os.environ["HOME"]], "work": os.listdir(os.environ["ROLLOUT_WORKDIR"])}
+json.dump({"extra_info": seen}, open(os.environ["ROLLOUT_RESULT_FILE"], "w"))"""
+    episode = await client.run_episode(SAMPLE, HarnessRunner("codex", grader=[sys.executable, "-Sc", code]))
+    assert episode.metadata == {"places": [str(Path.cwd()), os.environ["HOME"]], "work": ["work.txt"]}
+
+
+async def test_a_session_that_does_not_answer_is_the_infrastructures_failure(gateway, install):
+    install("codex")
+    gone = Session("gone", f"{gateway.url}/sessions/gone/v1", f"{gateway.url}/sessions/gone", "key")
+    with pytest.raises(InfrastructureError, match="Cannot learn the context length"):
+        await HarnessRunner("codex")(session=gone, sample_index=0, repeat_index=0, **SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind", "message"),
+    [
+        ("claude", {}, ValueError, "no harness 'claude'. Choose from: .*claude-code, .*codex, "),
+        ("opencode", {}, RolloutError, "no opencode on the PATH. Run: npm install -g opencode-ai$"),
+        ("codex", {"env": {"PATH": "/nowhere"}}, RolloutError, "no codex on the PATH"),
+        ("codex", {"args": "--oss"}, TypeError, "args is a list"),
+        ("codex", {"model": ""}, ValueError, "must be printable text"),
+        ("codex", {"setup": ["make"]}, TypeError, "setup must be a function"),
+        ("codex", {"prompt_key": None}, ValueError, "needs a prompt"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(install, name, options, kind, message):
+    install("codex")
+    with pytest.raises(kind, match=message):
+        HarnessRunner(name, **options)
+
+
+async def test_session_passes_words_on_to_a_harness_in_your_folder(install, cli, tmp_path):
+    install("codex")
+    flags = ["--harness", "codex", "--harness-model", "solver", "-o", "out.jsonl"]
+    status, output = await cli("session", *flags, "--", "--search", "Hi")
+    seen = json.loads(output.splitlines()[0])
+    assert (status, seen["cwd"], seen["words"][1:]) == (0, str(tmp_path), ["--search", "Hi"])
+    assert tomllib.loads(seen["files"][".codex/config.toml"])["model"] == "solver"
+    assert not Path(seen["env"]["HOME"]).exists() and "GATEWAY_ADMIN_KEY" not in seen["env"]
+    assert Batch.load(tmp_path / "out.jsonl").episodes[0].main.num_turns == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "Give a command after --, or a --harness."),
+        (["--harness-model", "solver", "true"], "--harness-model needs a --harness."),
+        (["--harness", "codex"], "Run: npm install -g @openai/codex"),
+        (["--harness", "kodex"], "Choose from: "),
+    ],
+)
+def test_session_names_a_mistake(install, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, ["session", *words])
+    assert result.exit_code and message in result.output.splitlines()[-1]
