@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 GRACE_SECONDS = 10.0
 
+_cleanups: contextvars.ContextVar[list[asyncio.Task[Any]]] = contextvars.ContextVar("cleanups")
+
 logger = logging.getLogger(__name__)
 
 
@@ -62,14 +64,17 @@ async def _in_thread(function: Callable[[], T]) -> T:
 
 async def supervised(work: Coroutine[Any, Any, T], timeout: float | None) -> T:
     """Runs `work` in a task of its own, which is cancelled on timeout and when the caller is."""
-    task = asyncio.create_task(_without_exit(work))
+    cleanups: list[asyncio.Task[Any]] = []
+    context = contextvars.copy_context()
+    context.run(_cleanups.set, cleanups)
+    task = asyncio.create_task(_without_exit(work), context=context)
     # A task that is cancelled before its first step never starts `work`, and Python would warn of that.
     task.add_done_callback(lambda _: work.close())
     try:
         done, _ = await asyncio.wait([task], timeout=timeout)
     finally:
         if not task.done():
-            await uninterrupted(_cancel(task))
+            await uninterrupted(_cancel(task, cleanups))
         elif not task.cancelled():
             task.exception()  # Or asyncio would log it, if the caller was cancelled just as the task raised.
     if not done:
@@ -95,18 +100,26 @@ async def _without_exit(work: Coroutine[Any, Any, T]) -> T:
         raise RuntimeError(f"It called sys.exit({error.code!r})") from error
 
 
-async def _cancel(task: asyncio.Task[Any]) -> None:
+async def _cancel(task: asyncio.Task[Any], cleanups: list[asyncio.Task[Any]]) -> None:
     task.cancel()
     await asyncio.wait([task], timeout=GRACE_SECONDS)
+    if cleanups:
+        await asyncio.wait(cleanups)
+        await asyncio.wait([task], timeout=GRACE_SECONDS)
     if not task.done():
         logger.warning("A runner or scorer went on for %g s after it was cancelled.", GRACE_SECONDS)
     elif not task.cancelled() and (error := task.exception()):
         logger.debug("A cancelled runner or scorer raised", exc_info=error)
 
 
-async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """For cleaning up: a cancellation takes effect only once `work` is done."""
+async def uninterrupted(work: Coroutine[Any, Any, T], *, past_grace: bool = False) -> T:
+    """For cleaning up: a cancellation takes effect only once `work` is done.
+
+    With `past_grace`, `supervised` waits for it too, so `work` needs a limit of its own.
+    """
     task = asyncio.create_task(work)
+    if past_grace:
+        _cleanups.get([]).append(task)
     cancelled = None
     while not task.done():
         try:

@@ -26,6 +26,10 @@ class InfrastructureError(RolloutError):
     """Not the agent's doing, so `retries` runs the episode again. A runner may raise it too."""
 
 
+class SetupError(RolloutError):
+    """Every episode would meet it, so it ends the whole call. A runner may raise it too."""
+
+
 class BatchFailed(RolloutError):
     """There is nothing to train on. `batch` holds the episodes, each with its error."""
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
-from client_sdk.errors import GatewayRefusal, InfrastructureError, excuse
+from client_sdk.errors import GatewayRefusal, InfrastructureError, SetupError, excuse
 from client_sdk.records import Session, SessionRows
 from client_sdk.result import require_result
 from client_sdk.runners import process
@@ -50,7 +50,7 @@ class Rollout:
         self._has_created = False
 
     async def run(self, job: Job) -> Episode:
-        """Raises only for what every episode would meet: a refused first session, or `WRONG_LOOP`."""
+        """Raises only for what every episode would meet: a refused session, `SetupError`, `WRONG_LOOP`."""
         started = time.monotonic()
         earlier = list(job.earlier_attempts)
         for attempt in range(1, self.plan.retries + 2):
@@ -114,6 +114,8 @@ class Rollout:
             work = call(runner_for(episode.sample, self.runners), **own, **own_copy(episode.sample))
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
             episode.finished = episode.result.finished
+        except SetupError:
+            raise
         except OutOfTime as error:
             episode.status = "timeout"
             episode.error = str(error)
