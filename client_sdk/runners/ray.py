@@ -8,6 +8,7 @@ from typing import Any
 
 from client_sdk.calling import call, describe, supervised
 from client_sdk.errors import InfrastructureError, excusing, is_excused
+from client_sdk.optional import needing
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.faults import is_infrastructure
@@ -19,10 +20,8 @@ class RayRunner:
     """Runs `runner` as one Ray task an episode. `ray_options` are a task's: `num_cpus`, `resources`..."""
 
     def __init__(self, runner: AgentRunner, **ray_options: Any) -> None:
-        try:
+        with needing("RayRunner", "Run: pip install ray"):
             import ray
-        except ModuleNotFoundError:
-            raise ModuleNotFoundError("RayRunner needs Ray. Run: pip install ray") from None
         self.runner = runner
         self.reward_adapter = getattr(runner, "reward_adapter", None)
         # A retry by Ray would go on in the used session. The option `retries` starts a new one.

@@ -23,9 +23,11 @@ class Commands(click.Group):
         except StartupError as error:
             raise click.ClickException(str(error)) from None
         except ModuleNotFoundError as error:
-            if (extra := EXTRAS.get(ctx.invoked_subcommand or "")) is None:
+            from client_sdk.optional import extra
+
+            if (name := EXTRAS.get(ctx.invoked_subcommand or "")) is None:
                 raise
-            raise click.ClickException(f"{error}. Run: pip install 'rollout-gateway[{extra}]'") from None
+            raise click.ClickException(f"{error}. {extra(name)}") from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -159,7 +159,7 @@ async def test_engines_are_added_and_removed(client, gateway):
 def test_the_sdk_and_its_commands_need_only_the_plain_install():
     program = """
 import pkgutil, sys
-absent = "starlette redis transformers torch tokenizers hypercorn uvloop jinja2 xxhash ray openai"
+absent = "starlette redis transformers torch tokenizers hypercorn uvloop jinja2 xxhash ray openai pyarrow"
 sys.modules.update(dict.fromkeys(absent.split()))
 import client_sdk
 for module in pkgutil.walk_packages(client_sdk.__path__, "client_sdk."):
@@ -172,7 +172,7 @@ main(["demo", "--out", "/dev/null"])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "Record one run" in done.stdout, done.stderr
-    assert done.stderr.endswith("Run: pip install 'rollout-gateway[local]'\n")
+    assert done.stderr.endswith("run: pip install '.[local]'\n")
 
 
 async def test_one_sample_in_place_of_a_list_gives_a_hint(client):

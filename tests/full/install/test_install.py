@@ -41,8 +41,8 @@ def test_the_plain_install_is_the_sdk_alone(installed, source):
     assert "version" in plain.command("--version")
     for name in ("demo", "serve", "engine", "check", "run", "session", "show"):
         assert "Options" in plain.command(name, "--help")
-    assert "rollout-gateway[server]" in plain.command("serve", status=1)
-    assert "rollout-gateway[local]" in plain.command("demo", status=1)
+    assert "pip install '.[server]'" in plain.command("serve", status=1)
+    assert "pip install '.[local]'" in plain.command("demo", status=1)
     plain.python("-c", "import client_sdk, client_sdk.export")
     assert len(list(plain.folder.glob("venv/lib/*/site-packages/*/py.typed"))) >= 2
     plain.command("show", next((ROOT / "tests" / "sdk").rglob("*.jsonl")), "--html", "page.html")
@@ -59,7 +59,7 @@ def test_the_plain_install_records_an_episode(installed, source, engine_url):
 def test_the_server_extra_records_an_episode_without_torch(installed, source, engine_url, redis_url):
     server = installed(source, "server")
     assert not server.versions().keys() & MODEL_LIBRARIES
-    assert "rollout-gateway[local]" in server.command("serve", "--port", "0", status=1)
+    assert "pip install '.[local]'" in server.command("serve", "--port", "0", status=1)
     with server.serving("--engine", engine_url, "--redis", redis_url) as url:
         server.assert_records_an_episode(url)
         with urlopen(f"{url}/ui") as page:
