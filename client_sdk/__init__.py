@@ -13,6 +13,7 @@ from client_sdk.errors import (
     RolloutError,
     SamplesExhausted,
 )
+from client_sdk.formats.tasks import load_tasks
 from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
@@ -45,6 +46,7 @@ __all__ = [
     "TaskResult",
     "Trajectory",
     "compute_score",
+    "load_tasks",
     "mixed_rewards",
     "score_tokens",
 ]

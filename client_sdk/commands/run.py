@@ -15,6 +15,7 @@ from client_sdk.commands.tasks import read_tasks
 from client_sdk.episode import failed_unscored
 from client_sdk.errors import BatchFailed
 from client_sdk.formats.values import counted
+from client_sdk.runners import HttpRunner
 from client_sdk.runners.base import require_runners
 from client_sdk.running.options import Plan
 from client_sdk.summary import summarize
@@ -32,7 +33,12 @@ class TaskRun:
         loader = Loader()
         self._runner = runner = loader.runner(agent, grader, prompt_key)
         require_runners(runner)
-        self._tasks = read_tasks(tasks_file, required_keys(runner), getattr(runner, "prompt_key", None))
+        self._tasks = read_tasks(
+            tasks_file,
+            required_keys(runner),
+            getattr(runner, "prompt_key", None),
+            as_json=hasattr(runner, "prompt_key") or isinstance(runner, HttpRunner),
+        )
         loaded = {
             name: loader.instance(options[name]) for name in ("reward_adapter", "scorer") if options[name]
         }

@@ -9,6 +9,7 @@ from msgspec import Struct
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
 from client_sdk.errors import GatewayRefusal, InfrastructureError, SetupError, excuse
+from client_sdk.layouts import with_trainer_names
 from client_sdk.records import Session, SessionRows
 from client_sdk.result import require_result
 from client_sdk.runners import process
@@ -111,7 +112,8 @@ class Rollout:
         own = {"session": session, "sample_index": episode.sample_index, "repeat_index": episode.repeat_index}
         token = process.admin_key.set(self.sessions.control.admin_key)
         try:
-            work = call(runner_for(episode.sample, self.runners), **own, **own_copy(episode.sample))
+            sample = with_trainer_names(episode.sample)
+            work = call(runner_for(sample, self.runners), **own, **own_copy(sample))
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
             episode.finished = episode.result.finished
         except SetupError:

@@ -14,6 +14,7 @@ from client_sdk.columns import as_fields, columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import is_excused
 from client_sdk.formats.values import printable
+from client_sdk.layouts import with_trainer_names
 from client_sdk.records import SessionRows, Trajectory
 from client_sdk.result import TaskResult, finite
 from client_sdk.runners.base import Runners, own_copy, runner_for
@@ -107,7 +108,8 @@ class Scoring:
         reward: float | None = getattr(self._plan, option) if option else None
         return reward
 
-    def _adapter_for(self, sample: dict[str, Any]) -> RewardAdapter | None:
+    def _adapter_for(self, sample: Mapping[str, Any]) -> RewardAdapter | None:
+        sample = with_trainer_names(sample)
         chosen = self._plan.reward_adapter
         if isinstance(chosen, Mapping):
             chosen = chosen.get(sample.get("data_source", ""))
