@@ -21,8 +21,8 @@ class ImageFile(Struct, frozen=True):
 
 
 def may_hold_images(body: bytes) -> bool:
-    """Every protocol has this word beside an inline image. A huge body without it can be refused unread."""
-    return b"base64" in body
+    """One of these words stands beside each inline image. A huge body without any can be refused unread."""
+    return any(word in body for word in (b"base64", b"inlineData", b"inline_data"))
 
 
 class Marker(Struct, frozen=True):
