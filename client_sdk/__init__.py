@@ -17,7 +17,7 @@ from client_sdk.formats.tasks import load_tasks
 from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
-from client_sdk.runners import AgentRunner, CommandRunner, HttpRunner, RayRunner
+from client_sdk.runners import AgentRunner, CommandRunner, HarnessRunner, HttpRunner, RayRunner
 from client_sdk.running.buffer import Buffer, SyncBuffer
 from client_sdk.teacher import score_tokens
 
@@ -32,6 +32,7 @@ __all__ = [
     "GatewayClient",
     "GatewayRefusal",
     "Group",
+    "HarnessRunner",
     "HttpRunner",
     "InfrastructureError",
     "RayRunner",

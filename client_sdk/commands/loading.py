@@ -1,4 +1,4 @@
-"""Finds what a command line names: `module:name`, `file.py:name`, a URL or a command."""
+"""Finds what a command line names: `module:name`, `file.py:name` or a command."""
 
 import inspect
 import pkgutil
@@ -15,7 +15,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from client_sdk.runners import AgentRunner, CommandRunner, HttpRunner
 from client_sdk.runners.base import OWN_ARGUMENTS
 
 REFERENCE = re.compile(r"(?:[\w.]+|.+\.py):\w+")
@@ -27,28 +26,11 @@ class Loader:
     def __init__(self) -> None:
         self._folders: set[Path] = set()
 
-    def runner(self, words: Sequence[str], grader: str | None, prompt_key: str) -> AgentRunner:
-        is_service = len(words) == 1 and words[0].startswith(("http://", "https://"))
-        is_function = len(words) == 1 and REFERENCE.fullmatch(words[0])
-        if not is_service and not is_function:
-            if words[0].endswith(".py") and shutil.which(words[0]) is None:
-                raise ValueError(
-                    f"Cannot run {words[0]}. For a function in it, use {words[0]}:FUNCTION. "
-                    f"For a script, use: -- python {shlex.join(words)}"
-                )
-            return CommandRunner(installed(words), grader=self._grader(grader), prompt_key=prompt_key or None)
-        if grader:
-            raise ValueError("--grader is for an agent that is a command. Use --scorer.")
-        if is_service:
-            return HttpRunner(words[0])
-        runner: AgentRunner = self.instance(words[0])
-        return runner
-
     def instance(self, reference: str) -> Any:
         found = self._load(reference)
         return found() if isinstance(found, type) else found
 
-    def _grader(self, text: str | None) -> Any:
+    def grader(self, text: str | None) -> Any:
         if text is None:
             return None
         if REFERENCE.fullmatch(text):

@@ -3,12 +3,13 @@
 import asyncio
 import shlex
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 from client_sdk.client import GatewayClient
+from client_sdk.commands.agent import NamedAgent
 from client_sdk.commands.journal import open_journal, saved_episodes
 from client_sdk.commands.loading import Loader, required_keys
 from client_sdk.commands.tasks import read_tasks
@@ -27,11 +28,9 @@ INTERRUPTED = 130
 class TaskRun:
     """Making one loads and checks all that the command line names, and starts no work."""
 
-    def __init__(
-        self, tasks_file: Path, agent: Sequence[str], *, grader: str | None, prompt_key: str, **options: Any
-    ) -> None:
+    def __init__(self, tasks_file: Path, agent: NamedAgent, **options: Any) -> None:
         loader = Loader()
-        self._runner = runner = loader.runner(agent, grader, prompt_key)
+        self._runner = runner = agent.runner(loader)
         require_runners(runner)
         self._tasks = read_tasks(
             tasks_file,

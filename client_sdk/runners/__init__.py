@@ -2,8 +2,17 @@
 
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.command import CommandRunner
+from client_sdk.runners.harness import HarnessRunner
 from client_sdk.runners.http import HttpRunner
 from client_sdk.runners.process import CommandOutcome, run_command
 from client_sdk.runners.ray import RayRunner
 
-__all__ = ["AgentRunner", "CommandOutcome", "CommandRunner", "HttpRunner", "RayRunner", "run_command"]
+__all__ = [
+    "AgentRunner",
+    "CommandOutcome",
+    "CommandRunner",
+    "HarnessRunner",
+    "HttpRunner",
+    "RayRunner",
+    "run_command",
+]

@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from gateway_service.cli.client_options import client_options, one_line_errors, withhold_admin_key
+from gateway_service.cli.harness_options import harness_options
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("run", short_help="Run an agent on a file of tasks, and save its trajectories.")
-@click.argument("tasks_file", metavar="TASKS.jsonl", type=FILE)
-@click.argument("agent", nargs=-1, required=True)
+@click.argument("tasks_file", metavar="TASKS", type=click.Path(path_type=Path))
+@click.argument("agent", nargs=-1)
 @click.option("-o", "--out", type=FILE, default="trajectories.jsonl", help="Resumed if it exists.")
 @click.option("-n", "--n", type=click.IntRange(1), default=1, help="Episodes a task.")
 @click.option("--concurrency", type=click.IntRange(1), default=16, help="Episodes at once.")
@@ -33,7 +34,11 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     help="mean, grpo, rloo, or a function of a group: module:NAME or file.py:NAME.",
 )
 @click.option("--retries", type=click.IntRange(0), default=0, help="For episodes lost to the infrastructure.")
-@click.option("--prompt-key", default="raw_prompt", help="The key of a command's prompt; '' for no prompt.")
+@click.option(
+    "--prompt-key",
+    default="raw_prompt",
+    help="The key of a command's prompt; '' for no prompt. A file with no raw_prompt may have prompt.",
+)
 @click.option("--grader", help="Grades a command's work: a command in quotes, module:NAME or file.py:NAME.")
 @click.option(
     "--reward-adapter",
@@ -44,6 +49,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     "--scorer", metavar="SOURCE:NAME", help="module:NAME or file.py:NAME. Has the last word on the reward."
 )
 @click.option("--mask-unfinished-episode", is_flag=True, help="Zero the mask where `finished` is false.")
+@harness_options
 @client_options
 def command(
     tasks_file: Path,
@@ -56,15 +62,20 @@ def command(
     admin_key: str | None,
     **options: Any,
 ) -> None:
-    """Run AGENT on each line of TASKS.jsonl, saving episodes as they end.
+    """Run AGENT on each task of TASKS, saving episodes as they end.
+
+    TASKS is JSON Lines, a JSON array, CSV, TSV, Parquet or a folder of Harbor tasks. A task is a mapping
+    such as {"raw_prompt": "Fix the bug"}, or a row of a verl or slime data set.
 
     \b
-    A task is a JSON object, such as {"raw_prompt": "Fix the bug"}. AGENT is
+    The agent is
       a function:  rollout-gateway run tasks.jsonl -n 8 agent.py:solve
       a service:   rollout-gateway run tasks.jsonl http://127.0.0.1:9000/solve
       a command:   rollout-gateway run tasks.jsonl -- python agent.py
+      a harness:   rollout-gateway run tasks.jsonl --harness codex --grader grade.py:grade
 
-    A command gets the prompt on standard input, and its session in the OPENAI_* and ANTHROPIC_* variables.
+    A command gets the prompt on standard input, and its session in the usual variables of OpenAI's,
+    Anthropic's and Gemini's clients.
     It, or its --grader, writes {"reward": 1.0} to the file named by $ROLLOUT_RESULT_FILE.
 
     Run the same line again to go on after an interruption, and to try again what failed with no reward.
@@ -73,12 +84,18 @@ def command(
     A grader's reward stands however the agent ended. One that writes {} leaves it to the reward flags.
     """
     from client_sdk import GatewayClient
+    from client_sdk.commands.agent import NamedAgent
     from client_sdk.commands.run import TaskRun
 
+    named = NamedAgent(agent, *(options.pop(name) for name in NamedAgent.__struct_fields__[1:]))
+    if named.harness is None and named.harness_model is not None:
+        raise click.UsageError("--harness-model needs a --harness.")
+    if named.harness is None and not agent:
+        raise click.UsageError("Give an AGENT, or a --harness.")
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
     withhold_admin_key()
     with one_line_errors(ValueError, TypeError):
-        work, gateway = TaskRun(tasks_file, agent, **options), GatewayClient(url, admin_key)
+        work, gateway = TaskRun(tasks_file, named, **options), GatewayClient(url, admin_key)
     with one_line_errors():
         raise SystemExit(work.run(gateway, out, n, concurrency))

@@ -1,0 +1,60 @@
+"""The agent that the command line of `run` names."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from client_sdk.commands.loading import REFERENCE, Loader, installed
+from client_sdk.runners import AgentRunner, CommandRunner, HarnessRunner, HttpRunner
+from client_sdk.runners.launch import NEUTRAL_MODEL
+
+
+class NamedAgent(Struct, frozen=True):
+    """`words` are a function, a service or a command, or else further arguments for the harness."""
+
+    words: Sequence[str]
+    grader: str | None
+    prompt_key: str
+    harness: str | None
+    harness_model: str | None
+
+    def runner(self, loader: Loader) -> AgentRunner:
+        if self.harness is not None:
+            return self._harness(self.harness, loader)
+        if not self._is_service and not self._is_function:
+            return self._command(loader)
+        if self.grader:
+            raise ValueError("--grader is for an agent that is a command. Use --scorer.")
+        if self._is_service:
+            return HttpRunner(self.words[0])
+        runner: AgentRunner = loader.instance(self.words[0])
+        return runner
+
+    @property
+    def _is_service(self) -> bool:
+        return len(self.words) == 1 and self.words[0].startswith(("http://", "https://"))
+
+    @property
+    def _is_function(self) -> bool:
+        return len(self.words) == 1 and REFERENCE.fullmatch(self.words[0]) is not None
+
+    def _command(self, loader: Loader) -> CommandRunner:
+        program = self.words[0]
+        if program.endswith(".py") and shutil.which(program) is None:
+            raise ValueError(
+                f"Cannot run {program}. For a function in it, use {program}:FUNCTION. "
+                f"For a script, use: -- python {shlex.join(self.words)}"
+            )
+        return CommandRunner(installed(self.words), **self._command_options(loader))
+
+    def _harness(self, name: str, loader: Loader) -> HarnessRunner:
+        if self._is_service or (self._is_function and not self.words[0].startswith("-")):
+            raise ValueError(f"Give either --harness or {self.words[0]}, not both")
+        model = self.harness_model or NEUTRAL_MODEL
+        return HarnessRunner(name, args=self.words, model=model, **self._command_options(loader))
+
+    def _command_options(self, loader: Loader) -> dict[str, Any]:
+        return {"grader": loader.grader(self.grader), "prompt_key": self.prompt_key or None}
