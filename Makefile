@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_BY_FILE := $(BIN)/pytest --dist loadfile
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
-	test-redis test-ray test-scale test-harnesses test-trainers test-slime test-granite
+	test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
 
 .DEFAULT_GOAL := help
 .PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
@@ -79,6 +79,12 @@ test-scale: setup ## 4,096 episodes from one process
 
 test-harnesses: setup ## Claude Code, Codex and the other real agents
 	tests/full/harnesses/run
+
+test-frameworks: setup ## The examples for OpenEnv, verifiers and LangGraph
+	tests/full/frameworks/run
+
+test-harbor: setup ## Real Harbor trials, in a sandbox that needs no Docker
+	tests/full/harbor/run
 
 test-trainers: setup ## The trainers' own classes, and two steps of training
 	sh tests/full/trainers/run.sh

@@ -12,12 +12,13 @@ from client_sdk.errors import (
     InfrastructureError,
     RolloutError,
     SamplesExhausted,
+    SetupError,
 )
 from client_sdk.formats.tasks import load_tasks
 from client_sdk.records import Session, Trajectory
 from client_sdk.result import TaskResult
 from client_sdk.rewards import compute_score
-from client_sdk.runners import AgentRunner, CommandRunner, HarnessRunner, HttpRunner, RayRunner
+from client_sdk.runners import AgentRunner, CommandRunner, HarborRunner, HarnessRunner, HttpRunner, RayRunner
 from client_sdk.running.buffer import Buffer, SyncBuffer
 from client_sdk.teacher import score_tokens
 
@@ -32,6 +33,7 @@ __all__ = [
     "GatewayClient",
     "GatewayRefusal",
     "Group",
+    "HarborRunner",
     "HarnessRunner",
     "HttpRunner",
     "InfrastructureError",
@@ -40,6 +42,7 @@ __all__ = [
     "RolloutError",
     "SamplesExhausted",
     "Session",
+    "SetupError",
     "SubgoalFraction",
     "SubgoalLadder",
     "SyncBuffer",

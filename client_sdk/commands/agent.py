@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from client_sdk.commands.loading import REFERENCE, Loader, installed
-from client_sdk.runners import AgentRunner, CommandRunner, HarnessRunner, HttpRunner
+from client_sdk.runners import AgentRunner, CommandRunner, HarborRunner, HarnessRunner, HttpRunner
 from client_sdk.runners.launch import NEUTRAL_MODEL
 
 
@@ -20,8 +20,13 @@ class NamedAgent(Struct, frozen=True):
     prompt_key: str
     harness: str | None
     harness_model: str | None
+    harbor_agent: str | None
+    harbor_env: str | None
+    harbor_config: dict[str, Any] | None
 
     def runner(self, loader: Loader) -> AgentRunner:
+        if self.harbor_agent is not None:
+            return self._harbor(self.harbor_agent, loader)
         if self.harness is not None:
             return self._harness(self.harness, loader)
         if not self._is_service and not self._is_function:
@@ -55,6 +60,14 @@ class NamedAgent(Struct, frozen=True):
             raise ValueError(f"Give either --harness or {self.words[0]}, not both")
         model = self.harness_model or NEUTRAL_MODEL
         return HarnessRunner(name, args=self.words, model=model, **self._command_options(loader))
+
+    def _harbor(self, name: str, loader: Loader) -> HarborRunner:
+        if self.grader:
+            raise ValueError("--grader is not for Harbor, where the task's verifier grades. Use --scorer.")
+        environment = self.harbor_env or "docker"
+        for reference in filter(REFERENCE.fullmatch, (name, environment)):
+            loader.offer(reference.partition(":")[0])
+        return HarborRunner(name, environment, config=self.harbor_config)
 
     def _command_options(self, loader: Loader) -> dict[str, Any]:
         return {"grader": loader.grader(self.grader), "prompt_key": self.prompt_key or None}

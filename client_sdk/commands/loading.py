@@ -37,6 +37,11 @@ class Loader:
             return self._load(text)
         return installed(shlex.split(text))
 
+    def offer(self, module: str) -> None:
+        """Lets a module of the working folder be imported."""
+        if PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd())]):
+            self._add_folder(Path.cwd())
+
     def _load(self, reference: str) -> Any:
         if not REFERENCE.fullmatch(reference):
             raise ValueError(f"{reference!r} is not of the form module:name or file.py:name")
@@ -53,8 +58,7 @@ class Loader:
             path = Path(source).resolve()
             self._add_folder(path.parent, but=path.stem)
             return _import_file(path)
-        if PathFinder.find_spec(source.partition(".")[0], [str(Path.cwd())]):
-            self._add_folder(Path.cwd())
+        self.offer(source)
         return import_module(source)
 
     def _add_folder(self, folder: Path, but: str = "") -> None:

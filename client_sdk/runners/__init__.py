@@ -2,6 +2,7 @@
 
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.command import CommandRunner
+from client_sdk.runners.harbor import HarborRunner
 from client_sdk.runners.harness import HarnessRunner
 from client_sdk.runners.http import HttpRunner
 from client_sdk.runners.process import CommandOutcome, run_command
@@ -11,6 +12,7 @@ __all__ = [
     "AgentRunner",
     "CommandOutcome",
     "CommandRunner",
+    "HarborRunner",
     "HarnessRunner",
     "HttpRunner",
     "RayRunner",

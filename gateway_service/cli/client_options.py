@@ -23,7 +23,7 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
     return value
 
 
-def _optional_json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+def optional_json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     return None if text is None else _json_object(context, parameter, text)
 
 
@@ -62,7 +62,7 @@ def client_options(command: F) -> F:
         click.option(
             "--agents",
             metavar="JSON",
-            callback=_optional_json_object,
+            callback=optional_json_object,
             help='By the model name that each asks for, such as \'{"*": {}, "judge": {"train": false}}\'.',
         ),
         click.option("--adapter", metavar="NAME", help="The engine's LoRA adapter to sample from."),

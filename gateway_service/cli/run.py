@@ -5,10 +5,20 @@ from typing import Any
 
 import click
 
-from gateway_service.cli.client_options import client_options, one_line_errors, withhold_admin_key
+from gateway_service.cli.client_options import (
+    client_options,
+    one_line_errors,
+    optional_json_object,
+    withhold_admin_key,
+)
 from gateway_service.cli.harness_options import harness_options
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+NEEDS = {
+    "--harness-model": "--harness",
+    "--harbor-env": "--harbor-agent",
+    "--harbor-config": "--harbor-agent",
+}
 
 
 @click.command("run", short_help="Run an agent on a file of tasks, and save its trajectories.")
@@ -49,6 +59,18 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     "--scorer", metavar="SOURCE:NAME", help="module:NAME or file.py:NAME. Has the last word on the reward."
 )
 @click.option("--mask-unfinished-episode", is_flag=True, help="Zero the mask where `finished` is false.")
+@click.option("--harbor-agent", metavar="NAME", help="Harbor's agent for Harbor tasks, such as terminus-2.")
+@click.option(
+    "--harbor-env",
+    metavar="NAME",
+    help="Harbor's sandbox, such as daytona, or module:Class.  [default: docker]",
+)
+@click.option(
+    "--harbor-config",
+    metavar="JSON",
+    callback=optional_json_object,
+    help='Fields of its TrialConfig, such as \'{"agent": {"kwargs": {"max_turns": 30}}}\'.',
+)
 @harness_options
 @client_options
 def command(
@@ -73,6 +95,7 @@ def command(
       a service:   rollout-gateway run tasks.jsonl http://127.0.0.1:9000/solve
       a command:   rollout-gateway run tasks.jsonl -- python agent.py
       a harness:   rollout-gateway run tasks.jsonl --harness codex --grader grade.py:grade
+      Harbor's:    rollout-gateway run path/to/tasks --harbor-agent terminus-2
 
     A command gets the prompt on standard input, and its session in the usual variables of OpenAI's,
     Anthropic's and Gemini's clients.
@@ -87,11 +110,8 @@ def command(
     from client_sdk.commands.agent import NamedAgent
     from client_sdk.commands.run import TaskRun
 
+    _require_one_agent(agent, options)
     named = NamedAgent(agent, *(options.pop(name) for name in NamedAgent.__struct_fields__[1:]))
-    if named.harness is None and named.harness_model is not None:
-        raise click.UsageError("--harness-model needs a --harness.")
-    if named.harness is None and not agent:
-        raise click.UsageError("Give an AGENT, or a --harness.")
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
     withhold_admin_key()
@@ -99,3 +119,18 @@ def command(
         work, gateway = TaskRun(tasks_file, named, **options), GatewayClient(url, admin_key)
     with one_line_errors():
         raise SystemExit(work.run(gateway, out, n, concurrency))
+
+
+def _require_one_agent(words: tuple[str, ...], options: dict[str, Any]) -> None:
+    for flag, needed in NEEDS.items():
+        if options[_name_of(flag)] is not None and options[_name_of(needed)] is None:
+            raise click.UsageError(f"{flag} needs a {needed}.")
+    has_other = bool(words) or options["harness"] is not None
+    if options["harbor_agent"] is not None and has_other:
+        raise click.UsageError("--harbor-agent is the agent, so give no other AGENT and no --harness.")
+    if options["harbor_agent"] is None and not has_other:
+        raise click.UsageError("Give an AGENT, a --harness, or for Harbor tasks a --harbor-agent.")
+
+
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
