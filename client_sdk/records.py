@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 from msgspec import UNSET, Meta, Struct, UnsetType, field, structs
 from numpy.typing import NDArray
@@ -226,6 +227,8 @@ class Trajectory(Struct, kw_only=True, dict=True):
     packed_experts: PackedExperts | None = field(default=None, name="routed_experts")
     stray_placeholder: bool = False
     """The model sampled an image's placeholder id, which a trainer would take for part of an image."""
+    tools: list[dict[str, Any]] | None = None
+    """The schemas that the model saw, as chat templates take them. `None` from a release that kept none."""
     finished: bool | None = None
     reward_score: float | None = None
     reward_metrics: dict[str, float] = {}
@@ -274,17 +277,19 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
     images: list[ImageSpan] = []
     routed_experts: StoredExperts | None = None
     stray_placeholder: bool = False
+    tools: bytes = b"null"
+    """JSON, since a schema may hold an integer that is too large for msgpack."""
 
     def arrays(self) -> dict[str, Any]:
+        """The fields that are packed as bytes, as lists."""
         names = ("prompt_ids", "response_ids")
         ids = {name: np.frombuffer(getattr(self, name), ID_DTYPE).tolist() for name in names}
         # A later gateway may send a column that this SDK cannot have asked for.
         known = structs.replace(
             self, columns={name: self.columns[name] for name in self.columns if name in COLUMNS}
         )
-        return ids | as_fields(
-            {column: column.unpack(packed) for column, packed in columns_of(known).items()}
-        )
+        columns = {column: column.unpack(packed) for column, packed in columns_of(known).items()}
+        return {**ids, **as_fields(columns), "tools": msgspec.json.decode(self.tools)}
 
     def unpack(self, blobs: Blobs | None = None) -> Trajectory:
         fields, blobs = structs.asdict(self) | self.arrays(), blobs or {}

@@ -6,8 +6,9 @@ import secrets
 import shutil
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct, structs
@@ -55,6 +56,11 @@ class SavedEpisode(Episode, kw_only=True):
     def filled(self, earlier: Blobs) -> Episode:
         check_digests(self.blobs)
         blobs = ChainMap(self.blobs, earlier)  # type: ignore[arg-type]
+        for index, row in enumerate(self.trajectories):
+            if row.tools_of_row is not None:
+                if not 0 <= row.tools_of_row < index:
+                    raise ValueError("a row's tools_of_row is not an earlier row")
+                row.tools = self.trajectories[row.tools_of_row].tools
         fields = {name: getattr(self, name) for name in Episode.__struct_fields__}
         fields["trajectories"] = [row.filled(blobs) for row in self.trajectories]
         return Episode(**fields)
@@ -86,6 +92,7 @@ def encode_line(episode: Episode, vocabulary: Vocabulary, written: Container[str
     if episode.earlier_attempts:
         fields["earlier_attempts"] = [to_jsonable(structs.asdict(one)) for one in episode.earlier_attempts]
     fields["trajectories"] = [_row_fields(row, blobs) for row in episode.trajectories]
+    _share_tools(fields["trajectories"])
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
@@ -107,9 +114,22 @@ def _version_of(episode: Episode) -> int:
 
 def _row_fields(row: Trajectory, blobs: LineBlobs) -> dict[str, Any]:
     fields = _fields(structs.replace(row, **blobs.named(row)), OPTIONAL_ROW_FIELDS)
+    if row.tools is None:
+        del fields["tools"]
     if row.packed_experts:
         fields["routed_experts"] = fields.pop("packed_experts")
     return fields | {"turns": [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]}
+
+
+def _share_tools(rows: list[dict[str, Any]]) -> None:
+    """Only within a line, so that it still stands alone. By their text, since to Python 1 equals `True`."""
+    first: dict[bytes, int] = {}
+    for index, row in enumerate(rows):
+        if row.get("tools"):
+            holder = first.setdefault(msgspec.json.encode(row["tools"], enc_hook=to_jsonable), index)
+            if holder != index:
+                del row["tools"]
+                row["tools_of_row"] = holder
 
 
 def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:
@@ -150,13 +170,17 @@ def _check_columns(row: Trajectory) -> None:
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[str, int, bytes]]:
-    """Each line that is not blank, after its name for messages and its offset."""
     with path.open("rb") as file:
-        offset = 0
-        for number, line in enumerate(file, 1):
-            if line.removeprefix(BOM).strip():
-                yield f"Line {number} of {path}", offset, line
-            offset += len(line)
+        yield from lines_of(file)
+
+
+def lines_of(file: BinaryIO) -> Iterator[tuple[str, int, bytes]]:
+    """Each line that is not blank, after its name for messages and its offset."""
+    offset = 0
+    for number, line in enumerate(file, 1):
+        if line.removeprefix(BOM).strip():
+            yield f"Line {number} of {file.name}", offset, line
+        offset += len(line)
 
 
 def is_torn(line: bytes) -> bool:
@@ -175,11 +199,17 @@ def is_torn(line: bytes) -> bool:
 
 
 def replace_file(path: Path, lines: Iterable[bytes]) -> None:
-    """Whatever goes wrong, `path` holds either all the old lines or all the new ones."""
+    with replacing(path) as file:
+        file.writelines(lines)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Whatever goes wrong, `path` holds either all that it held or all that was written."""
     if path.exists() and not path.is_file():
         # A rename would put a file in the place of a pipe or of /dev/null.
         with path.open("wb") as stream:
-            stream.writelines(lines)
+            yield stream
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -188,7 +218,7 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
         with draft.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            file.writelines(lines)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

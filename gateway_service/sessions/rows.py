@@ -39,6 +39,8 @@ class _RowBuilder:
 
     def row(self, leaf: Turn, kind: Kind) -> PackedRow:
         path = self.tree.path(leaf)
+        # Other tools start another root, so the root's are those of every turn.
+        assert path[0].frame
         ids, spans = bytearray(), []
         messages: list[dict[str, Any]] = []
         columns = {column: bytearray() for column in _columns_along(path)}
@@ -65,6 +67,7 @@ class _RowBuilder:
             images=[image for turn in path for image in turn.images],
             routed_experts=_experts_along(path),
             stray_placeholder=any(turn.stray_placeholder for turn in path),
+            tools=path[0].frame.tools,
         )
 
     def _claim(self, turn: Turn, held: int) -> int:
