@@ -9,6 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from client_sdk.export.extras import name_of
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import TrainingRow
 
 GRID = "image_grid_thw"
@@ -40,6 +41,9 @@ class Vision(Struct, frozen=True):
         return inputs
 
     def tensors(self, images: list[Any]) -> dict[str, Any]:
+        with importing("torch", "Exporting images as tensors"):
+            import torch  # noqa: F401
+
         return dict(self._image_processor(images=images, return_tensors="pt", **self.resizing))
 
     def token_counts(self, inputs: Mapping[str, Any]) -> list[int]:
@@ -56,7 +60,8 @@ class Vision(Struct, frozen=True):
 
 def pictures(row: TrainingRow) -> list[Any]:
     """Upright and without transparency, as SGLang opens them."""
-    from PIL import Image, ImageOps
+    with importing("pillow", "Exporting images"):
+        from PIL import Image, ImageOps
 
     opened = (Image.open(BytesIO(image.data)) for image in row.trajectory.images)
     return [ImageOps.exif_transpose(image).convert("RGB") for image in opened]

@@ -16,6 +16,7 @@ from client_sdk.export.baselines import (
     warn_of_turn_advantages,
 )
 from client_sdk.export.images import GRID, Vision
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
 from client_sdk.summary import summarize
 
@@ -102,7 +103,8 @@ def _image_fields(rows: list[TrainingRow], vision: Vision) -> dict[str, Any]:
 
 def _add_blank_image(row: TrainingRow, vision: Vision) -> dict[str, Any]:
     """SkyRL needs an image in every row. One that follows the last token changes no logprob."""
-    from PIL import Image
+    with importing("pillow", "Exporting images"):
+        from PIL import Image
 
     inputs = vision.tensors([Image.new("RGB", BLANK_SIZE)])
     (count,) = vision.token_counts(inputs)

@@ -9,6 +9,7 @@ from client_sdk.batch import Batch
 from client_sdk.client import DEFAULT_CONCURRENCY, GatewayClient
 from client_sdk.errors import BatchFailed
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
+from client_sdk.export.libraries import importing
 from client_sdk.export.skyrl import EXPERTS_KEY, to_skyrl
 from client_sdk.records import Recordable
 from client_sdk.runners.base import Runners, Sample
@@ -138,7 +139,8 @@ def _adapter_of(config: Any) -> str | None:
 def _processor_of(config: Any) -> Any:
     if not config.generator.vision_language_generator:
         return None
-    from transformers import AutoProcessor
+    with importing("transformers", "SkyRLGenerator"):
+        from transformers import AutoProcessor
 
     return AutoProcessor.from_pretrained(config.trainer.policy.model.path)  # type: ignore[no-untyped-call]
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.export.extras import Extras
 from client_sdk.export.hooks import NEUTRAL, HookOptions, require_neutral_sampling
+from client_sdk.export.libraries import importing
 from client_sdk.records import Recordable
 from client_sdk.running.options import EpisodeOptions
 
@@ -225,7 +226,8 @@ class MilesCall(Call, frozen=True):
     async def group_size(self) -> int | None:
         if not self.is_multi_lora():
             return await super().group_size()
-        from miles.ray.multi_lora.controller import AdaptersCache
+        with importing("miles", "MilesGenerate"):
+            from miles.ray.multi_lora.controller import AdaptersCache
 
         # The slot of an adapter that has retired may hold another by now.
         adapter = await AdaptersCache().get(self._slot().name)
@@ -281,7 +283,8 @@ def advantage_of(args: Any) -> str | None:
 
 @cache
 def _configured_experts_per_token(checkpoint: str) -> int:
-    from miles.utils.hf_config import load_hf_config
+    with importing("miles", "MilesGenerate"):
+        from miles.utils.hf_config import load_hf_config
 
     return int(load_hf_config(checkpoint).get_text_config().num_experts_per_tok)
 

@@ -13,6 +13,7 @@ from client_sdk.client import GatewayClient
 from client_sdk.episode import Episode, failed_unscored
 from client_sdk.export.hooks import AsyncHook
 from client_sdk.export.images import Vision
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import Limits, training_rows
 from client_sdk.export.slime import METADATA_KEY, sample_fields
 from client_sdk.export.slime_calls import ADVANTAGE_FLAGS, Call, MilesCall, SlimeCall, advantage_of
@@ -130,7 +131,8 @@ class SlimeGenerate(_Generate):
     async def __call__(
         self, args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool = False
     ) -> Any:
-        from slime.rollout.sglang_rollout import GenerateState
+        with importing("slime", "SlimeGenerate"):
+            from slime.rollout.sglang_rollout import GenerateState
 
         call = SlimeCall(args, GenerateState(args), sample, sampling_params, evaluation)
         try:
@@ -149,7 +151,8 @@ class MilesGenerate(_Generate):
     """Name an instance in miles' `--custom-generate-function-path`."""
 
     async def __call__(self, input: Any) -> Any:
-        from miles.rollout.base_types import GenerateFnOutput
+        with importing("miles", "MilesGenerate"):
+            from miles.rollout.base_types import GenerateFnOutput
 
         call = MilesCall(input.args, input.state, input.sample, input.sampling_params, input.evaluation)
         try:
@@ -157,7 +160,8 @@ class MilesGenerate(_Generate):
         except Exception as error:
             # An episode's own failure is in its status. What is raised, every episode would meet.
             if call.is_multi_lora():
-                from miles.rollout.multi_lora.async_rollout import AsyncMultiLoRAWorker
+                with importing("miles", "MilesGenerate"):
+                    from miles.rollout.multi_lora.async_rollout import AsyncMultiLoRAWorker
 
                 # Its thread is started again if it dies with no failure on record.
                 AsyncMultiLoRAWorker.global_worker.failure = error

@@ -13,6 +13,7 @@ from client_sdk.export.baselines import (
     warn_of_turn_advantages,
 )
 from client_sdk.export.extras import EXPERTS, IMAGES
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, training_rows
 
 REFUSED_IN_ROLLOUTS = {
@@ -50,7 +51,8 @@ def to_trl(episodes: Episodes, **limits: Unpack[LimitKeywords]) -> dict[str, lis
 
 def to_trl_rollout(episode: Episode, **limits: Unpack[LimitKeywords]) -> Any:
     """The `Rollout` that `generate_one` returns to `AsyncGRPOTrainer`, with all of the episode's rows."""
-    from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
+    with importing("trl", "to_trl_rollout"):
+        from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
 
     if not isinstance(episode, Episode):
         raise TypeError(f"to_trl_rollout takes one Episode, not a {type(episode).__name__}.")

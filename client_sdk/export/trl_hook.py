@@ -6,9 +6,6 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any, Unpack
 
-from accelerate.utils import gather_object  # type: ignore[import-untyped]
-from transformers import TrainerCallback
-
 from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import DEFAULT_CONCURRENCY
@@ -16,11 +13,16 @@ from client_sdk.earnings import agent_rewards
 from client_sdk.errors import BatchFailed, RolloutError
 from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
+from client_sdk.export.libraries import importing
 from client_sdk.export.trl import to_trl
 from client_sdk.export.trl_models import has_adapter, require_pushable
 from client_sdk.export.weights import engine_urls, push_weights
 from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
+
+with importing("trl", "The hook for TRL"):
+    from accelerate.utils import gather_object  # type: ignore[import-untyped]
+    from transformers import TrainerCallback
 
 __all__ = ["TrlRollout", "WeightSync", "episode_reward"]
 

@@ -15,6 +15,7 @@ from client_sdk.episode import Group
 from client_sdk.export.arrays import Arrays, objects, padded, require_token_id, reward_array
 from client_sdk.export.baselines import mask_lone, warn_of_turn_advantages
 from client_sdk.export.images import Vision
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import (
     Episodes,
     LimitKeywords,
@@ -44,8 +45,9 @@ class QueueRecords(Struct):
 
     def put(self, partition_id: str = "train") -> None:
         """Rows go first: the trainer takes a group as soon as it has a status."""
-        import transfer_queue
-        from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+        with importing("transfer_queue", "Putting records in verl's queue"):
+            import transfer_queue
+            from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
         if self.keys:
             fields = list_of_dict_to_tensordict(self.fields)
@@ -93,7 +95,8 @@ def to_verl(
     **limits: Unpack[LimitKeywords],
 ) -> Any:
     """A `DataProto` with one row an episode, in order, padded to the limits or else to the longest row."""
-    from verl import DataProto
+    with importing("verl", "to_verl"):
+        from verl import DataProto
 
     widths = Limits(**limits)
     rows, uids = _with_uids(episodes, uids, widths, main_only=True)
@@ -286,6 +289,7 @@ def _with_stand_ins(values: Sequence[float | None], groups: Sequence[str]) -> li
 
 
 def _tensor(array: NDArray[Any]) -> Any:
-    import torch
+    with importing("torch", "An export to verl"):
+        import torch
 
     return torch.from_numpy(array)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.export.arrays import Arrays
 from client_sdk.export.images import GRID, Vision, image_flags
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import TrainingRow
 
 REFUSED = {SAMPLING_MASK.name: "verl scores each token over the whole vocabulary"}
@@ -45,7 +46,8 @@ def position_ids(row: TrainingRow, inputs: dict[str, Any], vision: Vision) -> ND
     text = np.arange(len(row.prompt_ids) + len(row.response_ids), dtype=np.int64)
     if not has_rope(vision):
         return text
-    import torch
+    with importing("torch", "An export to verl"):
+        import torch
 
     ids = torch.tensor([row.ids])
     positions, _ = vision.processor.get_rope_index(

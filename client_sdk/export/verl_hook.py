@@ -15,6 +15,7 @@ from client_sdk.errors import BatchFailed
 from client_sdk.export.baselines import SAME_MAIN_AGENT, entries_of, require_one_baseline
 from client_sdk.export.hooks import NEUTRAL, AsyncHook, require_neutral_sampling
 from client_sdk.export.images import Vision, pictures
+from client_sdk.export.libraries import importing
 from client_sdk.export.rows import Limits, TrainingRow, by_episode, training_rows
 from client_sdk.export.verl import QueueRecords, add_session, extra_fields, num_turns, scores, sessions_of
 from client_sdk.export.verl_workers import WorkerWatch
@@ -162,7 +163,8 @@ def _advantage_of(algorithm: Any) -> str:
 
 async def _is_validation(uid: str) -> bool:
     """verl does not tell an agent loop, but has tagged the uid in the partition that its rows go to."""
-    import transfer_queue
+    with importing("transfer_queue", "VerlLoop"):
+        import transfer_queue
 
     return uid in (await transfer_queue.async_kv_list("val")).get("val", {})
 
@@ -182,7 +184,8 @@ def _put_other_agents(
 
 @cache
 def _output_class() -> Any:
-    from verl.experimental.agent_loop import AgentLoopOutput
+    with importing("verl", "VerlLoop"):
+        from verl.experimental.agent_loop import AgentLoopOutput
 
     class Output(AgentLoopOutput):  # type: ignore[misc]
         """verl's own class has one reward, which it lays on the last token."""
