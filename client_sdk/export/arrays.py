@@ -10,8 +10,12 @@ from numpy.typing import DTypeLike, NDArray
 from client_sdk.columns import SAMPLING_MASK, TEACHER_LOGPROBS
 from client_sdk.export.images import Vision, image_flags
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
+from client_sdk.records import Sampling
 
 Arrays = dict[str, NDArray[Any]]
+
+GREEDY_BELOW = 1e-6
+"""The temperature under which SGLang picks the likeliest token."""
 
 
 def to_arrays(
@@ -25,9 +29,17 @@ def to_arrays(
     """Each trained row of each scored episode, padded on the right. No array is shifted.
 
     `agent_index` is a place in `agents`, by default the rows' agents in alphabetical order, or -1 for none.
+    A sampled token is of `episodes[episode_index].trajectories[row_index].turns[turn_index]`, and its logprob
+    is that of the logits divided by its item in `temperatures`. Other tokens have -1 and 1 there.
     With the model's `processor`, images also come as its arrays, such as `pixel_values`.
     """
     rows = training_rows(episodes, Limits(**limits), main_only=False)
+    return arrays_of(rows, pad_token_id, agents, processor)
+
+
+def arrays_of(
+    rows: list[TrainingRow], pad_token_id: int, agents: Sequence[str] | None, processor: Any = None
+) -> Arrays:
     rows = [row for row in rows if not row.is_placeholder]
     if any(row.advantage is None for row in rows):
         raise ValueError("A scored episode has no advantage. Call Group(episodes).assign_advantages() first.")
@@ -47,6 +59,8 @@ def to_arrays(
         "agent_index": _agent_index(rows, agents),
         "token_rewards": reward_array(rows, width, starts),
         "token_advantages": _token_advantages(rows, mask),
+        "row_index": np.array([row.row_index for row in rows], np.int64),
+        **_turn_arrays(rows, width),
         **_extra_arrays(rows, width, starts),
         **_image_arrays(rows, width, processor),
     }
@@ -130,6 +144,26 @@ def _token_advantages(rows: list[TrainingRow], mask: NDArray[Any]) -> NDArray[np
                 response[turn.start : turn.end] = turn.advantage
     array[mask == 0] = 0
     return array
+
+
+def _turn_arrays(rows: list[TrainingRow], width: int) -> Arrays:
+    temperatures = np.ones((len(rows), width), np.float32)
+    turn_index = np.full((len(rows), width), -1, np.int64)
+    for line, row in enumerate(rows):
+        start, length = len(row.prompt_ids), len(row.response_ids)
+        for index, turn in enumerate(row.trajectory.turns):
+            # A limit may have cut the row, and what follows is padding.
+            sampled = slice(start + turn.start, start + min(turn.end, length))
+            temperatures[line, sampled] = _temperature_of_logprobs(turn.sampling)
+            turn_index[line, sampled] = index
+    return {"temperatures": temperatures, "turn_index": turn_index}
+
+
+def _temperature_of_logprobs(sampling: Sampling) -> float:
+    """Every engine reports those of a greedy turn at 1."""
+    if sampling.temperature is None or sampling.temperature < GREEDY_BELOW:
+        return 1.0
+    return sampling.temperature
 
 
 def _agent_index(rows: list[TrainingRow], agents: Sequence[str] | None) -> NDArray[np.int64]:

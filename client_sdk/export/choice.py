@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import mean
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from client_sdk.earnings import agent_rewards, rewarded_rows
 from client_sdk.episode import Episode
@@ -20,6 +20,7 @@ class Choice(Struct):
     reward: float
     baseline: Baseline
     counts: bool = True
+    row_index: int = -1
 
 
 def choose(group: list[Episode], fit: Fit, *, main_only: bool) -> list[list[Choice]]:
@@ -45,8 +46,9 @@ def choose(group: list[Episode], fit: Fit, *, main_only: bool) -> list[list[Choi
 
 
 def _offered(episode: Episode, own: set[str], main_only: bool) -> list[Choice]:
+    places = {id(row): index for index, row in enumerate(episode.trajectories)}
     offered = [
-        Choice(row, reward, row.agent if row.agent in own else None)
+        Choice(row, reward, row.agent if row.agent in own else None, row_index=places[id(row)])
         for row, reward in rewarded_rows(episode)
         if row.response_ids
     ]
@@ -67,7 +69,7 @@ def _fitted(
     at: dict[Baseline, list[Choice]] = defaultdict(list)
     for one in offered:
         if row := fit(one.row, episode):
-            at[one.baseline].append(Choice(row, one.reward, one.baseline))
+            at[one.baseline].append(structs.replace(one, row=row))
     for one in offered:
         if one.baseline not in at:
             at[one.baseline].append(Choice(_placeholder(one.row.agent), one.reward, one.baseline))

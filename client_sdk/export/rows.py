@@ -86,6 +86,8 @@ class TrainingRow(Struct, kw_only=True):
 
     episode: Episode
     episode_index: int
+    row_index: int
+    """In its episode's `trajectories`, or -1 for a placeholder."""
     group: Hashable
     baseline: Baseline
     """Within its group. It is `None` on all rows of a group that has only one."""
@@ -147,11 +149,13 @@ def training_rows(
     groups: Sequence[Hashable] | None = None,
     refused: Mapping[str, str] | None = None,
     required: Extras | None = None,
+    warn: bool = True,
 ) -> list[TrainingRow]:
     """In order, at least one for each episode, if only a placeholder. With `main_only`, exactly one.
 
     `groups` names each episode's group, for trainers whose inputs come already repeated. `refused` has the
     extras that the trainer cannot take, with the reason, and `required` those that even a placeholder needs.
+    A caller that gives its own account of what is left out turns `warn` off.
     """
     episodes = episodes_of(source)
     if groups is None:
@@ -179,6 +183,7 @@ def training_rows(
             TrainingRow(
                 episode=episode,
                 episode_index=index,
+                row_index=one.row_index,
                 group=group,
                 baseline=one.baseline,
                 trajectory=one.row,
@@ -194,6 +199,8 @@ def training_rows(
             )
             for one in chosen
         ]
+    if not warn:
+        return rows
     # Hooks export one episode at a time, and a single failure is no news.
     is_batch = isinstance(source, Batch | Group) or len(episodes) > 1
     if is_batch and not any(episode.scored for episode in episodes):

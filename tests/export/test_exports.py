@@ -57,6 +57,9 @@ def test_arrays_count_an_episode_once_and_leave_failures_out():
         "agent_index": [-1] * 3,
         "token_rewards": [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [0] * 6],
         "token_advantages": [[0, 0.5, 0.5, 0, 0, 0], [0, 0, 0.5, 0, 0, 0.5], [0, 0, 0, -0.5, 0, 0]],
+        "row_index": [1, 0, 0],
+        "temperatures": [[1] * 6] * 3,
+        "turn_index": [[-1, 0, 0, -1, -1, -1], [-1, -1, 0, 0, 0, 0], [-1, -1, -1, 0, -1, -1]],
     }
 
 
