@@ -4,6 +4,7 @@ The hooks that plug a runner into a trainer are in the modules whose names end i
 """
 
 from client_sdk.export.arrays import to_arrays
+from client_sdk.export.messages import to_messages
 from client_sdk.export.rows import RowTooLong
 from client_sdk.export.skyrl import to_skyrl
 from client_sdk.export.slime import to_slime
@@ -15,6 +16,7 @@ __all__ = [
     "RowTooLong",
     "push_weights",
     "to_arrays",
+    "to_messages",
     "to_skyrl",
     "to_slime",
     "to_trl",
