@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from client_sdk.errors import FormatError
+from client_sdk.formats.tables import SEPARATORS
 from client_sdk.formats.tasks import located_tasks
 from client_sdk.layouts import with_trainer_names
 from client_sdk.runners.base import require_sample
@@ -21,6 +22,8 @@ def read_tasks(
                 task["raw_prompt"] = task["prompt"]
     for where, task in located:
         _check(task, where, required, prompt_key)
+        if path.suffix.lower() in SEPARATORS and (prompt_key or "raw_prompt" in required):
+            _check_prompt_cell(task, where, prompt_key or "raw_prompt")
     return tasks
 
 
@@ -36,3 +39,10 @@ def _check(task: dict[str, Any], where: str, required: Collection[str], prompt_k
             f"{where} has no {prompt_key!r}. Name the key of its prompt with --prompt-key. "
             f"Its keys are {list(task)}."
         )
+
+
+def _check_prompt_cell(task: dict[str, Any], where: str, key: str) -> None:
+    """A table has no null. Its rows of totals or notes are told by this too."""
+    prompt = with_trainer_names(task).get(key)
+    if isinstance(prompt, str) and not prompt.strip():
+        raise FormatError(f"{where} has an empty prompt. Fill it in, or delete the row.")

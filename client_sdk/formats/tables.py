@@ -36,6 +36,8 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
 
 def _split(text: str, path: Path) -> list[Row]:
     """The header says how the rows are written."""
+    # Excel's note of the separator, which the header shows as well.
+    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)
     lines = enumerate(StringIO(text, newline=""), 1)
     header = next((Row(number, [line]) for number, line in lines if line.strip()), None)
     if header is None:
@@ -49,7 +51,7 @@ def _split(text: str, path: Path) -> list[Row]:
     else:
         rows = _read(text, path, delimiter=separator, skipinitialspace=is_spaced)
     if rows and len(rows[0].cells) == 1 and not line.startswith('"'):
-        _check_no_table_below(rows, path)
+        _check_no_table_below(rows, separator, path)
     return rows
 
 
@@ -114,27 +116,32 @@ def _tab_separated(text: str, path: Path) -> list[Row]:
     )
 
 
-def _check_no_table_below(rows: list[Row], path: Path) -> None:
+def _check_no_table_below(rows: list[Row], default: str, path: Path) -> None:
     """A title has no separator, so rows that have another than the default would each pass for one cell."""
     header, *body = rows
-    for separator in ANY_SEPARATOR:
-        if len(body) > 1 and re.fullmatch(rf'[\w" ]+(\{separator}[\w" ]+)+', body[0].cells[0]):
-            count = body[0].cells[0].count(separator)
-            if all(separator.join(row.cells).count(separator) >= count for row in body):
-                raise FormatError(
-                    f"Line {header.line} of {path} has one name, and each row below it has {separator!r}. "
-                    'If it is a title, delete it. If it names the only column, put "quotes" around it.'
-                )
+    if len(body) < 2:
+        return
+    for separator in ANY_SEPARATOR.replace(default, ""):
+        names = body[0].cells[0].split(separator)
+        is_header = len(names) > 1 and all(re.fullmatch(r'[\w"][\w" .-]*', name) for name in names)
+        if is_header and all(separator in row.cells[0] for row in body):
+            raise FormatError(
+                f"Line {header.line} of {path} has one name, and each row below it has {separator!r}. "
+                'If it is a title, delete it. If it names the only column, put "quotes" around it.'
+            )
 
 
 def _check_shape(header: Row, body: list[Row], path: Path) -> None:
     names = _names(header)
     for row in body:
         if len(row.cells) != len(names):
-            title = f" If line {header.line} is a title, delete it." if row is body[0] else ""
+            advice = QUOTING
+            if row is body[0] or len(names) == 1:
+                title = " ".join(names)
+                advice = f"If that line, {title!r:.60}, is a title, delete all above the header. {QUOTING}"
             raise FormatError(
                 f"Line {row.line} of {path} has {counted(len(row.cells), 'cell')}, and the header on line "
-                f"{header.line} has {len(names)}.{title} {QUOTING}"
+                f"{header.line} has {len(names)}. {advice}"
             )
         if _names(row) == names:
             raise FormatError(f"Line {row.line} of {path} repeats the header. Delete it.")
@@ -156,6 +163,6 @@ def _columns(header: Row, body: list[Row], path: Path) -> dict[str, int]:
         if used := next((row for row in body if row.cells[index].strip()), None):
             raise FormatError(
                 f"{where} has no name for column {index + 1}, which has a value on line {used.line}. "
-                f"Name it, or if line {header.line} is a title, delete that line."
+                f"Name it, or if line {header.line} is a title, delete all above the header."
             )
     return {name: index for index, name in enumerate(names) if name}

@@ -90,9 +90,9 @@ def _json_lines(data: bytes, path: Path) -> Located:
         try:
             value = _parsed(_text(line, path, number), where)
         except json.JSONDecodeError as error:
-            raise FormatError(
-                f"{where} is not JSON ({error.msg} at column {error.pos + 1}). {advice}"
-            ) from None
+            if b"}\r{" in line:
+                advice = "End each line with LF or CRLF, not with CR alone."
+            raise FormatError(f"{where} is not JSON ({_cause(error, error.pos + 1)}). {advice}") from None
         yield where, _whole_characters(value, where)
         advice = ONE_A_LINE
 
@@ -102,12 +102,18 @@ def _json_array(text: str, path: Path) -> Located:
         items = _parsed(text, str(path))
     except json.JSONDecodeError as error:
         raise FormatError(
-            f"Line {error.lineno} of {path} is not JSON ({error.msg} at column {error.colno}). "
+            f"Line {error.lineno} of {path} is not JSON ({_cause(error, error.colno)}). "
             "A file that starts with [ must be one array of objects."
         ) from None
     for number, item in enumerate(items, 1):
         where = f"Item {number} of {path}"
         yield where, _whole_characters(item, where)
+
+
+def _cause(error: json.JSONDecodeError, column: int) -> str:
+    before, after = error.doc[: error.pos].rstrip()[-20:], error.doc[error.pos : error.pos + 20].rstrip()
+    place = f"after {before!r}" if before else f"which has {after!r}"
+    return f"{error.msg.removesuffix(' at')} at column {column}, {place}"
 
 
 def _parsed(text: str, where: str) -> Any:
