@@ -80,7 +80,7 @@ test-scale: setup ## 4,096 episodes from one process
 test-harnesses: setup ## Claude Code, Codex and the other real agents
 	tests/full/harnesses/run
 
-test-frameworks: setup ## The examples for OpenEnv, verifiers and LangGraph
+test-frameworks: setup ## The examples for OpenEnv and LangGraph
 	tests/full/frameworks/run
 
 test-harbor: setup ## Real Harbor trials, in a sandbox that needs no Docker

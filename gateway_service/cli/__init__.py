@@ -6,7 +6,7 @@ import click
 
 from gateway_service.errors import StartupError
 
-COMMANDS = ["demo", "serve", "engine", "check", "run", "session", "show"]
+COMMANDS = ["demo", "serve", "engine", "check", "run", "session", "show", "export"]
 EXTRAS = {"demo": "local", "engine": "local", "serve": "server", "check": "server"}
 
 

@@ -27,6 +27,7 @@ def _exports():
     outputs = {
         "Batch.summary": batch.summary(),
         "to_arrays": export.to_arrays(batch, pad_token_id=0),
+        "to_messages": export.to_messages(batch)[0],
         "to_skyrl": export.to_skyrl(batch),
         "to_slime": export.to_slime(batch),
         "to_trl": export.to_trl(batch),
