@@ -13,7 +13,7 @@ from msgspec import Struct
 from client_sdk.advantages import Estimator
 from client_sdk.earnings import rewarded_rows
 from client_sdk.episode import Episode, Group
-from client_sdk.errors import RolloutError
+from client_sdk.errors import FormatError, RolloutError
 from client_sdk.export.credit import advantage_of
 from client_sdk.export.extras import Omittable
 from client_sdk.export.file_records import ArraysDataset, Dataset, MessagesDataset, Record
@@ -74,7 +74,7 @@ class _Export:
         self._groups: dict[str, list[_Entry]] = defaultdict(list)
         self._estimators: dict[str, Estimator] = {}
         self._torn = self._recomputed = ""
-        self._graded = any(episode.scored for _, episode in self._episodes())
+        self._graded = any(episode.scored for _, _, episode in self._episodes())
         self._selection = Selection(wanted, graded=self._graded)
         self._survey()
 
@@ -111,8 +111,11 @@ class _Export:
         return [line for line in (*lines, self._torn, self._recomputed, *self._dataset.notes()) if line]
 
     def _survey(self) -> None:
-        for index, (offset, episode) in enumerate(self._episodes()):
-            rows = [kept.index for kept in self._dataset.survey(episode, self._selection)]
+        for index, (where, offset, episode) in enumerate(self._episodes()):
+            try:
+                rows = [kept.index for kept in self._dataset.survey(episode, self._selection)]
+            except ValueError as error:
+                raise FormatError(f"{where}: {error}") from None
             lacks_advantage = any(advantage_of(row, episode) is None for row, _ in rewarded_rows(episode))
             self._groups[episode.group_id].append(_Entry(index, offset, rows, lacks_advantage))
         if not self._groups:
@@ -122,7 +125,7 @@ class _Export:
                 f"No row is left to export, so nothing was written. {self._selection.account()}"
             )
 
-    def _episodes(self) -> Iterator[tuple[int, Episode]]:
+    def _episodes(self) -> Iterator[tuple[str, int, Episode]]:
         self._file.seek(0)
         for where, offset, line in jsonl.lines_of(self._file):
             if jsonl.is_torn(line):
@@ -130,7 +133,7 @@ class _Export:
                 return
             episode, _ = jsonl.decode_line(line, where, self._blobs)
             self._blobs.add(line, offset)
-            yield offset, episode
+            yield where, offset, episode
 
     def _load(self, entry: _Entry) -> Episode:
         self._file.seek(entry.offset)

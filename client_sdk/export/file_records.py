@@ -16,7 +16,14 @@ from client_sdk.earnings import rewarded_rows
 from client_sdk.episode import Episode
 from client_sdk.export.arrays import arrays_of
 from client_sdk.export.extras import Extras, Omittable, without
-from client_sdk.export.messages import arguments_of, caveats_of, data_url, messages_of, spelled
+from client_sdk.export.messages import (
+    arguments_of,
+    caveats_of,
+    check_messages,
+    data_url,
+    messages_of,
+    spelled,
+)
 from client_sdk.export.rows import Limits, TrainingRow, training_rows
 from client_sdk.export.selection import Kept, Selection
 from client_sdk.records import Trajectory
@@ -47,6 +54,7 @@ class MessagesDataset:
     def survey(self, episode: Episode, selection: Selection) -> list[Kept]:
         rows = []
         for kept in selection.rows(episode):
+            check_messages(kept.row)
             numbers = list(_numbers_in_calls(kept.row))
             if any(isinstance(number, int) and number not in READABLE_INTEGERS for number in numbers):
                 # One such row would spoil the whole file.

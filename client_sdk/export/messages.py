@@ -5,9 +5,10 @@ from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import msgspec
+from msgspec import Struct
 
 from client_sdk.blobs import RowImage
 from client_sdk.export.rows import Episodes, episodes_of
@@ -20,6 +21,26 @@ Message = dict[str, Any]
 logger = logging.getLogger(__name__)
 
 
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class _Call(Struct):
+    function: _Function
+
+
+class _Part(Struct):
+    type: Literal["text", "image"]
+    digest: str = ""
+
+
+class _Message(Struct):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+
+
 def to_messages(episodes: Episodes, **wanted: Unpack[FilterKeywords]) -> list[dict[str, Any]]:
     """`messages` and `tools` for each row that passes the filter, as TRL's `SFTTrainer` takes them.
 
@@ -29,6 +50,8 @@ def to_messages(episodes: Episodes, **wanted: Unpack[FilterKeywords]) -> list[di
     found = episodes_of(episodes)
     selection = Selection(Filter(**wanted), graded=any(episode.scored for episode in found))
     rows = [kept.row for episode in found for kept in selection.rows(episode)]
+    for row in rows:
+        check_messages(row)
     caveats = Counter(caveat for row in rows for caveat in caveats_of(row))
     for line in filter(None, [selection.account(), *spelled(caveats)]):
         logger.warning("%s", line)
@@ -36,6 +59,18 @@ def to_messages(episodes: Episodes, **wanted: Unpack[FilterKeywords]) -> list[di
     if any(row.images for row in rows):
         return [record | {"images": []} for record in records]
     return records
+
+
+def check_messages(row: Trajectory) -> None:
+    """People edit them, and a template passes over a role that it does not know."""
+    try:
+        messages = msgspec.convert(row.messages, list[_Message])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"A row's messages are not as the gateway records them: {error}") from None
+    parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
+    named = {part.digest for part in parts if part.type == "image"}
+    if lacking := named - {image.digest for image in row.images}:
+        raise ValueError(f"A row's messages name the image {min(lacking)!r:.80}, which the row lacks.")
 
 
 def messages_of(row: Trajectory) -> list[Message]:
@@ -50,6 +85,8 @@ def caveats_of(row: Trajectory) -> Iterator[str]:
     """How training on its messages would differ from what the model saw and sampled."""
     if row.tools is None and any(message.get("tool_calls") for message in row.messages):
         yield "tool calls, but an earlier release did not keep their schemas, so `tools` is null"
+    if row.images and row.tools:
+        yield "images and tools, but TRL shows the model no tools in a data set with images"
     if is_cut_off(row):
         yield "a reply that the token cap cut off, which a template ends as if it were whole"
     if _untrained(row):
@@ -96,8 +133,6 @@ def _with_image(part: dict[str, Any], images: Mapping[str, RowImage]) -> dict[st
     """In its place, since TRL fills no tool's result from a list of images."""
     if part["type"] != "image":
         return part
-    if part["digest"] not in images:
-        raise ValueError(f"A row's messages name the image {part['digest']!r:.80}, which the row lacks.")
     return {"type": "image", "image": data_url(images[part["digest"]])}
 
 

@@ -191,6 +191,17 @@ def test_an_edited_file_with_a_torn_end():
     assert column("batch.messages.jsonl", "tools") == ["null", "null"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [('"role":"tool"', '"role":"Tool"'), ('"role":"tool",', ""), ('"arguments":', '"args":')]
+)
+def test_a_message_that_an_edit_has_spoiled_is_named(old, new):
+    batch_of(episode(1.0), episode(1.0, calling(READ, {}))).save("batch.jsonl")
+    Path("batch.jsonl").write_text(Path("batch.jsonl").read_text().replace(old, new))
+    assert export(None, "--to messages", status=1).startswith(
+        "Error: Line 2 of batch.jsonl: A row's messages"
+    )
+
+
 def test_one_long_row_does_not_make_the_others_take_memory():
     short = episode(1.0, advantage=0.0)
     Batch([structs.replace(short, trajectories=[row(range(10_000))]), *[short] * 60]).save("batch.jsonl")

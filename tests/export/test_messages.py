@@ -123,14 +123,15 @@ def test_the_records_share_nothing_with_the_batch():
     assert row == calling(READ, {"path": "a"})
 
 
-def test_images_stay_in_their_places():
+def test_images_stay_in_their_places(caplog):
     first, second = ([{"type": "image", "digest": blob_digest(data)}] for data in (b"first", b"second"))
     said = saying(user(first), assistant("A"), {"role": "tool", "content": second}, assistant("B"))
-    pictured = structs.replace(said, images=seeing().images)
+    pictured = structs.replace(said, images=seeing().images, tools=[READ])
     plain, record = to_messages([episode(1.0, chatting(), pictured)])
     urls = [message["content"][0]["image"] for message in record["messages"][::2]]
     assert [b64decode(url.removeprefix("data:image/png;base64,")) for url in urls] == [b"first", b"second"]
     assert plain["images"] == record["images"] == []
+    assert "In 1 row: images and tools" in caplog.text
     with pytest.raises(ValueError, match="which the row lacks"):
         exported(said)
 

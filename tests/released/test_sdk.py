@@ -57,6 +57,7 @@ async def test_todays_sdk_works_with_the_released_gateway(released, tmp_path):
     saved = tmp_path / "batch.jsonl"
     batch = await trainer.run(released.url, saved, TIMEOUT, PROMPT)
     check(batch, released.engine, json.loads(await released_python(trainer.__file__, "load", saved)))
+    assert {row.tools for episode in batch.episodes for row in episode.trajectories} == {None}
 
 
 async def test_a_child_imports_the_released_code_and_not_the_installed_one():

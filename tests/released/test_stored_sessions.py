@@ -43,6 +43,14 @@ async def test_it_has_the_same_summary_and_finalizes_to_the_same_rows(restore, s
     assert less_additions(await session.finalize(), sample["rows"]) == sample["rows"]
 
 
+async def test_its_rows_gain_the_tools_that_their_prompts_show(current, restore):
+    rows = await restore(recorded(appended)).rows()
+    assert any(row.tools for row in rows)
+    for row in rows:
+        shown = current.decode(row.prompt_ids).partition("<tools>\n")[2].partition("</tools>")[0]
+        assert row.tools == list(map(json.loads, shown.splitlines()))
+
+
 @every_story
 async def test_msgpack_carries_the_same_rows(current, restore, story):
     sample = recorded(story)
