@@ -16,6 +16,7 @@ from tests.test_docs import code_of
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
+SAVED_BATCH = ROOT / "tests" / "sdk" / "batch_v1.jsonl"
 UV = Path(sys.executable).with_name("uv")
 START_SECONDS = 600
 _LEAKS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV", "PIP_CONSTRAINT", "UV_CONSTRAINT")
@@ -77,6 +78,17 @@ class Environment:
         [episode] = _exact_episodes(self.folder / "episode.jsonl")
         assert [row.num_turns for row in episode.trajectories] == [2]
         assert "Name a colour." in self.command("show", "episode.jsonl", "--episode", "0")
+
+    def assert_writes_and_reads_parquet(self):
+        for kind in ("messages", "arrays"):
+            for suffix in ("jsonl", "parquet"):
+                self.command("export", SAVED_BATCH, "--to", kind, "-o", f"{kind}.{suffix}")
+        read = "import client_sdk, json, sys; print(json.dumps(client_sdk.load_tasks(sys.argv[1])))"
+        for kind, column in (("messages", "messages"), ("arrays", "input_ids")):
+            parquet, lines = (
+                json.loads(self.python("-c", read, f"{kind}.{end}")) for end in ("parquet", "jsonl")
+            )
+            assert [row[column] for row in parquet] == [row[column] for row in lines] != []
 
     def assert_runs_the_readme(self, gateway_url):
         example = code_of(ROOT / "README.md")

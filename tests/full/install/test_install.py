@@ -10,11 +10,12 @@ from urllib.request import urlopen
 import pytest
 
 from client_sdk import Batch
-from tests.full.install.environment import ROOT, Environment
+from tests.full.install.environment import ROOT, SAVED_BATCH, Environment
 from tools.support.models import SMOLLM2
 
 SERVER_LIBRARIES = {"starlette", "hypercorn", "redis", "tokenizers"}
 MODEL_LIBRARIES = {"torch", "transformers"}
+DATA_LIBRARIES = {"pyarrow", "pandas", "datasets", "harbor"}
 
 from_each_source = pytest.mark.parametrize("source", ["wheel", "git"])
 
@@ -37,16 +38,39 @@ def installed(wheel, tmp_path_factory):
 @from_each_source
 def test_the_plain_install_is_the_sdk_alone(installed, source):
     plain = installed(source)
-    assert not plain.versions().keys() & (SERVER_LIBRARIES | MODEL_LIBRARIES)
+    assert not plain.versions().keys() & (SERVER_LIBRARIES | MODEL_LIBRARIES | DATA_LIBRARIES)
     assert "version" in plain.command("--version")
-    for name in ("demo", "serve", "engine", "check", "run", "session", "show"):
+    for name in ("demo", "serve", "engine", "check", "run", "session", "show", "export"):
         assert "Options" in plain.command(name, "--help")
     assert "pip install '.[server]'" in plain.command("serve", status=1)
     assert "pip install '.[local]'" in plain.command("demo", status=1)
     plain.python("-c", "import client_sdk, client_sdk.export")
     assert len(list(plain.folder.glob("venv/lib/*/site-packages/*/py.typed"))) >= 2
-    plain.command("show", next((ROOT / "tests" / "sdk").rglob("*.jsonl")), "--html", "page.html")
+    plain.command("show", SAVED_BATCH, "--html", "page.html")
     assert "<script" in (plain.folder / "page.html").read_text()
+
+
+def test_the_plain_install_exports_and_knows_the_harnesses(installed):
+    plain = installed("wheel")
+    plain.command("export", SAVED_BATCH, "--to", "arrays", "-o", "rows.jsonl")
+    assert "input_ids" in (plain.folder / "rows.jsonl").read_text()
+    assert "codex" in plain.command("session", "--harness", "nope", status=1)
+
+
+def test_a_missing_extra_is_one_line(installed):
+    plain = installed("wheel")
+    (plain.folder / "tasks.parquet").write_bytes(b"PAR1")
+    for extra, words in [
+        ("parquet", ["run", "tasks.parquet", "--", "true"]),
+        ("parquet", ["export", SAVED_BATCH, "--to", "arrays", "-o", "rows.parquet"]),
+        ("harbor", ["run", ".", "--harbor-agent", "terminus-2"]),
+    ]:
+        (line,) = plain.command(*words, status=1).splitlines()
+        assert line.endswith(f"pip install '.[{extra}]'")
+
+
+def test_the_parquet_extra_writes_and_reads(installed):
+    installed("wheel", "parquet").assert_writes_and_reads_parquet()
 
 
 @from_each_source

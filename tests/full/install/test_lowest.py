@@ -56,6 +56,10 @@ def test_the_server_extra_records_an_episode(server, engine_url, redis_url):
         server.assert_records_an_episode(url)
 
 
+def test_the_parquet_extra_writes_and_reads(lowest):
+    lowest("parquet").assert_writes_and_reads_parquet()
+
+
 def test_the_codec_is_the_same(server, assert_same_codec):
     assert_same_codec(server)
 
