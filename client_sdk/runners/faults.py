@@ -59,7 +59,20 @@ def _shows_outage(error: BaseException, session: Session | None) -> bool:
         return True
     if _is_named(error, "APIStatusError"):
         return _is_unavailable(error)
+    if _is_from_gemini_client(error):
+        return getattr(error, "code", None) in UNAVAILABLE or _is_of_transport(error)
     return session is not None and _unreached(error) == _address_of(session.base_url)
+
+
+def _is_from_gemini_client(error: BaseException) -> bool:
+    """It lets its HTTP library's errors through, where the other two vendors' clients wrap them."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "google.genai._api_client" for frame, _ in frames)
+
+
+def _is_of_transport(error: BaseException) -> bool:
+    of_aiohttp = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | TimeoutError
+    return isinstance(error, of_aiohttp) or _is_named(error, "TransportError")
 
 
 def _unreached(error: BaseException) -> Address | None:

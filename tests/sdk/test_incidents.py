@@ -5,9 +5,11 @@ import asyncio
 import anthropic
 import openai
 import pytest
+from msgspec.structs import replace
 
 from client_sdk import CommandRunner, GatewayClient, TaskResult
 from tests.sdk.agents import chat, user
+from tools.support.gateway import gemini_client
 from tools.support.redis_server import RedisServer
 from tools.support.scripted_engine import Scripted
 
@@ -120,7 +122,57 @@ async def with_anthropic(session, text, on_event=None):
         return [on_event() async for _ in reply] if on_event else reply
 
 
-@pytest.mark.parametrize("ask", [with_openai, with_anthropic])
+async def with_gemini(session, text, on_event=None):
+    async with gemini_client(session.gemini_base_url, session.api_key) as agent:
+        if not on_event:
+            return await agent.models.generate_content(model="policy", contents=text)
+        return [
+            on_event() async for _ in await agent.models.generate_content_stream(model="m", contents=text)
+        ]
+
+
+async def with_blocking_gemini(session, text):
+    def ask():
+        with gemini_client(session.gemini_base_url, session.api_key, blocking=True) as agent:
+            return agent.models.generate_content(model="policy", contents=text)
+
+    return await asyncio.to_thread(ask)
+
+
+@pytest.mark.parametrize("ask", [with_openai, with_gemini, with_blocking_gemini])
+@pytest.mark.parametrize(
+    ("answer", "stop_reason"),
+    [
+        (b"HTTP/1.1 503 Away\r\nContent-Length: 2\r\n\r\n{}", "infrastructure"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{", "infrastructure"),
+        (b"HTTP/1.1 400 Bad\r\nContent-Length: 2\r\n\r\n{}", "error"),
+    ],
+    ids=["no replica", "cut off", "refused"],
+)
+async def test_a_failure_that_no_session_records_is_told_by_the_clients_error(
+    client, ask, answer, stop_reason
+):
+    async def balancer(reader, writer):
+        await reader.readuntil(b"Hi")
+        writer.write(answer)
+        writer.write_eof()
+        await reader.read()
+        writer.close()
+
+    async def runner(*, session):
+        await chat(session)
+        try:
+            await ask(replace(session, base_url=url, anthropic_base_url=url), "Hi")
+        except Exception as error:
+            raise RuntimeError("The agent failed") from error
+
+    async with await asyncio.start_server(balancer, "127.0.0.1") as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        episode = await client.run_episode({}, runner, **REWARDS)
+    assert (episode.stop_reason, episode.incidents) == (stop_reason, {})
+
+
+@pytest.mark.parametrize("ask", [with_openai, with_anthropic, with_gemini])
 async def test_a_failure_as_a_streams_last_event_is_run_again(client, gateway, ask):
     def abort_once():
         if not begun.is_set():
@@ -142,7 +194,7 @@ async def test_a_failure_as_a_streams_last_event_is_run_again(client, gateway, a
     assert "(engine: 1 request)" in episode.earlier_attempts[0].error
 
 
-@pytest.mark.parametrize("ask", [with_openai, with_anthropic])
+@pytest.mark.parametrize("ask", [with_openai, with_anthropic, with_gemini])
 async def test_the_agents_own_flood_is_its_own_failure(client, gateway, monkeypatch, ask):
     async def runner(*, session):
         release = asyncio.Event()
@@ -158,7 +210,7 @@ async def test_the_agents_own_flood_is_its_own_failure(client, gateway, monkeypa
     monkeypatch.setattr("gateway_service.http.load.SESSION_SHARE", 1)
     episode = await client.run_episode({}, runner, retries=1, **REWARDS)
     assert (episode.stop_reason, episode.reward_score, episode.incidents) == ("error", -2, {"flood": 1})
-    assert "RateLimitError" in episode.error
+    assert "429" in episode.error
 
 
 async def test_an_oversize_body_is_the_agents_own_failure(start_gateway):

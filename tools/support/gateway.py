@@ -50,14 +50,15 @@ def tokenizer_of(model):
     return Tokenizer.from_file(str(model_folder(model) / "tokenizer.json"))
 
 
-def gemini_client(base_url, api_key, **options):
-    """Google's asynchronous client. Left to itself, each one reads all the certificates three times."""
+def gemini_client(base_url, api_key, *, blocking=False, **options):
+    """Google's client. Left to itself, each one reads all the certificates three times."""
     from google import genai
 
     no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls = {"verify": no_certificates}
     options |= {"base_url": base_url, "client_args": tls, "async_client_args": tls | {"ssl": no_certificates}}
-    return genai.Client(api_key=api_key, vertexai=False, http_options=options).aio
+    client = genai.Client(api_key=api_key, vertexai=False, http_options=options)
+    return client if blocking else client.aio
 
 
 @dataclass
