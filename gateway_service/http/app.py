@@ -54,7 +54,10 @@ async def _metrics(request: Request) -> Response:
 
 
 async def _no_route(request: Request, _: Exception) -> Response:
-    hint = "OpenAI clients take the session's base_url; Anthropic and Gemini clients, its anthropic_base_url."
+    hint = (
+        "OpenAI clients take the session's base_url. Anthropic and Gemini clients take it without /v1, "
+        "as in anthropic_base_url and the SDK's gemini_base_url."
+    )
     if not request.scope["path"].startswith(("/sessions/", "/v1")):
         hint = "Sessions are made at POST /sessions, and shown at /ui."
     return Refusal(request, protocol_of(request), NotFound(f"No route {request.scope['path'][:256]}. {hint}"))

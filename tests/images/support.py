@@ -4,7 +4,7 @@ import io
 from PIL import Image
 
 from tests.engines.tiny_vision import data_url
-from tests.protocols.clients import Chat, Messages
+from tests.protocols.clients import Chat, Gemini, Messages
 
 
 def blank(size, kind="PNG", mode="1", colour=0, **options):
@@ -17,19 +17,23 @@ def image(file, client=Chat):
     if client is Messages:
         source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(file).decode()}
         return {"type": "image", "source": source}
+    if client is Gemini:
+        return {"inlineData": {"mimeType": "image/png", "data": base64.urlsafe_b64encode(file).decode()}}
     return linked(data_url(file), client)
 
 
 def linked(url, client=Chat):
     if client is Messages:
         return {"type": "image", "source": {"type": "url", "url": url}}
+    if client is Gemini:
+        return {"fileData": {"mimeType": "image/png", "fileUri": url}}
     if client is Chat:
         return {"type": "image_url", "image_url": {"url": url}}
     return {"type": "input_image", "image_url": url}
 
 
 def text(words, client=Chat):
-    return {"type": client.text_type, "text": words}
+    return client.text(words)
 
 
 def assert_is_what_the_engine_ran(row, exchange, files, placeholder):

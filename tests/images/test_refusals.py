@@ -9,7 +9,7 @@ from gateway_service.codec import Codec
 from tests.engines.scripted_vllm import ScriptedVllm
 from tests.engines.tiny_vision import picture
 from tests.images.support import blank, image, linked, text
-from tests.protocols.clients import Chat, Messages, Responses, every_client
+from tests.protocols.clients import CLIENTS, Chat, Gemini, Messages, Responses, every_client
 from tools.support.gateway import user
 from tools.support.models import model_folder
 from tools.support.vision import VisionEngine, placeholder_id
@@ -29,10 +29,11 @@ async def test_an_image_by_url_or_id_must_be_inlined(gateway, session, client):
         Chat: linked("/etc/hostname"),
         Messages: {"type": "image", "source": {"type": "file", "file_id": "file_1"}},
         Responses: {"type": "input_image", "file_id": "file_1"},
+        Gemini: linked("files/1", Gemini),
     }
     for part in (linked(f"{gateway.engine.url}/a.png", client), by_id[client]):
         response = await client(session).tell([text("See", client), part]).post()
-        assert_refused(response, f"`{client.field}[0].content[1]`", "Inline it")
+        assert_refused(response, f"`{client.field}[0].{client.content_field}[1]`", "Inline it")
     assert not gateway.engine.log
 
 
@@ -51,18 +52,20 @@ BAD = {
 @pytest.mark.parametrize("name", BAD)
 async def test_a_bad_image_names_its_message(gateway, session, name):
     file, problem = BAD[name]
-    for client in (Chat, Messages, Responses):
+    for client in CLIENTS:
         agent = client(session).tell([image(A, client)]).tell([image(file, client)])
-        assert_refused(await agent.post(), f"`{client.field}[1].content[0]`", problem)
-        agent.history.insert(0, user("Moved."))
-        assert_refused(await agent.post(), f"`{client.field}[2].content[0]`", problem)
+        assert_refused(await agent.post(), f"`{client.field}[1].{client.content_field}[0]`", problem)
+        agent.history.insert(0, client.message("user", "Moved."))
+        assert_refused(await agent.post(), f"`{client.field}[2].{client.content_field}[0]`", problem)
     assert not gateway.engine.turns
 
 
-@pytest.mark.parametrize("data", ["not base64!", "AAA", 'AA"A', "é", 7, None, {"a": 1}])
+@pytest.mark.parametrize("data", ["not base64!", "AAAAA", 'AA"A', "é", 7, None, {"a": 1}])
 async def test_data_that_is_no_base64(session, data):
     part = {"type": "image", "source": {"type": "base64", "data": data}}
     assert_refused(await Messages(session).tell([part]).post(), "`messages[0].content[0]`", "base64")
+    part = {"inlineData": {"data": data}}
+    assert_refused(await Gemini(session).tell([part]).post(), "`contents[0].parts[0]`", "base64")
 
 
 @pytest.mark.parametrize("role", ["system", "assistant"])
@@ -93,11 +96,12 @@ async def test_the_limits(start_vision):
         assert_refused(await session.ask([user([image(picture(2))])]), "images", "30000 bytes")
 
 
-async def test_a_message_too_large_for_text_may_be_an_image(gateway, session):
+@pytest.mark.parametrize("client", [Chat, Gemini])
+async def test_a_message_too_large_for_text_may_be_an_image(gateway, session, client):
     file = A + bytes(7 * 2**20)
     gateway.say("Seen.")
-    await session.chat([user([image(file)])])
-    assert_refused(await session.ask([user("a" * 9 * 2**20)]), "prompt is too long: 2359")
+    assert (await client(session).tell([image(file, client)]).post()).status == 200
+    assert_refused(await client(session).tell("a" * 9 * 2**20).post(), "prompt is too long: 2359")
     assert [one.data == file for row in await session.rows() for one in row.images] == [True]
 
 

@@ -13,7 +13,7 @@ from client_sdk.blobs import blob_digest
 from gateway_service.protocols import images as reading
 from tests.engines.tiny_vision import picture
 from tests.images.support import assert_is_what_the_engine_ran, image, text
-from tests.protocols.clients import Chat, Messages, call_text, every_client
+from tests.protocols.clients import Chat, Gemini, Messages, call_text, every_client
 from tools.support.gateway import assistant, tool_result, trained_ids, user
 from tools.support.models import model_folder
 from tools.support.recording import Mixture
@@ -36,7 +36,8 @@ async def test_images_in_a_user_message_and_a_tool_result(gateway, session, clie
     agent = client(session, stream=client is Messages, tools=True)
     agent.tell([text("One", client), text("Two", client), image(A, client), text("Three", client)])
     sampled = gateway.say(call_text("read", path="screen"))
-    agent.answer((await agent.ask()).call_ids, [[image(B, client), image(C, client), text("Done", client)]])
+    result = [image(B, client), image(C, client), text("Done", client)]
+    agent.answer((await agent.ask()).call_ids, [result])
     sampled += gateway.say("Seen.")
     await agent.ask()
     sampled += gateway.say("The same.")
@@ -48,7 +49,9 @@ async def test_images_in_a_user_message_and_a_tool_result(gateway, session, clie
     assert [one.media_type for one in row.images] == ["image/png", "image/png", "image/jpeg", "image/png"]
     assert (trained_ids(row), heard.usage[0]) == (sampled, len(gateway.engine.turns[-1].prompt))
     assert f"One\nTwo{MARKER}Three<|im_end|>" in shown(gateway)
-    assert f"<tool_response>\n{MARKER}{MARKER}Done\n</tool_response>" in shown(gateway)
+    # Gemini holds a result's text apart from its images.
+    seen = f"Done{MARKER}{MARKER}" if client is Gemini else f"{MARKER}{MARKER}Done"
+    assert f"<tool_response>\n{seen}\n</tool_response>" in shown(gateway)
     assert row.messages[0]["content"] == [
         {"type": "text", "text": "One\nTwo"},
         {"type": "image", "digest": blob_digest(A)},
@@ -147,6 +150,22 @@ async def test_an_image_matches_however_it_is_spelled_and_is_stored_once(gateway
     assert_exact(gateway, *await session.rows(), [A, A])
 
 
+async def test_a_gemini_image_may_be_in_either_alphabet_with_or_without_padding(gateway, session):
+    file = A + bytes(1 + -len(A) % 3)
+    standard, url_safe = base64.b64encode(file).decode(), base64.urlsafe_b64encode(file).decode()
+    assert standard != url_safe and standard.endswith("==")
+    agent = Gemini(session)
+    for data in (standard, url_safe, url_safe.rstrip("=")):
+        agent.tell([{"inline_data": {"mime_type": "image/png", "data": data}}])
+    # As PHP and Gson write it.
+    body = json.dumps(agent.body()).replace("/", "\\/").replace("=", "\\u003d").encode()
+    counted = await session.post("models/policy:countTokens", body)
+    gateway.say("Seen.")
+    await session.post(agent.route, body)
+    assert counted.json == {"totalTokens": len(gateway.engine.turns[-1].prompt)}
+    assert_exact(gateway, *await session.rows(), [file] * 3)
+
+
 async def test_rows_in_json_hold_an_image_once(gateway, session):
     for words in ("One", "Two", "Three"):
         gateway.say("Seen.")
@@ -160,11 +179,12 @@ async def test_rows_in_json_hold_an_image_once(gateway, session):
 async def test_each_request_of_a_changing_history_brings_the_engine_its_own_images(gateway, session, client):
     """Bodies this large have their repeated start cut out unread."""
     choose, agent, files = random.Random(0), client(session), []
+    dropped = client.message("user", "-")
     for number in range(12):
         if number in (5, 9):
             del files[0]
-            asked = (one for one in agent.history if one.get("role") == "user" and one["content"] != "-")
-            next(asked)["content"] = "-"
+            asked = (one for one in agent.history if one.get("role") == "user" and one != dropped)
+            next(asked).update(dropped)
         files.append(picture(choose.randrange(8), 96, choose.choice([64, 96])))
         gateway.say(f"Step {number}.")
         await agent.tell([text("é" * choose.randrange(9), client), image(files[-1], client)]).ask()

@@ -38,6 +38,21 @@ class Heard:
 
 
 class Agent:
+    streamed = {"stream": True}
+    content_field = "content"
+
+    @classmethod
+    def text(cls, words):
+        return {"type": cls.text_type, "text": words}
+
+    @staticmethod
+    def message(role, content):
+        return {"role": role, "content": content}
+
+    @property
+    def stream_route(self):
+        return self.route
+
     def __init__(self, session, stream=False, system=None, tools=False):
         self.session, self.stream, self.history = session, stream, []
         self.options = {"model": "policy", "tools": [self.tool]} if tools else {"model": "policy"}
@@ -45,7 +60,7 @@ class Agent:
             self.set_system(system)
 
     def tell(self, text):
-        self.history.append({"role": "user", "content": text})
+        self.history.append(self.message("user", text))
         return self
 
     def body(self, **changes):
@@ -202,6 +217,76 @@ class Responses(Agent):
         )
 
 
-CLIENTS = [Chat, Messages, Responses]
+class Gemini(Agent):
+    """Like a Python chat, it echoes a content for each chunk."""
+
+    route, field, limit = "models/policy:generateContent", "contents", "max_output_tokens"
+    stream_route, streamed = "models/policy:streamGenerateContent?alt=sse", {}
+    content_field = "parts"
+    tool = {"functionDeclarations": [{**READ, "parametersJsonSchema": PARAMETERS}]}
+    schema_path = "tools[0].functionDeclarations[0].parametersJsonSchema"
+    image = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
+    any_tool = {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}
+    no_tool = {"toolConfig": {"functionCallingConfig": {"mode": "NONE"}}}
+    thoughts = {"thinkingConfig": {"includeThoughts": True}}
+
+    @staticmethod
+    def forced(*names):
+        return {"toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": list(names)}}}
+
+    @staticmethod
+    def structured(schema):
+        return {"generationConfig": {"responseMimeType": "application/json", "responseJsonSchema": schema}}
+
+    @staticmethod
+    def text(words):
+        return {"text": words}
+
+    @staticmethod
+    def message(role, content):
+        parts = [{"text": content}] if isinstance(content, str) else content
+        return {"role": "model" if role == "assistant" else role, "parts": parts}
+
+    def set_system(self, text):
+        self.options["systemInstruction"] = {"parts": [{"text": text}]}
+
+    def answer(self, call_ids, contents):
+        results = []
+        for call_id, content in zip(call_ids, contents, strict=True):
+            parts = self.message("user", content)["parts"]
+            response = {"output": "".join(part.get("text", "") for part in parts)}
+            images = [part for part in parts if "text" not in part] or None
+            result = {"id": call_id, "name": "read", "response": response, "parts": images}
+            results.append({"functionResponse": result})
+        self.tell(results)
+
+    async def send(self, body):
+        config = self.thoughts | body.pop("generationConfig", {})
+        config["http_options"] = {"extra_body": body.pop("extra_body", None)}
+        asked = {"model": body.pop("model"), "contents": body.pop("contents"), "config": config | body}
+        models = self.session.gemini.models
+        if not self.stream:
+            return [await models.generate_content(**asked)]
+        return [chunk async for chunk in await models.generate_content_stream(**asked)]
+
+    def hear(self, chunks):
+        contents, last = [chunk.candidates[0].content for chunk in chunks], chunks[-1]
+        self.history += [one.model_dump(mode="json", by_alias=True, exclude_none=True) for one in contents]
+        parts = [part for content in contents for part in content.parts]
+        calls = [part.function_call for part in parts if part.function_call]
+        return Heard(
+            "".join(part.text for part in parts if part.text and not part.thought),
+            "".join(part.text for part in parts if part.thought),
+            [(call.name, call.args) for call in calls],
+            last.candidates[0].finish_reason == "MAX_TOKENS",
+            last.response_id,
+            [call.id for call in calls],
+            (last.usage_metadata.prompt_token_count, last.usage_metadata.candidates_token_count),
+        )
+
+
+CLIENTS = [Chat, Messages, Responses, Gemini]
 every_client = pytest.mark.parametrize("client", CLIENTS)
+# Gemini's requests have too little in common with the others' for some tests. It has its own of those.
+clients_with_messages = pytest.mark.parametrize("client", [Chat, Messages, Responses])
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

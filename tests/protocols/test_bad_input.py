@@ -5,7 +5,7 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from tests.protocols.clients import Chat, Messages, Responses, every_client
+from tests.protocols.clients import Chat, Gemini, Messages, Responses, clients_with_messages, every_client
 from tests.support.values import nested
 from tools.support.gateway import assistant, user
 
@@ -17,7 +17,10 @@ def refused(gateway, session):
             body = client(session, tools=True).tell("Hi.").body(**body)
         response = await session.post(client.route, body)
         assert response.status == 400, response.body
-        assert response.error["type"] == "invalid_request_error"
+        if client is Gemini:
+            assert (response.error["code"], response.error["status"]) == (400, "INVALID_ARGUMENT")
+        else:
+            assert response.error["type"] == "invalid_request_error"
         assert response.json.get("type") == ("error" if client is Messages else None)
         assert len(response.error["message"]) < 1000
         for word in words:
@@ -35,10 +38,11 @@ async def test_a_body_that_is_no_json_object(refused, client):
         await refused(client, body, "not valid JSON")
     for body in (b"[]", b"null", b'"text"', b"7"):
         await refused(client, body, "Expected `object`")
-    await refused(client, b'{"%b": [{"role": "user", "content": "\xff"}]}' % client.field.encode(), "UTF-8")
+    body = json.dumps(client(None).tell("?").body()).encode()
+    await refused(client, body.replace(b"?", b"\xff"), "UTF-8")
 
 
-@every_client
+@clients_with_messages
 async def test_a_parameter_of_the_wrong_type_or_range(refused, client):
     wrong = [
         *[("temperature", "hot"), ("temperature", -1), ("top_p", 0), ("top_k", 1.5), ("top_k", 2**70)],
@@ -52,7 +56,7 @@ async def test_a_parameter_of_the_wrong_type_or_range(refused, client):
         assert client is Messages or error["param"].startswith(name)
 
 
-@every_client
+@clients_with_messages
 async def test_messages_that_are_missing_or_malformed(refused, client):
     field = client.field
     await refused(client, b"{}", f"`{field}`")
@@ -73,8 +77,10 @@ async def test_messages_that_are_missing_or_malformed(refused, client):
 
 @every_client
 async def test_an_image(refused, client):
-    body = {client.field: [user([client.image])]}
-    await refused(client, body, f"`{client.field}[0].content[0]` is an image", "--replace-images")
+    body = {client.field: [client.message("user", [client.image])]}
+    await refused(
+        client, body, f"`{client.field}[0].{client.content_field}[0]` is an image", "--replace-images"
+    )
 
 
 @every_client
@@ -83,11 +89,13 @@ async def test_tools_that_cannot_work(refused, client):
         return json.loads(json.dumps(client.tool).replace(old, new))
 
     await refused(client, {"tools": [renamed('"read"', '""')]}, "`tools[0]", "name`")
-    await refused(client, {"tools": [{"type": "crystal_ball"}]}, "`tools[0].type`", "crystal_ball")
+    unknown = {"crystal_ball": {}} if client is Gemini else {"type": "crystal_ball"}
+    await refused(client, {"tools": [unknown]}, "`tools[0].", "crystal_ball")
     await refused(client, {"tools": [client.tool, renamed("Read a", "Eat a")]}, "two different tools")
     await refused(client, {"tools": [renamed("read", f"t{n}") for n in range(1025)]}, "more than 1024")
-    await refused(client, client.forced("write"), "`tool_choice`", "'write'")
-    await refused(client, {"tools": [], **client.any_tool}, "`tool_choice`")
+    choice = "`toolConfig.functionCallingConfig`" if client is Gemini else "`tool_choice`"
+    await refused(client, client.forced("write"), choice, "'write'")
+    await refused(client, {"tools": [], **client.any_tool}, choice)
 
 
 @every_client
@@ -95,7 +103,7 @@ async def test_deep_nesting(refused, client):
     deep_tool = json.loads(json.dumps(client.tool).replace('{"type": "string"}', json.dumps(nested(70))))
     await refused(client, {"tools": [deep_tool]}, f"`{client.schema_path}`", "nested")
     await refused(client, {"chat_template_kwargs": nested(70)}, "`chat_template_kwargs`", "nested")
-    await refused(client, client.structured(nested(70)), "schema`", "nested")
+    await refused(client, client.structured(nested(70)), "chema`", "nested")
     for name in (client.field, "tools", "metadata"):
         abyss = b'{"%b": [{"a": %b}]}' % (name.encode(), b"[" * 100_000 + b"]" * 100_000)
         await refused(client, abyss, f"`{name}[0]", "nested")
@@ -116,10 +124,12 @@ async def test_deep_nesting(refused, client):
             Responses,
             {"type": "function_call", "call_id": "c", "name": "read", "arguments": json.dumps(nested(70))},
         ),
+        (Gemini, Gemini.message("model", [{"functionCall": {"name": "read", "args": nested(70)}}])),
+        (Gemini, Gemini.message("user", [{"functionResponse": {"name": "read", "response": nested(70)}}])),
     ],
 )
 async def test_deep_arguments(refused, client, message):
-    body = {client.field: [user("Hi."), message, user("So?")]}
+    body = {client.field: [client.message("user", "Hi."), message, client.message("user", "So?")]}
     await refused(client, body, f"`{client.field}[1]", "nested")
 
 
@@ -167,6 +177,86 @@ async def test_what_cannot_be_honoured_is_refused_by_name(refused, client, body,
     await refused(client, body, f"`{path}`")
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", ["hot", "NaN", -1]),
+        ("topP", [0]),
+        ("top_k", [1.5, 2**70, True]),
+        ("seed", [2**64]),
+        ("maxOutputTokens", [0, 2**40]),
+        ("candidateCount", [0, 2]),
+        ("stopSequences", ["a", [""], ["a"] * 33]),
+        ("logprobs", [2, 21]),
+        ("responseMimeType", ["text/x.enum"]),
+        ("responseModalities", [["TEXT", "IMAGE"]]),
+        ("responseSchema", [[], nested(70)]),
+        ("speechConfig", [{}]),
+        ("thinkingConfig", [True, {"includeThoughts": "yes"}]),
+        ("bestOf", [2]),
+    ],
+)
+async def test_a_generation_config_that_cannot_be_honoured(refused, name, values):
+    for value in values:
+        await refused(Gemini, {"generationConfig": {name: value}}, f"`generationConfig.{name}")
+
+
+async def test_gemini_parameters_that_are_unknown_or_at_odds(refused):
+    second_tool = {"functionDeclarations": [{"name": "write"}, {"name": "list"}]}
+    both_schemas = {"name": "read", "parameters": {}, "parametersJsonSchema": {}}
+    wrong = [
+        ({"messages": []}, "messages"),
+        ({"systemInstruction": 7}, "systemInstruction"),
+        ({"systemInstruction": "One.", "system_instruction": "Two."}, "system_instruction"),
+        ({"top_p": 0.5, "generationConfig": {"topP": 0.25}}, "top_p"),
+        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
+        ({"tools": [{"computerUse": {}}]}, "tools[0].computerUse"),
+        (
+            {"tools": [{"functionDeclarations": [both_schemas]}]},
+            "tools[0].functionDeclarations[0].parameters",
+        ),
+        (
+            {"toolConfig": {"functionCallingConfig": {"mode": "OFTEN"}}},
+            "toolConfig.functionCallingConfig.mode",
+        ),
+        (
+            {"tools": [Gemini.tool, second_tool], **Gemini.forced("read", "write")},
+            "toolConfig.functionCallingConfig.allowedFunctionNames",
+        ),
+    ]
+    for body, path in wrong:
+        await refused(Gemini, body, f"`{path}`")
+    await refused(Gemini, {"safetySettings": [0] * 600_000}, "more than 500000 values")
+
+
+async def test_gemini_contents_that_are_missing_or_malformed(refused):
+    said, call = Gemini.message("user", "Hi."), {"functionCall": {"name": "read"}}
+    await refused(Gemini, b"{}", "`contents`")
+    for contents in ([], None, "Hi.", [said] * 20_001):
+        await refused(Gemini, {"contents": contents}, "`contents`")
+    wrong = [
+        (7, ""),
+        (user("Hi."), ".content"),
+        (said | {"role": "assistant"}, ".role"),
+        ({"parts": "Hi."}, ".parts"),
+        ({"parts": ["Hi."]}, ".parts[0]"),
+        ({"parts": [{"text": 7}]}, ".parts[0].text"),
+        ({"parts": [call]}, ".parts[0].functionCall"),
+        ({"parts": [{"functionResponse": {"response": {}}}]}, ".parts[0].functionResponse.name"),
+        ({"parts": [{"executableCode": {"code": "1"}}]}, ".parts[0].executableCode"),
+        (
+            {"parts": [{"inlineData": {"mimeType": "application/pdf", "data": "AAAA"}}]},
+            ".parts[0].inlineData",
+        ),
+        ({"parts": [{"file_data": {"file_uri": "files/1"}}]}, ".parts[0].file_data"),
+        (Gemini.message("model", [{"functionCall": {}}]), ".parts[0].functionCall.name"),
+        (Gemini.message("model", [{"functionResponse": {"name": "read"}}]), ".parts[0].functionResponse"),
+        (Gemini.message("model", [call]), ""),
+    ]
+    for content, path in wrong:
+        await refused(Gemini, {"contents": [said, content]}, f"`contents[1]{path}`")
+
+
 @every_client
 async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair(gateway, session, client):
     agent = client(session).tell("Hi.")
@@ -175,7 +265,10 @@ async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair
     response = await agent.tell("cut \ud83d").post()
     assert response.status == 400
     assert "surrogate" in response.error["message"]
-    assert f"`{client.field}[2].content`" in response.error["message"]
+    assert (
+        f"`{client.field}[2].{'parts[0].text' if client is Gemini else 'content'}`"
+        in response.error["message"]
+    )
     agent.history.pop()
     gateway.say("Better.")
     await agent.tell("whole 😀").ask()
@@ -185,10 +278,11 @@ async def test_a_corrected_request_continues_the_row_after_half_a_surrogate_pair
 
 @every_client
 async def test_a_body_saved_by_an_editor_is_read_like_a_clean_one(gateway, session, client):
-    body = client(session, tools=True).tell("Hi.").body(stream=True)
+    agent = client(session, tools=True).tell("Hi.")
+    body = agent.body(**agent.streamed)
     saved = BOM_UTF8 + json.dumps(body, indent=2).replace("\n", "\r\n").encode() + b"\r\n\r\n"
     for sent in (body, saved):
         gateway.say("Hello.")
-        response = await session.post(client.route, sent)
+        response = await session.post(agent.stream_route, sent)
         assert all(line.startswith((b"data: ", b"event: ")) for line in response.body.splitlines() if line)
     assert gateway.engine.log[0].prompt == gateway.engine.log[1].prompt

@@ -1,4 +1,4 @@
-"""What all three protocols must do alike, through their official clients."""
+"""What all the protocols must do alike, through their official clients."""
 
 import asyncio
 import json
@@ -6,10 +6,13 @@ import json
 import anthropic
 import openai
 import pytest
+from google.genai import errors as genai
 
 from tests.protocols.clients import (
     CLIENTS,
     SCHEMA,
+    Chat,
+    Gemini,
     Heard,
     Messages,
     Responses,
@@ -25,6 +28,12 @@ AWKWARD = 'Zwölf 🦊, 100%s "quoted"\n\ndata: \\n'
 
 def last_prompt(gateway):
     return gateway.decode(gateway.engine.log[-1].prompt)
+
+
+def refusal_in(error):
+    if isinstance(error, genai.APIError):
+        return error.code, error.details["error"]["details"][0]["reason"]
+    return error.status_code, error.response.json()["error"]["code"]
 
 
 async def tool_episode(gateway, agent):
@@ -52,14 +61,14 @@ async def test_a_tool_episode_is_one_row(gateway, session, client, stream):
     assert all(not turn.notes for turn in row.turns)
 
 
-async def test_one_conversation_gives_the_same_ids_in_all_three(gateway):
+async def test_one_conversation_gives_the_same_ids_in_every_protocol(gateway):
     rows = []
     for client in CLIENTS:
         session = await gateway.session()
         await tool_episode(gateway, client(session, system="Be brief.", tools=True))
         [row] = await session.rows()
         rows.append(row.prompt_ids + row.response_ids)
-    assert rows[0] == rows[1] == rows[2]
+    assert rows == [rows[0]] * len(CLIENTS)
     assert "Be brief." in gateway.decode(rows[0])
     assert '"name": "read", "description": "Read a file.", "parameters"' in gateway.decode(rows[0])
 
@@ -68,12 +77,12 @@ async def test_an_episode_may_change_protocol(gateway, session):
     history = []
     for client in CLIENTS:
         gateway.say(f"Reply {len(history)}.")
-        history.append({"role": "user", "content": "Go on."})
+        history.append(("user", "Go on."))
         agent = client(session, tools=True)
-        agent.history = list(history)
-        history.append({"role": "assistant", "content": (await agent.ask()).text})
+        agent.history = [client.message(*one) for one in history]
+        history.append(("assistant", (await agent.ask()).text))
     [row] = await session.rows()
-    assert row.num_turns == 3
+    assert row.num_turns == len(CLIENTS)
 
 
 @every_client
@@ -146,10 +155,10 @@ def rest_of(gateway, body, call):
 @whole_and_streamed
 async def test_an_overflow_is_a_400_in_the_words_that_agents_know(gateway, client, stream):
     session = await gateway.session(max_context_tokens=100)
-    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as caught:
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError, genai.ClientError)) as caught:
         await client(session, stream).tell("word " * 200).ask()
-    caught.match(r"prompt is too long: \d+ tokens > 99 maximum. This model's maximum context length is 99")
-    assert caught.value.response.json()["error"]["code"] == "context_length_exceeded"
+    caught.match(r"prompt is too long: \d+ tokens > 99 maximum. This model\\?'s maximum context length is 99")
+    assert refusal_in(caught.value) == (400, "context_length_exceeded")
     gateway.say("Fits.")
     assert await client(session, stream).tell("word").ask(**{client.limit: 4096}) == Heard("Fits.")
 
@@ -157,18 +166,18 @@ async def test_an_overflow_is_a_400_in_the_words_that_agents_know(gateway, clien
 @every_client
 async def test_a_closed_session_is_an_error_in_the_protocols_shape(session, client):
     await session.finalize()
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError)) as caught:
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError, genai.ClientError)) as caught:
         await client(session).tell("Hi.").ask()
-    body = caught.value.response.json()
-    assert (caught.value.status_code, body["error"]["code"]) == (410, "session_closed")
-    assert body.get("type") == ("error" if client is Messages else None)
+    assert refusal_in(caught.value) == (410, "session_closed")
+    if client is not Gemini:
+        assert caught.value.response.json().get("type") == ("error" if client is Messages else None)
 
 
 @every_client
 async def test_a_fault_in_mid_stream_is_no_reply(gateway, session, client):
     gateway.say("one two three", broken="null_logprob", delay=0.01)
     agent = client(session, stream=True).tell("Hi.")
-    with pytest.raises((openai.APIError, anthropic.APIError, RuntimeError)) as caught:
+    with pytest.raises((openai.APIError, anthropic.APIError, genai.ServerError, RuntimeError)) as caught:
         await agent.ask()
     assert "cannot be trained on" in (
         agent.events[-1].response.error.message if client is Responses else str(caught.value)
@@ -204,20 +213,21 @@ async def test_a_waiting_stream_gets_events_and_not_comments(impatient_gateway, 
     gateway, hold = impatient_gateway, asyncio.Event()
     session = await gateway.session()
     gateway.say("Late.", hold=hold)
-    body = client(session).tell("Go.").body(stream=True)
-    async with gateway.http.post(f"{session.base_url}/{client.route}", json=body) as response:
+    agent = client(session).tell("Go.")
+    url, body = f"{session.base_url}/{agent.stream_route}", agent.body(**agent.streamed)
+    async with gateway.http.post(url, json=body) as response:
         events = [await response.content.readuntil(b"\n\n") for _ in range(5)]
         hold.set()
         assert b"Late" in await response.read()
-    progress = {"chat/completions": b'"delta":{}', "messages": b"text_delta", "responses": b"in_progress"}
-    assert progress[client.route] in events[-1]
+    progress = {Chat: b'"delta":{}', Messages: b"text_delta", Responses: b"in_progress", Gemini: b'"text":""'}
+    assert progress[client] in events[-1]
 
 
 @every_client
 async def test_an_image_can_be_replaced_and_every_turn_says_so(impatient_gateway, client):
     gateway = impatient_gateway
     session = await gateway.session()
-    agent = client(session).tell([{"type": client.text_type, "text": "What is it?"}, client.image])
+    agent = client(session).tell([client.text("What is it?"), client.image])
     for _ in range(2):
         gateway.say("No idea.")
         await agent.ask()

@@ -8,16 +8,18 @@ from msgspec.structs import replace
 
 from gateway_service.core.notes import Note
 from gateway_service.errors import InvalidRequest
-from tests.protocols.clients import Chat, Messages, Responses, every_client
+from tests.protocols.clients import Chat, Gemini, Messages, Responses, every_client
 from tests.protocols.test_wire import decode
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "protocols.md").read_text()
-TITLES = {Chat: "Chat Completions", Messages: "Messages", Responses: "Responses"}
+TITLES = {Chat: "Chat Completions", Messages: "Messages", Responses: "Responses", Gemini: "Gemini"}
 
 
 def listed(heading, client):
-    cell = re.search(rf"## {heading}\n.*?^\| {TITLES[client]} \|(.*?)\|", PAGE, re.DOTALL | re.MULTILINE)[1]
+    cell = re.search(
+        rf"## {heading}\n.*?^\| {TITLES.get(client, client)} \|(.*?)\|", PAGE, re.DOTALL | re.MULTILINE
+    )[1]
     return cell.replace("`", "").strip().split(", ")
 
 
@@ -34,6 +36,18 @@ def test_refused_parameters_are_named(client):
     for name in listed("Refused", client):
         with pytest.raises(InvalidRequest, match=f"`{name}`: not supported"):
             decode(client, client(None).tell("Hi.").body(**{name: "anything"}))
+
+
+def test_the_parameters_listed_for_geminis_generation_config():
+    agent, title = Gemini(None).tell("Hi."), "Gemini's `generationConfig`"
+    plain, _ = decode(Gemini, agent.body())
+    laden, _ = decode(
+        Gemini, agent.body(generationConfig=dict.fromkeys(listed("Ignored", title), "anything"))
+    )
+    assert replace(laden, id=plain.id) == plain
+    for name in listed("Refused", title):
+        with pytest.raises(InvalidRequest, match=f"`generationConfig.{name}`: not supported"):
+            decode(Gemini, agent.body(generationConfig={name: "anything"}))
 
 
 def test_the_notes_that_are_explained_are_those_that_exist():

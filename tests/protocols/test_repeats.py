@@ -3,18 +3,16 @@
 import json
 import random
 
-import pytest
 from msgspec.structs import replace
 
 from gateway_service.errors import InvalidRequest
-from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
 from gateway_service.protocols.reader import Reader
+from tests.protocols.clients import every_client
+from tests.protocols.test_wire import PROTOCOLS
 
-PROTOCOLS = {
-    "chat": (openai_chat, "messages", {"type": "image_url", "image_url": {"url": "x"}}),
-    "messages": (anthropic_messages, "messages", {"type": "image", "source": {}}),
-    "responses": (openai_responses, "input", {"type": "input_image", "image_url": "x"}),
-}
+
+def reader(seen):
+    return Reader(seen, replace_images=True, path_params={"model": "policy"})
 
 
 def outcome(read):
@@ -24,11 +22,13 @@ def outcome(read):
         return str(error)
 
 
-@pytest.mark.parametrize("name", PROTOCOLS)
-def test_a_session_reads_each_request_as_a_new_one_would(name):
-    protocol, key, image = PROTOCOLS[name]
+@every_client
+def test_a_session_reads_each_request_as_a_new_one_would(client):
+    protocol, key, message = PROTOCOLS[client], client.field, client.message
     choose, seen, scanned = random.Random(0), {}, []
-    messages = [{"role": "user", "content": "word " * 10_000}]
+    messages = [message("user", "word " * 10_000)]
+
+    half_a_pair, twice = (json.dumps(message("user", text)) for text in ("\ud83d", "Twice."))
 
     def decode(body, reader):
         scanned.append(len(body))
@@ -37,15 +37,15 @@ def test_a_session_reads_each_request_as_a_new_one_would(name):
     for number in range(300):
         match choose.choice(["append"] * 5 + ["edit", "edit last", "cut", "image"]):
             case "append":
-                messages += [{"role": role, "content": str(number)} for role in ("assistant", "user")]
+                messages += [message(role, str(number)) for role in ("assistant", "user")]
             case "edit":
-                choose.choice(messages)["role"] = choose.choice(["user", "assistant"])
+                choose.choice(messages)["role"] = message(choose.choice(["user", "assistant"]), "")["role"]
             case "edit last":
-                messages[-1] = {"role": "user", "content": f"{messages[-1]['content']}!"}
+                messages[-1] = message("user", f"{messages[-1][client.content_field]}!")
             case "cut":
                 del messages[choose.randrange(len(messages)) + 1 :]
             case "image":
-                messages.append({"role": "user", "content": [image]})
+                messages.append(message("user", [client.image]))
         items = json.dumps(messages)[:-1]
         ending = choose.choice(
             ["]}"] * 8
@@ -53,15 +53,14 @@ def test_a_session_reads_each_request_as_a_new_one_would(name):
                 ",]}",
                 "]",
                 ', {"role": 5}]}',
-                ', {"role": "user", "content": "\\ud83d"}]}',
+                f", {half_a_pair}]}}",
                 '], "top_p": 0.5}',
             ]
-            + [f'], "{key}": [{{"role": "user", "content": "Twice."}}]}}', f'], "{key}": []}}']
+            + [f'], "{key}": [{twice}]}}', f'], "{key}": []}}']
         )
-        body = f'{{"max_output_tokens": 9, "{key}": {items}{ending}'.encode()
-        body = body if key == "input" else body.replace(b"max_output_tokens", b"max_tokens")
+        body = f'{{"{client.limit}": 9, "{key}": {items}{ending}'.encode()
 
-        assert outcome(lambda body=body: Reader(seen, replace_images=True).read(body, decode)) == outcome(
-            lambda body=body: protocol.request.decode(body, Reader({}, replace_images=True))
+        assert outcome(lambda body=body: reader(seen).read(body, decode)) == outcome(
+            lambda body=body: protocol.request.decode(body, reader({}))
         )
     assert sum(size < 10_000 for size in scanned) > 100

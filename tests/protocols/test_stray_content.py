@@ -7,7 +7,17 @@ import msgspec
 import pytest
 
 from gateway_service.errors import InvalidRequest
-from tests.protocols.clients import PARAMETERS, READ, SCHEMA, Chat, Messages, Responses, every_client
+from tests.protocols.clients import (
+    PARAMETERS,
+    READ,
+    SCHEMA,
+    Chat,
+    Gemini,
+    Messages,
+    Responses,
+    clients_with_messages,
+    every_client,
+)
 from tests.protocols.test_manual import PAGE, listed
 from tests.protocols.test_wire import decode
 from tools.support.gateway import assistant, system, user
@@ -19,8 +29,9 @@ NAMES = """content text refusal thinking reasoning reasoning_content reasoning_d
 input output result arguments parts system instructions messages prompt documents tool_calls function_call
 tool_call_id tool_use_id call_id tool_name tools function custom audio images image_url source data name
 namespace description parameters input_schema input_examples schema json_schema format definition grammar
-encrypted_content error anything_else""".split()  # noqa: SIM905
-FREE_FORM = {"parameters", "input_schema", "schema", "input", "arguments"}
+encrypted_content error anything_else args response functionResponse""".split()  # noqa: SIM905
+FREE_FORM = {"parameters", "input_schema", "schema", "input", "arguments", "args", "response"}
+FREE_FORM |= {"parametersJsonSchema", "responseJsonSchema"}
 
 
 def text(kind="text"):
@@ -54,6 +65,10 @@ OPTIONS = {
         Responses.structured(SCHEMA),
         {"text": {"format": {"type": "text"}}},
     ],
+    Gemini: [
+        {"tools": [Gemini.tool], "systemInstruction": {"parts": [{"text": "Words."}]}}
+        | Gemini.forced("read"),
+    ],
 }
 ITEMS = {
     Chat: [
@@ -85,6 +100,11 @@ ITEMS = {
         {"type": "tool_search_output", "call_id": "c1", "tools": [FUNCTION]},
         {"type": "additional_tools", "role": "developer", "tools": [FUNCTION]},
     ],
+    Gemini: [
+        Gemini.message("user", "Words."),
+        Gemini.message("model", [{"text": "Hm.", "thought": True}, {"functionCall": {"name": "read"}}]),
+        Gemini.message("user", [{"functionResponse": {"name": "read", "parts": [{"text": "Words."}]}}]),
+    ],
 }
 # As the manual lists them: the kind of object or the field that it stands in, and the name.
 PASSED_IN_PLACE = {
@@ -104,14 +124,15 @@ PASSED_IN_PLACE = {
         *(("reasoning", name) for name in ("format", "encrypted_content")),
         *((f"{kind}_call_output", n) for kind in ("function", "custom_tool") for n in ("name", "namespace")),
     },
+    Gemini: set(),
 }
 
 
 def bodies(client):
     for options in OPTIONS[client]:
-        yield {client.field: [user("Hi.")]} | copy.deepcopy(options)
+        yield {client.field: [client.message("user", "Hi.")]} | copy.deepcopy(options)
     for item in ITEMS[client]:
-        yield {client.field: [copy.deepcopy(item), user("Hi.")]}
+        yield {client.field: [copy.deepcopy(item), client.message("user", "Hi.")]}
 
 
 def objects(value, path="", field=""):
@@ -153,6 +174,8 @@ def test_text_in_any_place_is_shown_or_refused_by_name(client):
             # A planted namespace makes the choice of a tool wrong, and is quoted.
             if name not in str(outcome) and MARKER not in str(outcome):
                 unnamed.add((path, name, str(outcome)))
+        elif "output_schema_dropped" in outcome.notes:
+            assert name == "response"
         elif MARKER.encode() not in msgspec.json.encode(outcome.conversation):
             (passed if (kind, name) in PASSED_IN_PLACE[client] | ignored else lost).add((kind, name))
     assert (lost, unnamed) == (set(), set())
@@ -170,7 +193,7 @@ def test_what_holds_no_content_changes_nothing(client):
         plain, _ = decode(client, body)
         for target, path, _ in list(objects(body)):
             if path:
-                target.update(extras)
+                target.update(extras | target if client is Gemini else extras)
         laden, _ = decode(client, body)
         assert (laden.conversation, laden.notes) == (plain.conversation, plain.notes)
 
@@ -179,10 +202,10 @@ def test_what_holds_no_content_changes_nothing(client):
 @pytest.mark.parametrize("value", [42, 0, False, {"sum": 42}])
 def test_a_number_under_a_name_for_content_is_refused(client, value):
     with pytest.raises(InvalidRequest, match=rf"`{client.field}\[0\].result`: this field has no meaning"):
-        decode(client, {client.field: [user("") | {"result": value}]})
+        decode(client, {client.field: [client.message("user", "") | {"result": value}]})
 
 
-@every_client
+@clients_with_messages
 @pytest.mark.parametrize("name", ["output_schema", "outputSchema", "return", "response"])
 def test_what_a_template_has_no_place_for_is_noted(client, name):
     tool = copy.deepcopy(client.tool)

@@ -5,6 +5,7 @@ import random
 from itertools import pairwise
 
 import anthropic.types
+import google.genai.types
 import openai.types.chat
 import openai.types.responses
 import pydantic
@@ -12,17 +13,19 @@ import pytest
 
 from gateway_service.core.conversation import Delta, Message, Reply, Started, ToolCall
 from gateway_service.errors import InvalidRequest
-from gateway_service.protocols import anthropic_messages, openai_chat, openai_responses
+from gateway_service.protocols import anthropic_messages, gemini, openai_chat, openai_responses
 from gateway_service.protocols.reader import Reader
-from tests.protocols.clients import CLIENTS, SCHEMA, Chat, Messages, Responses, every_client
+from tests.protocols.clients import CLIENTS, SCHEMA, Chat, Gemini, Messages, Responses, every_client
 from tools.support.gateway import assistant
 
-PROTOCOLS = {Chat: openai_chat, Messages: anthropic_messages, Responses: openai_responses}
+PROTOCOLS = {Chat: openai_chat, Messages: anthropic_messages, Responses: openai_responses, Gemini: gemini}
 SHAPES = {
     Chat: (openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
     Messages: (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
     Responses: (openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
+    Gemini: (google.genai.types.GenerateContentResponse,) * 2,
 }
+GEMINI_URL = {"model": "policy", "alt": "sse"}
 FUNCTION = {"name": "read", "arguments": '{"path":"\\u00fc",  "lines":1}'}
 WRITTEN_REPLIES = {
     Chat: [assistant("Ok.") | {"reasoning": "Hm.", "tool_calls": [{"id": "c1", "function": FUNCTION}]}],
@@ -40,11 +43,18 @@ WRITTEN_REPLIES = {
         assistant([{"type": "output_text", "text": "Ok."}]),
         {"type": "function_call", "call_id": "c1", **FUNCTION},
     ],
+    Gemini: [
+        Gemini.message("model", [{"text": "Hm.", "thought": True}, {"text": "O"}]),
+        Gemini.message("model", [{"text": "k.", "thoughtSignature": "AAAA"}]),
+        Gemini.message(
+            "model", [{"functionCall": {"id": "c1", "name": "read", "args": {"path": "ü", "lines": 1}}}]
+        ),
+    ],
 }
 
 
 def decode(client, body, seen=None):
-    reader = Reader({} if seen is None else seen, replace_images=False)
+    reader = Reader({} if seen is None else seen, replace_images=False, path_params=GEMINI_URL)
     return PROTOCOLS[client].request.decode(json.dumps(body).encode(), reader)
 
 
@@ -52,7 +62,11 @@ def with_history(client):
     agent = client(None, system="Be brief.", tools=True).tell("Go.")
     agent.history += WRITTEN_REPLIES[client]
     agent.answer(["c1"], ["text"])
-    return agent.tell([{"type": client.text_type, "text": text} for text in ("One.", "Two.")])
+    return agent.tell([client.text(text) for text in ("One.", "Two.")])
+
+
+def thoughts_for(client):
+    return {"generationConfig": Gemini.thoughts} if client is Gemini else {}
 
 
 def events_of(stream):
@@ -73,12 +87,16 @@ def reply_of(reasoning, content, calls=()):
         (lambda client: client.no_tool, {"tool_choice": "none"}),
         (lambda client: client.any_tool, {"tool_choice": "required", "forced_tool": None}),
         (lambda client: client.forced("read"), {"tool_choice": "required", "forced_tool": "read"}),
-        (lambda client: client.one_call, {"parallel_calls": False}),
+        (lambda client: getattr(client, "one_call", None), {"parallel_calls": False}),
         (lambda client: client.structured(SCHEMA), {"json_schema": SCHEMA}),
     ],
 )
-def test_a_history_that_the_agent_wrote_is_the_same_in_all_three(options, expected):
-    bodies = {client: with_history(client).body(**options(client)) for client in CLIENTS}
+def test_a_history_that_the_agent_wrote_is_the_same_in_every_protocol(options, expected):
+    bodies = {
+        client: with_history(client).body(**options(client))
+        for client in CLIENTS
+        if options(client) is not None
+    }
     first, *others = [decode(client, body)[0].conversation for client, body in bodies.items()]
     assert all(repr(other) == repr(first) for other in others)
     assert {name: getattr(first, name) for name in expected} == expected
@@ -118,16 +136,16 @@ def test_any_value_in_any_place_is_read_or_refused(client):
 @every_client
 def test_answers_fit_the_official_clients_own_types(client):
     whole, event = map(pydantic.TypeAdapter, SHAPES[client])
-    body = with_history(client).body()
+    body = with_history(client).body(**thoughts_for(client))
     reply = reply_of("Hm.", "Ok.", (ToolCall("c2", "read", '{"path": "a"}'),))
     whole.validate_json(decode(client, body)[1].whole(reply))
     writer = decode(client, body)[1]
     stream = b"".join(map(writer.event, [Started(9), Delta("reasoning", "Hm."), Delta("content", "Ok.")]))
     events = events_of(stream + writer.keep_alive() + writer.event(reply))
-    assert len([event.validate_python(one) for one in events]) > 5
+    assert len([event.validate_python(one) for one in events]) > 3
 
 
-@pytest.mark.parametrize("client", [Messages, Responses])
+@pytest.mark.parametrize("client", [Messages, Responses, Gemini])
 def test_reasoning_and_text_in_any_order_are_echoed_as_one_reply(client):
     chance = random.Random(0)
     for _ in range(100):
@@ -136,14 +154,18 @@ def test_reasoning_and_text_in_any_order_are_echoed_as_one_reply(client):
         texts = ["".join(d.text for d in deltas if d.field == field) for field in ("reasoning", "content")]
         reply = reply_of(*texts, (ToolCall("c2", "read", "{}"),) * chance.randrange(2))
         agent = client(None).tell("Go.")
-        writer = decode(client, agent.body())[1]
+        writer = decode(client, agent.body(**thoughts_for(client)))[1]
         stream = b"".join(
             writer.event(event) + (writer.keep_alive() if chance.random() < 0.3 else b"")
             for event in [Started(9), *deltas]
         )
-        assemble = blocks_of if client is Messages else items_of
+        assemble = {Messages: blocks_of, Responses: items_of, Gemini: contents_of}[client]
         agent.history += assemble(events_of(stream + writer.event(reply)))
         assert decode(client, agent.tell("So?").body())[0].conversation.messages[1:-1] == [reply.message]
+
+
+def contents_of(chunks):
+    return [chunk["candidates"][0]["content"] for chunk in chunks]
 
 
 def blocks_of(events):

@@ -1,6 +1,7 @@
 """What the gateway and the embedded engine serve, and the names in their answers."""
 
 import re
+from itertools import product
 from unittest.mock import Mock
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +22,7 @@ AGENT_REQUESTS = [
     ("POST", "responses", {"model": "policy", "input": "Hi."}),
     ("GET", "models", None),
 ]
+GEMINI_METHODS = ("generateContent", "streamGenerateContent", "countTokens")
 
 
 async def facts():
@@ -41,7 +43,7 @@ async def facts():
 
 def _routes(server, app):
     for route in app.routes:
-        path = re.sub(r"{\w+}", "{id}", route.path)
+        path = re.sub(r"{\w+}", "{id}", route.path_format)
         yield from (f"route of the {server}: {method} {path}" for method in route.methods - {"HEAD"})
 
 
@@ -55,6 +57,14 @@ async def _agent_routes(gateway):
                 path = f"{root.format(id=session.session_id)}/{route}"
                 response = await gateway.request(method, path, body, key="", headers={header: key})
                 yield f"route of the gateway: {method} {root}/{route} gives {response.status} with {header}"
+    body, key = {"contents": [{"parts": [{"text": "Hi."}]}]}, session.api_key
+    gemini_keys = {"x-goog-api-key": ("", {"x-goog-api-key": key}), "?key=": (f"?key={key}", {})}
+    for root, version, method in product(("/sessions/{id}", ""), ("v1", "v1beta"), GEMINI_METHODS):
+        route = f"{root}/{version}/models/policy:{method}"
+        for name, (query, headers) in gemini_keys.items():
+            path = route.format(id=session.session_id) + query
+            response = await gateway.request("POST", path, body, key="", headers=headers)
+            yield f"route of the gateway: POST {route} gives {response.status} with {name}"
 
 
 async def _metrics(gateway):

@@ -1,7 +1,7 @@
 """The system instruction and the contents of a Gemini request, as messages."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Raw
@@ -72,18 +72,17 @@ def _call(call: Sent) -> ToolCall:
 
 
 def _inputs(parts: list[Sent], role: Role, reader: Reader) -> Iterator[Message]:
-    pieces: list[SentPart | Sent] = []
+    shown: list[SentPart] = []
     for part in parts:
         part.refuse({"function_call": "Only a content of the role `model` can call tools."})
         if response := part.one("function_response"):
-            pieces.append(response)
-        pieces += _shown(part)
-    for are_results, run in groupby(pieces, lambda piece: isinstance(piece, Sent)):
-        if are_results:
-            yield from (_result(piece, reader) for piece in run if isinstance(piece, Sent))
-        else:
-            shown = (piece for piece in run if not isinstance(piece, Sent))
-            yield Message(role, content_of(shown, role, reader))
+            if shown:
+                yield Message(role, content_of(shown, role, reader))
+                shown = []
+            yield _result(response, reader)
+        shown += _shown(part)
+    if shown:
+        yield Message(role, content_of(shown, role, reader))
 
 
 def _result(result: Sent, reader: Reader) -> Message:

@@ -80,8 +80,8 @@ class Sent:
 
     def check_rest(self, reader: Reader, layout: Fields = _NO_OTHERS) -> None:
         """Refuses content that was not taken, also from the objects that this one gave out."""
-        rest = {name: decode(raw, object, f"{self.path}.{name[:64]}") for name, raw in self.rest.items()}
-        layout.check(rest, self.path, reader)
+        for name, raw in self.rest.items():
+            layout.check({name: decode(raw, object, f"{self.path}.{name[:64]}")}, self.path, reader)
         for inner in self._inner:
             inner.check_rest(reader, layout)
 

@@ -25,6 +25,8 @@ _STATUSES = {
 _DETAIL = "type.googleapis.com/google.rpc."
 # A chat echoes each chunk as a content, of which a request may have only so many. So chunks grow.
 _CHUNK_SHARE, _FULL_CHUNK_CHARS = 1 / 8, 256
+# JSON may hold these as they are, but Gemini CLI and httpx take them for the end of a line.
+_LINE_ENDS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 Part = dict[str, Any]
 
@@ -125,7 +127,10 @@ class GeminiWriter:
 
     def _response(self, parts: list[Part], ending: Part | None = None, **more: object) -> bytes:
         candidate = {"content": {"role": "model", "parts": parts}, "index": 0, **(ending or {})}
-        return encode({"candidates": [candidate], **more, **self._head})
+        response = encode({"candidates": [candidate], **more, **self._head})
+        for line_end, escape in _LINE_ENDS.items():
+            response = response.replace(line_end, escape)
+        return response
 
 
 def _parts(delta: Delta) -> list[Part]:
