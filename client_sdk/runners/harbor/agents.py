@@ -53,7 +53,14 @@ class Agent:
             raise ValueError(
                 f"The gateway does not speak {self._protocol}. It speaks {', '.join(PROTOCOLS)}."
             )
-        AgentFactory.run_preflight(self.config_for(EXAMPLE))
+        try:
+            # The agent's own choice first: OpenCode breaks when its provider `openai` is told the protocol.
+            AgentFactory.run_preflight(self.config_for(EXAMPLE))
+        except ValueError:
+            if not self._kind.MODEL_CONNECTION.supported_api_formats:
+                raise
+            self._config = AgentConfig(**dict(config) | {"model_api_format": self._protocol})
+            AgentFactory.run_preflight(self.config_for(EXAMPLE))
 
     @property
     def calls_from_sandbox(self) -> bool:
@@ -73,8 +80,6 @@ class Agent:
             "model_api_key_name": KEY_NAME,
             "env": self._variables(provider, session) | self._config.env | {KEY_NAME: session.api_key},
         }
-        if self._kind.MODEL_CONNECTION.supported_api_formats:
-            fields["model_api_format"] = self._protocol
         if hosts := self._config.extra_allowed_hosts:
             # Harbor lets the model's host through a task's network policy only while this list is empty.
             fields["extra_allowed_hosts"] = [*hosts, urlsplit(session.base_url).hostname]

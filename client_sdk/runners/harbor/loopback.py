@@ -30,6 +30,8 @@ def may_share_network(config: EnvironmentConfig) -> bool:
 
 
 async def is_refused_in(sandbox: BaseEnvironment, session: Session) -> bool:
+    if sandbox.network_policy.network_mode != "public":
+        return False  # It may let the gateway through only once the agent runs.
     url = urlsplit(session.base_url)
     port = url.port or (443 if url.scheme == "https" else 80)
     connect = ["bash", "-c", 'exec 3<>"/dev/tcp/$0/$1"', str(url.hostname), str(port)]
