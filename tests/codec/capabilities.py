@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from gateway_service.codec.extend.windows import Windows
 from tests.codec.stock import stock
 from tests.codec.talk import assistant, chat, user
 from tools.support.models import STOCK
@@ -21,8 +20,9 @@ NEW_MESSAGES = {"reach": [user("On.")], "reach_with_own_replies": [assistant("Mi
 
 def probed(name):
     """Each reach is given for each of `KWARGS`."""
-    renderer = stock(name).renderer
-    windows = Windows(renderer)
+    codec = stock(name)
+    # The codec's own, since the other tests need the same probes, which are slow.
+    renderer, windows = codec.renderer, codec._windows
     found = {"template": name} | {key: value for key, value in asdict(renderer.capabilities).items() if value}
     for key, new in NEW_MESSAGES.items():
         conversations = (chat(user("Go"), assistant("Hi"), *new, template_kwargs=one) for one in KWARGS)
