@@ -1,56 +1,32 @@
-"""What the recipes for coding agents share: a fresh workspace for each episode, and its grading.
+"""Sets up and grades a coding task, for any harness.
 
 A task has `raw_prompt`, the `files` to start from, and `checks`: commands that must exit with 0 afterwards.
-The agent runs the model's commands with your rights. A folder is no sandbox: use a container or a VM.
+The harness runs the model's commands with your rights. A folder is no sandbox: use a container or a VM.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from client_sdk import Session, TaskResult
+from client_sdk import TaskResult
 from client_sdk.runners import CommandOutcome, run_command
 
 
-@dataclass
-class Workspace:
-    session: Session
-    home: Path
-    project: Path
-
-    async def run(self, command: Sequence[str], stdin: str = "", **env: str) -> CommandOutcome:
-        """With a home of its own, and none of your variables but PATH."""
-        return await self._run(command, self.session, stdin, env)
-
-    async def _run(
-        self, command: Sequence[str], session: Session | None, stdin: str, env: Mapping[str, str]
-    ) -> CommandOutcome:
-        env = {**env, "HOME": str(self.home)}
-        return await run_command(command, session, stdin=stdin, cwd=self.project, env=env, inherit_env=False)
-
-    async def grade(self, checks: Sequence[Sequence[str]], *, finished: bool) -> TaskResult:
-        """The checks get no session: what they asked of a model would be trained on."""
-        passed = [(await self._run(check, None, "", {})).returncode == 0 for check in checks]
-        success = bool(passed) and all(passed)
-        return TaskResult(
-            reward=float(success),
-            accuracy=float(success),
-            finished=finished,
-            extra_info={"success": success, "subgoals": passed},
-        )
+def write_files(workdir: Path, files: dict[str, str] | None = None) -> None:
+    for name, text in (files or {}).items():
+        path = (workdir / name).resolve()
+        if not path.is_relative_to(workdir.resolve()):
+            raise ValueError(f"The task's file {name!r} lies outside the project")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
 
 
-@contextmanager
-def workspace(session: Session, files: Mapping[str, str]) -> Iterator[Workspace]:
-    with TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        project = Path(home, "project").resolve()
-        project.mkdir()
-        for name, text in files.items():
-            path = (project / name).resolve()
-            if not path.is_relative_to(project):
-                raise ValueError(f"The task's file {name!r} lies outside the project")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        yield Workspace(session, Path(home), project)
+async def run_checks(workdir: Path, outcome: CommandOutcome, checks: list[list[str]]) -> TaskResult:
+    """The checks get no session: what they asked of a model would be trained on."""
+    outcomes = [await run_command(check, None, cwd=workdir, inherit_env=False) for check in checks]
+    passed = [check.returncode == 0 for check in outcomes]
+    success = bool(passed) and all(passed)
+    return TaskResult(
+        reward=float(success),
+        accuracy=float(success),
+        finished=outcome.returncode == 0,
+        extra_info={"success": success, "subgoals": passed},
+    )

@@ -107,12 +107,15 @@ class CommandRunner:
         return result
 
     def _prompt(self, sample: dict[str, Any]) -> str:
-        """One that is not text, such as a list of messages, goes as JSON."""
         if self.prompt_key is None:
             return ""
         if sample.get(self.prompt_key) is None:
             raise ValueError(f"The sample has no {self.prompt_key!r}. Name its prompt with prompt_key.")
         (prompt,) = exact_sample({self.prompt_key: sample[self.prompt_key]}).values()
+        return self._as_text(prompt)
+
+    def _as_text(self, prompt: Any) -> str:
+        """One that is not text, such as a list of messages, goes as JSON."""
         return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
 
     async def _report(

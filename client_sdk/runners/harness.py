@@ -8,6 +8,7 @@ from typing import Any
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
 from client_sdk.errors import excusing
+from client_sdk.layouts import prompt_text
 from client_sdk.result import TaskResult
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.command import CommandRunner
@@ -54,6 +55,11 @@ class HarnessRunner(CommandRunner):
             inherit_env=inherit_env,
             reward_adapter=reward_adapter,
         )
+
+    def _as_text(self, prompt: Any) -> str:
+        if not (text := prompt_text(prompt)).strip():
+            raise ValueError(f"The sample's {self.prompt_key!r} is empty, and a harness needs a prompt")
+        return text
 
     async def _run_agent(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> CommandOutcome:
         session, workdir = arguments["session"], Path(env["ROLLOUT_WORKDIR"])

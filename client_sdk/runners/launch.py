@@ -21,13 +21,17 @@ from client_sdk.runners.recipes import filled, filled_text, recipe_of
 NEUTRAL_MODEL = "policy"
 
 LONGEST_REPLY = 32_000
+
+# Gemini CLI takes every model for this long, and can only be told at what share of it to compact.
+GEMINI_CONTEXT = 2**20
+
 MODELS_SECONDS = 60.0
 
 # Linux's limit for one argument, with the NUL that ends it.
 ARGUMENT_BYTES = 2**17
 
-# With one of these, a harness could ask a vendor's model in place of the session's.
-VENDORS_VARIABLE = re.compile(r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE|AZURE|AWS|LITELLM)_.*|.*_API_KEY")
+# These could lead a harness to a vendor's model, or by D-Bus to the logins in the user's keyring.
+VENDORS_VARIABLE = re.compile(r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE|AZURE|AWS|LITELLM|DBUS)_.*|.*_API_KEY")
 
 FOLDERS = {
     "HOME": ".",
@@ -74,17 +78,21 @@ class Harness:
     async def launch(self, session: Session, folder: Path, prompt: str | None) -> AsyncIterator[Launch]:
         """To work in `folder`. With no prompt, the user talks to it. Its home lasts as long as the block."""
         context = await _context_length(session)
+        output = max(1, min(context // 4, LONGEST_REPLY))
         with scratch() as home:
             values = {
                 "base_url": session.base_url,
                 "root_url": session.anthropic_base_url,
                 "key": session.api_key,
+                "key_end": session.api_key[-20:],
                 "model": self.model,
                 "context": context,
-                "output": max(1, min(context // 4, LONGEST_REPLY)),
+                "input": context - output,
+                "input_share": (context - output) / GEMINI_CONTEXT,
+                "output": output,
                 "home": home,
                 "folder": str(folder),
-                "prompt": prompt or "",
+                "prompt": self.recipe.as_text(prompt or ""),
             }
             self._furnish(Path(home), values)
             words = [filled_text(word, values) for word in self._words(prompt)]

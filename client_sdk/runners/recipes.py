@@ -18,9 +18,15 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unattended: list[str] = []
     interactive: list[str] = []
     stdin: str = "{prompt}"
+    misreads: str | None = None
+    preface: str = "Task:\n"
     prefixes: tuple[str, ...] = ()
     env: dict[str, str] = {}
     files: dict[str, Any] = {}
+
+    def as_text(self, prompt: str) -> str:
+        """So that a prompt such as "/app/main.py fails" is not taken for a command of the harness."""
+        return self.preface + prompt if self.misreads and re.search(self.misreads, prompt) else prompt
 
 
 @cache

@@ -10,10 +10,10 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from client_sdk import Batch, InfrastructureError, RolloutError, Session, TaskResult
-from client_sdk.runners.harness import HarnessRunner
+from client_sdk import Batch, HarnessRunner, InfrastructureError, RolloutError, Session, TaskResult
 from gateway_service.cli import main
 from tests.sdk.agents import CHATTING
+from tools.support.gateway import system, user
 
 SAMPLE = {"raw_prompt": "Hi"}
 AWKWARD = "--help \"a\" 'b' {model} {prompt_file} $HOME `id` \\n é ⚓ 🚢 \x7f\x85\u2028\r\n"
@@ -75,6 +75,31 @@ async def test_a_prompt_a_model_name_and_arguments_stay_text(client, install):
         await client.run_episode({"raw_prompt": AWKWARD}, HarnessRunner("mini-swe-agent", grader=tell))
     ).metadata
     assert yaml.safe_load(seen["files"]["task.yaml"]) == {"run": {"task": AWKWARD}}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [
+        (" /app/main.py fails", "Task:\n /app/main.py fails"),
+        ([system("Be brief."), user("See /app")], "Be brief.\n\nSee /app"),
+    ],
+    ids=["command", "messages"],
+)
+async def test_a_prompt_is_one_text_and_no_command(client, install, prompt, text):
+    install("kimi")
+    episode = await client.run_episode({"raw_prompt": prompt}, HarnessRunner("kimi-code", grader=tell))
+    assert episode.metadata["words"] == [f"--prompt={text}"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [("é" * 2**16, "under 128 KiB"), ("a\0b", "hold no NUL"), (" \n", "'raw_prompt' is empty")],
+    ids=["long", "nul", "empty"],
+)
+async def test_a_prompt_that_cannot_be_passed_is_refused(client, install, prompt, message):
+    install("kimi")
+    episode = await client.run_episode({"raw_prompt": prompt}, HarnessRunner("kimi-code", grader=tell))
+    assert message in episode.error and not episode.scored
 
 
 @pytest.mark.parametrize(("limit", "context", "output"), [(None, 131_072, 32_000), (1000, 1000, 250)])

@@ -1,94 +1,123 @@
-"""The real harnesses, each started by its block in docs/agents.md."""
+"""The real harnesses: the programs start by name, and the libraries by their blocks in docs/agents.md."""
 
 import asyncio
 import os
 import re
-import signal
 import sys
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from client_sdk import CommandRunner, HarnessRunner, Session, TaskResult
+from client_sdk.runners import run_command
+from tests.protocols.clients import call_text
+
 ROOT = Path(__file__).parents[3]
+PAGE = (ROOT / "docs/agents.md").read_text()
 INSTALLED = ROOT / ".venv-harnesses"
+PROGRAMS = [INSTALLED / part for part in ("node/bin", "npm/node_modules/.bin", "bin", "python/bin")]
+PATH = os.pathsep.join([*map(str, PROGRAMS), os.defpath])
 COMMAND = str(Path(sys.executable).with_name("rollout-gateway"))
 TASK = "Keep the harbour's logbook."
+SECONDS = 300
+
+
+def calling(tool, parameter="command", **more):
+    return lambda command: call_text(tool, **{parameter: command}, **more)
 
 
 @dataclass(frozen=True)
 class Harness:
     name: str
-    shell: tuple = ("shell", "command")
-    """The tool that runs a command, and its parameter."""
-    last_command: str | None = None
-    """For a harness that ends on a command, and not on a reply without one."""
+    """As the first column of the docs' table has it."""
+    shell: object = None
+    """Gives the call that runs a command."""
+    last_call: str = ""
+    """For a harness that ends on a call, and not on a reply without one."""
     asks_for_summary: str | None = None
+    options: dict = field(default_factory=dict)
+
+    def given(self, **options):
+        return replace(self, options=options)
+
+    def runner(self, workplace, grader):
+        options = self.options | {"env": {"PATH": PATH} | self.options.get("env", {})}
+        return HarnessRunner(self.name, grader=grader, cwd=workplace.folder, inherit_env=False, **options)
+
+
+@dataclass(frozen=True)
+class Library(Harness):
+    shell: object = calling("shell")
+    package: str = ""
     edits: tuple = ()
 
     def edited(self, old, new):
         return replace(self, edits=(*self.edits, (old, new)))
 
-    def command(self):
-        page = (ROOT / "docs/agents.md").read_text()
-        language, script = re.search(rf"### {self.name}\n+```(sh|py)\n(.*?)```", page, re.DOTALL).groups()
+    def runner(self, workplace, grader):
+        script = re.search(rf"### {self.name}\n+```py\n(.*?)```", PAGE, re.DOTALL)[1]
         for old, new in self.edits:
             assert old in script
             script = script.replace(old, new)
-        return ["sh" if language == "sh" else "python", "-c", script]
+        command = ["python", "-c", script]
+        return CommandRunner(
+            command, grader=grader, cwd=workplace.folder, env=workplace.env, inherit_env=False
+        )
 
 
-CLAUDE_CODE = Harness("Claude Code", ("Bash", "command"), asks_for_summary="create a detailed summary")
-CODEX = Harness("Codex", ("exec_command", "cmd"), asks_for_summary="CONTEXT CHECKPOINT COMPACTION")
-OPENCODE = Harness("opencode", ("bash", "command"), asks_for_summary="anchored summary")
-QWEN_CODE = Harness(
-    "Qwen Code", ("run_shell_command", "command"), asks_for_summary="produce the <state_snapshot>"
+AIDER = Harness("aider")
+CLAUDE_CODE = Harness("claude-code", calling("Bash"), asks_for_summary="create a detailed summary")
+CLINE = Harness(
+    "cline",
+    lambda command: call_text("run_commands", commands=[command]),
+    call_text("submit_and_exit", summary="All of it is done.", verified=True),
 )
-MINI = Harness("mini-swe-agent", ("bash", "command"), "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
-AGENTS_SDK = Harness("OpenAI Agents SDK")
-LANGCHAIN = Harness("LangChain")
-SMOLAGENTS = Harness("smolagents")
+CODEX = Harness("codex", calling("exec_command", "cmd"), asks_for_summary="CONTEXT CHECKPOINT COMPACTION")
+CONTINUE = Harness("continue", calling("Bash"))
+COPILOT = Harness("copilot", calling("bash", description="Write"))
+GEMINI_CLI = Harness("gemini-cli", calling("run_shell_command"), asks_for_summary="<state_snapshot>")
+GPTME = Harness("gptme", calling("shell"), call_text("complete"))
+HERMES = Harness("hermes", calling("terminal"))
+KILO = Harness("kilo", calling("bash"))
+KIMI_CODE = Harness("kimi-code", calling("Bash"))
+MINI = Harness(
+    "mini-swe-agent", calling("bash"), call_text("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+)
+MISTRAL_VIBE = Harness("mistral-vibe", calling("bash"))
+OPENCLAW = Harness("openclaw", calling("exec"))
+OPENCODE = Harness("opencode", calling("bash"), asks_for_summary="anchored summary")
+OPENHANDS = Harness("openhands", calling("terminal", security_risk="LOW"))
+PI = Harness("pi", calling("bash"))
+QWEN_CODE = Harness(
+    "qwen-code", calling("run_shell_command"), asks_for_summary="produce the <state_snapshot>"
+)
 
+ADK = Library("Google ADK", package="google-adk")
+AGENTS_SDK = Library("OpenAI Agents SDK", package="openai-agents")
+LANGCHAIN = Library("LangChain", package="langchain")
+SMOLAGENTS = Library("smolagents", package="smolagents")
 
-@dataclass
-class Outcome:
-    status: int
-    output: str
+EVERY = [value for value in list(globals().values()) if isinstance(value, Harness)]
+BY_NAME = [harness for harness in EVERY if not isinstance(harness, Library)]
 
 
 class Workplace:
     """An empty home and an empty working folder, for a program that inherits no variable."""
 
     def __init__(self, root):
-        self.home, self.folder, self.log = root / "home", root / "work", root / "output.txt"
+        self.home, self.folder = root / "home", root / "work"
         self.home.mkdir()
         self.folder.mkdir()
+        self.env = {"HOME": str(self.home), "PATH": PATH}
 
-    async def run_in(self, session, harness, context=131072):
-        variables = {
-            "OPENAI_BASE_URL": session.base_url,
-            "OPENAI_API_KEY": session.api_key,
-            "ANTHROPIC_BASE_URL": session.anthropic_base_url,
-            "ANTHROPIC_API_KEY": session.api_key,
-        }
-        return await self.run(harness.command(), CONTEXT=str(context), **variables)
+    async def run_in(self, session, harness, prompt=TASK):
+        runner = harness.runner(self, lambda outcome: TaskResult(extra_info={"outcome": outcome}))
+        address = Session(session.session_id, session.base_url, session.anthropic_base_url, session.api_key)
+        async with asyncio.timeout(SECONDS):
+            result = await runner(session=address, sample_index=0, repeat_index=0, raw_prompt=prompt)
+        return result.extra_info["outcome"]
 
-    async def run(self, command, **variables):
-        programs = [INSTALLED / part for part in ("node/bin", "npm/node_modules/.bin", "python/bin")]
-        path = os.pathsep.join([*map(str, programs), os.defpath])
-        environment = {"HOME": str(self.home), "PATH": path, "TASK": TASK, "CONTEXT": "131072"} | variables
-        with self.log.open("wb") as log:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                env=environment,
-                cwd=self.folder,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+    async def run(self, *words):
+        async with asyncio.timeout(SECONDS):
+            return await run_command(
+                [COMMAND, *words], None, cwd=self.folder, env=self.env, inherit_env=False
             )
-        try:
-            status = await asyncio.wait_for(process.wait(), 300)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        return Outcome(status, self.log.read_text(errors="replace")[-4000:])

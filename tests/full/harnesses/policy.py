@@ -3,7 +3,7 @@
 from collections import deque
 
 from tests.full.harnesses.harnesses import TASK
-from tests.protocols.clients import call_text, thinking
+from tests.protocols.clients import thinking
 
 ANSWER = "The logbook is complete."
 SUBTASK = "Count the boats at the north pier."
@@ -19,9 +19,9 @@ class Policy:
 
     def __init__(self, gateway, harness, steps):
         self.gateway, self.harness = gateway, harness
-        ending = ANSWER + (f"\n{shell(harness, harness.last_command)}" if harness.last_command else "")
+        ending = f"{ANSWER}\n{harness.last_call}".strip()
         self.steps = deque([*steps, ending])
-        self.subtask_steps = deque([shell(harness, "echo nine > boats.txt"), SUBTASK_ANSWER])
+        self.subtask_steps = deque([lambda _: harness.shell("echo nine > boats.txt"), SUBTASK_ANSWER])
         self.summaries = 0
         gateway.engine.script = self.reply
 
@@ -41,15 +41,9 @@ class Policy:
             return SUMMARY
         if "You are a title generator" in prompt:
             return TITLE
-        if SUBTASK in prompt and TASK not in prompt:
-            return self.subtask_steps.popleft()
-        step = self.steps.popleft() if self.steps else ANSWER
+        steps = self.subtask_steps if SUBTASK in prompt and TASK not in prompt else self.steps
+        step = steps.popleft() if steps else ANSWER
         return step(prompt) if callable(step) else step
-
-
-def shell(harness, command):
-    tool, parameter = harness.shell
-    return call_text(tool, **{parameter: command})
 
 
 def entries(harness, count, padding=0):
@@ -58,7 +52,7 @@ def entries(harness, count, padding=0):
         f"echo 'entry {n} ⚓' | tee -a logbook.txt; seq -s ' ' 1000 {1000 + padding // 5}"
         for n in range(count)
     ]
-    return [f"Entry {n}.\n" * (n % 2) + shell(harness, command) for n, command in enumerate(commands)]
+    return [f"Entry {n}.\n" * (n % 2) + harness.shell(command) for n, command in enumerate(commands)]
 
 
 def assert_logbook_has(workplace, count):

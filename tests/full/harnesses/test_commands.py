@@ -1,12 +1,13 @@
-"""The gateway's own commands and recipes, with the real programs."""
+"""The gateway's own commands and examples, with the real programs."""
 
 import json
 
 import pytest
 
 from client_sdk import Batch
-from tests.full.harnesses.harnesses import CLAUDE_CODE, CODEX, COMMAND, MINI, ROOT, TASK
+from tests.full.harnesses.harnesses import CLAUDE_CODE, CODEX, MINI, ROOT, TASK
 from tests.full.harnesses.policy import (
+    ANSWER,
     Policy,
     assert_logbook_has,
     assert_main_holds_the_answer,
@@ -14,32 +15,59 @@ from tests.full.harnesses.policy import (
 )
 from tests.support.ledger import assert_exact_and_once
 
-
-def saved_episode(gateway, workplace, outcome):
-    assert outcome.status == 0, outcome.output
-    [episode] = Batch.load(workplace.folder / "run.jsonl").episodes
-    assert (episode.status, len(episode.trajectories)) == ("ok", 1)
-    assert_exact_and_once(episode.trajectories, gateway.engine.log)
-    assert_main_holds_the_answer(episode.trajectories)
-    return episode
+GRADER = """
+def grade(workdir, outcome):
+    from client_sdk import TaskResult
+    return TaskResult(reward=1, extra_info={"log": (workdir / "log.txt").read_text(), "said": outcome.stdout})
+"""
 
 
-@pytest.mark.parametrize("harness", [CLAUDE_CODE, CODEX, MINI], ids=lambda harness: harness.name)
-async def test_session_records_a_harness(gateway, workplace, harness):
-    Policy(gateway, harness, entries(harness, 4))
-    record = [COMMAND, "session", "--gateway", gateway.url, "-o", "run.jsonl", "--", *harness.command()]
-    saved_episode(gateway, workplace, await workplace.run(record))
-    assert_logbook_has(workplace, 4)
+async def saved_episodes(gateway, workplace, command, *words):
+    outcome = await workplace.run(command, "--gateway", gateway.url, "-o", "run.jsonl", *words)
+    assert outcome.returncode == 0, outcome
+    episodes = Batch.load(workplace.folder / "run.jsonl").episodes
+    for episode in episodes:
+        assert (episode.status, len(episode.trajectories)) == ("ok", 1)
+        assert_main_holds_the_answer(episode.trajectories)
+    assert_exact_and_once([episode.main for episode in episodes], gateway.engine.log)
+    assert list(workplace.home.iterdir()) == []
+    return episodes
 
 
 @pytest.mark.parametrize(
-    ("harness", "recipe"), [(CLAUDE_CODE, "claude_code"), (MINI, "mini_swe_agent")], ids=["claude", "mini"]
+    ("harness", "words"),
+    [(CLAUDE_CODE, ["-p", TASK]), (CODEX, ["exec", TASK]), (MINI, ["-t", TASK, "--exit-immediately"])],
+    ids=["claude-code", "codex", "mini-swe-agent"],
 )
-async def test_a_recipe_runs_and_grades_its_harness(gateway, workplace, harness, recipe):
+async def test_session_records_a_harness_in_your_folder(gateway, workplace, harness, words):
     Policy(gateway, harness, entries(harness, 4))
-    task = {"raw_prompt": TASK, "checks": [["grep", "-q", "entry 3", "logbook.txt"]]}
-    (workplace.folder / "tasks.jsonl").write_text(json.dumps(task))
-    runner = f"{ROOT}/examples/{recipe}.py:solve"
-    run = [COMMAND, "run", "tasks.jsonl", runner, "-n", "1", "--gateway", gateway.url, "-o", "run.jsonl"]
-    episode = saved_episode(gateway, workplace, await workplace.run(run))
-    assert (episode.reward_score, episode.result.finished) == (1.0, True)
+    assert (
+        len(await saved_episodes(gateway, workplace, "session", "--harness", harness.name, "--", *words)) == 1
+    )
+    assert_logbook_has(workplace, 4)
+
+
+async def test_run_gives_each_episode_a_folder_of_its_own(gateway, workplace):
+    def step(prompt):
+        return ANSWER if "<tool_response>" in prompt else CODEX.shell("echo entry >> log.txt")
+
+    Policy(gateway, CODEX, [step] * 6)
+    (workplace.folder / "tasks.jsonl").write_text(json.dumps({"raw_prompt": TASK}))
+    (workplace.folder / "grade.py").write_text(GRADER)
+    words = ["tasks.jsonl", "--harness", "codex", "-n", "3", "--grader", "grade.py:grade"]
+    episodes = await saved_episodes(gateway, workplace, "run", *words)
+    assert [episode.metadata for episode in episodes] == [{"log": "entry\n", "said": f"{ANSWER}\n"}] * 3
+
+
+@pytest.mark.parametrize(
+    ("harness", "example"), [(CLAUDE_CODE, "claude_code"), (MINI, "mini_swe_agent")], ids=["claude", "mini"]
+)
+async def test_an_example_runs_and_grades_its_harness(gateway, workplace, harness, example):
+    Policy(gateway, harness, [harness.shell("sed -i 's/ + 1//' stats.py")])
+    task = (ROOT / "examples/coding_tasks.jsonl").read_text().splitlines()[0]
+    (workplace.folder / "tasks.jsonl").write_text(task)
+    [episode] = await saved_episodes(
+        gateway, workplace, "run", "tasks.jsonl", f"{ROOT}/examples/{example}.py:solve"
+    )
+    assert (episode.metadata["subgoals"], episode.finished) == ([True, False], True)
+    assert 0 < episode.reward_score < 1

@@ -1,16 +1,20 @@
+"""What harnesses do beyond a plain episode: sub-agents, compaction, overflows and rewritten calls."""
+
+import json
 import re
 
 import pytest
 
 from tests.full.harnesses.harnesses import (
+    ADK,
     AGENTS_SDK,
     CLAUDE_CODE,
     CODEX,
+    GEMINI_CLI,
     LANGCHAIN,
     MINI,
     OPENCODE,
     QWEN_CODE,
-    SMOLAGENTS,
 )
 from tests.full.harnesses.policy import (
     SUBTASK,
@@ -20,31 +24,38 @@ from tests.full.harnesses.policy import (
     assert_logbook_has,
     assert_main_holds_the_answer,
     entries,
-    shell,
 )
 from tests.protocols.clients import call_text
 from tests.support.ledger import assert_exact_and_once
 from tools.support.scripted_engine import Scripted
 
+
+def opencode_with(**settings):
+    return OPENCODE.given(env={"OPENCODE_CONFIG_CONTENT": json.dumps(settings)})
+
+
 ON_CHAT = 'set_tracing_disabled(True)\nimport agents\nagents.set_default_openai_api("chat_completions")'
-EVERY_HARNESS = {
-    "claude-code": CLAUDE_CODE,
-    "codex": CODEX,
-    "opencode": OPENCODE,
-    "qwen-code": QWEN_CODE,
-    "mini-swe-agent": MINI,
-    "agents-sdk-responses": AGENTS_SDK,
+VARIANTS = {
     "agents-sdk-chat": AGENTS_SDK.edited("set_tracing_disabled(True)", ON_CHAT),
-    "langchain-chat": LANGCHAIN,
     "langchain-responses": LANGCHAIN.edited(
         '"openai:policy"', '"openai:policy", use_responses_api=True, streaming=True'
     ),
     "langchain-messages": LANGCHAIN.edited('"openai:policy"', '"anthropic:policy", streaming=True'),
 }
+OVERFLOWS = 'gateway_errors_total{code="context_length_exceeded"}'
+BELIEF = 131_072
+MISLED = {
+    "claude-code": CLAUDE_CODE.given(env={"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(BELIEF)}),
+    "codex": CODEX.given(args=["-c", f"model_context_window={BELIEF}"]),
+    "opencode": opencode_with(
+        provider={"gateway": {"models": {"policy": {"limit": {"context": BELIEF, "output": 8192}}}}}
+    ),
+}
 
 
-def cases(*names):
-    return pytest.mark.parametrize("harness", [pytest.param(EVERY_HARNESS[name], id=name) for name in names])
+def cases(*harnesses, **variants):
+    named = {harness.name: harness for harness in harnesses} | variants
+    return pytest.mark.parametrize("harness", named.values(), ids=list(named))
 
 
 async def finished(gateway, session, workplace, count):
@@ -56,25 +67,25 @@ async def finished(gateway, session, workplace, count):
     return rows
 
 
-@cases(*EVERY_HARNESS)
-async def test_a_tool_episode_is_one_row(gateway, session, workplace, harness):
-    two_calls = "\n".join(shell(harness, f"touch {name}") for name in ("port", "starboard"))
+@cases(CLAUDE_CODE, CODEX, GEMINI_CLI, OPENCODE, QWEN_CODE, MINI, ADK, AGENTS_SDK, LANGCHAIN, **VARIANTS)
+async def test_an_episode_with_parallel_calls_is_one_row(gateway, session, workplace, harness):
+    two_calls = "\n".join(harness.shell(f"touch {name}") for name in ("port", "starboard"))
     Policy(gateway, harness, [*entries(harness, 4), two_calls])
     outcome = await workplace.run_in(session, harness)
-    assert outcome.status == 0, outcome.output
+    assert outcome.returncode == 0, outcome
     [row] = await finished(gateway, session, workplace, 4)
     assert row.num_turns == 6
     assert gateway.decode(row.response_ids).count("</tool_response>") == 6
     assert {"port", "starboard"} < {path.name for path in workplace.folder.iterdir()}
 
 
-@cases("claude-code", "codex", "opencode", "qwen-code")
+@cases(CLAUDE_CODE, CODEX, OPENCODE, QWEN_CODE)
 async def test_keep_alives_leave_the_episode_in_one_row(start_gateway, workplace, harness):
     async with start_gateway("qwen3", keep_alive_seconds=0.02) as gateway:
         policy, session = Policy(gateway, harness, entries(harness, 2)), await gateway.session()
         gateway.engine.script = lambda body: Scripted(policy.reply(body), per_event=8, delay=0.01)
         outcome = await workplace.run_in(session, harness)
-        assert outcome.status == 0, outcome.output
+        assert outcome.returncode == 0, outcome
         assert len(await finished(gateway, session, workplace, 2)) == 1
 
 
@@ -83,7 +94,7 @@ async def test_calls_that_claude_code_rewrites_stay_in_the_row(gateway, session,
     steps = [
         call_text("Write", file_path=str(note), content="tide: low  \n"),
         call_text("Edit", file_path=str(note), old_string="low", new_string="high"),
-        shell(CLAUDE_CODE, f"cd {workplace.folder} && cat note.txt"),
+        CLAUDE_CODE.shell(f"cd {workplace.folder} && cat note.txt"),
         call_text("Fish", bait="worm"),
     ]
     Policy(gateway, CLAUDE_CODE, [*steps, *entries(CLAUDE_CODE, 1)])
@@ -92,7 +103,7 @@ async def test_calls_that_claude_code_rewrites_stay_in_the_row(gateway, session,
     assert len(await finished(gateway, session, workplace, 1)) == 1
 
 
-@cases("codex", "opencode", "qwen-code")
+@cases(CODEX, OPENCODE, QWEN_CODE)
 async def test_a_call_to_no_known_tool_stays_in_the_row(gateway, session, workplace, harness):
     Policy(gateway, harness, [call_text("Fish", bait="worm"), *entries(harness, 1)])
     await workplace.run_in(session, harness)
@@ -100,7 +111,7 @@ async def test_a_call_to_no_known_tool_stays_in_the_row(gateway, session, workpl
 
 
 async def test_codex_applies_a_patch_through_its_custom_tool(gateway, session, workplace):
-    harness = CODEX.edited('model = "policy"', 'model = "gpt-5.5"')
+    harness = CODEX.given(model="gpt-5.5")
     patch = "*** Begin Patch\n*** Add File: note.txt\n+tide: low\n*** End Patch\n"
     Policy(gateway, harness, [call_text("apply_patch", input=patch), *entries(harness, 1)])
     await workplace.run_in(session, harness)
@@ -109,7 +120,7 @@ async def test_codex_applies_a_patch_through_its_custom_tool(gateway, session, w
 
 
 async def test_a_title_is_a_branch(gateway, session, workplace):
-    harness = OPENCODE.edited('"disable": true', '"disable": false')
+    harness = opencode_with(agent={"title": {"disable": False}})
     Policy(gateway, harness, entries(harness, 4))
     await workplace.run_in(session, harness)
     main, title = await finished(gateway, session, workplace, 4)
@@ -129,7 +140,7 @@ def wait_for_codexs_agent(prompt):
     ("harness", "steps"),
     [
         (
-            CLAUDE_CODE.edited("Write", "Write,Agent"),
+            CLAUDE_CODE.given(args=["--tools=Agent"]),
             delegate("Agent", "general-purpose", run_in_background=False),
         ),
         (CODEX, [call_text("multi_agent_v1__spawn_agent", message=SUBTASK), wait_for_codexs_agent]),
@@ -142,40 +153,46 @@ async def test_a_sub_agent_is_a_branch(gateway, session, workplace, harness, ste
     first, second = entries(harness, 2)
     Policy(gateway, harness, [first, *steps, second])
     outcome = await workplace.run_in(session, harness)
-    assert outcome.status == 0, outcome.output
+    assert outcome.returncode == 0, outcome
     main, branch = await finished(gateway, session, workplace, 2)
     assert (workplace.folder / "boats.txt").read_text() == "nine\n"
     assert (main.num_turns, branch.num_turns, branch.kind) == (len(steps) + 3, 2, "branch")
     assert SUBTASK_ANSWER in gateway.decode(main.response_ids)
 
 
-@cases("claude-code", "codex", "opencode", "qwen-code")
-async def test_a_harness_compacts_by_the_usage_that_it_is_told(gateway, session, workplace, harness):
+@cases(CLAUDE_CODE, CODEX, OPENCODE, QWEN_CODE)
+async def test_a_harness_compacts_by_the_usage_that_it_is_told(gateway, workplace, harness):
+    session = await gateway.session(max_context_tokens=70_000)
     policy = Policy(gateway, harness, entries(harness, 10, padding=7000))
-    outcome = await workplace.run_in(session, harness, context=70_000)
-    assert outcome.status == 0, outcome.output
-    assert policy.summaries
+    outcome = await workplace.run_in(session, harness)
+    assert outcome.returncode == 0, outcome
+    assert policy.summaries and not await gateway.metric(OVERFLOWS)
     assert len(await finished(gateway, session, workplace, 10)) > 1
 
 
-@cases("claude-code", "opencode", "qwen-code")
+@cases(MISLED["claude-code"], MISLED["opencode"], QWEN_CODE)
 async def test_a_harness_compacts_after_an_overflow(gateway, workplace, harness):
+    (workplace.folder / ".qwen").mkdir()
+    misleading = {"model": {"generationConfig": {"contextWindowSize": BELIEF}}}
+    (workplace.folder / ".qwen/settings.json").write_text(json.dumps(misleading))
     session = await gateway.session(max_context_tokens=40_000)
     policy = Policy(gateway, harness, entries(harness, 8, padding=5000))
     outcome = await workplace.run_in(session, harness)
     # opencode finishes its task, and still reports the error that it got over.
-    assert outcome.status == (harness is OPENCODE), outcome.output
-    assert policy.summaries
+    assert outcome.returncode == (harness.name == "opencode"), outcome
+    assert policy.summaries and await gateway.metric(OVERFLOWS)
     assert len(await finished(gateway, session, workplace, 8)) > 1
 
 
-@cases("codex", "mini-swe-agent")
+@cases(MISLED["codex"], MINI)
 async def test_an_overflow_that_ends_a_harness_loses_no_turn(gateway, workplace, harness):
     session = await gateway.session(max_context_tokens=15_000)
     Policy(gateway, harness, entries(harness, 8, padding=5000))
     outcome = await workplace.run_in(session, harness)
-    assert outcome.status == 1
-    assert ("ran out of room" if harness is CODEX else "ContextWindowExceededError") in outcome.output
+    assert outcome.returncode == 1
+    assert (
+        "ran out of room" if harness.name == "codex" else "ContextWindowExceededError"
+    ) in outcome.stdout + outcome.stderr
     [row] = await session.rows()
     assert_exact_and_once([row], gateway.engine.log)
 
@@ -184,7 +201,7 @@ async def test_a_length_cut_does_not_crash_codex(gateway, workplace):
     session = await gateway.session(sampling={"max_tokens": 200})
     Policy(gateway, CODEX, [*entries(CODEX, 2), "The sea goes on. " * 100])
     outcome = await workplace.run_in(session, CODEX)
-    assert outcome.status == 0, outcome.output
+    assert outcome.returncode == 0, outcome
     [row] = await session.rows()
     assert [turn.finish_reason for turn in row.turns] == ["tool_calls", "tool_calls", "length"]
     assert_exact_and_once([row], gateway.engine.log)
@@ -196,19 +213,3 @@ async def test_claude_code_goes_on_after_a_length_cut(gateway, workplace):
     await workplace.run_in(session, CLAUDE_CODE)
     [row] = await finished(gateway, session, workplace, 2)
     assert row.turns[0].finish_reason == "length"
-
-
-async def test_what_smolagents_appends_to_its_replies_stays_in_the_row(gateway, session, workplace):
-    for number, stop in enumerate(["</code>", "Observation:"]):
-        code = (
-            f"import subprocess\nprint(subprocess.getoutput('echo entry {number} ⚓ | tee -a logbook.txt'))"
-        )
-        gateway.say(f"Thought: Write.\n<code>\n{code}\n{stop}", end="", stop_string=stop)
-    gateway.say("<code>\nfinal_answer('Done.')\n</code>", end="", stop_string="</code>")
-    outcome = await workplace.run_in(session, SMOLAGENTS)
-    assert outcome.status == 0, outcome.output
-    assert_logbook_has(workplace, 2)
-    [row] = await session.rows()
-    assert_exact_and_once([row], gateway.engine.log)
-    text = gateway.decode(row.response_ids)
-    assert (row.num_turns, text.count("</code>"), text.count("Calling tools:")) == (3, 3, 2)
