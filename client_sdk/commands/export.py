@@ -10,7 +10,6 @@ from typing import BinaryIO, Literal
 
 from msgspec import Struct
 
-from client_sdk.advantages import Estimator
 from client_sdk.earnings import rewarded_rows
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import FormatError, RolloutError
@@ -29,8 +28,6 @@ def export(
     out: Path,
     to: Literal["messages", "arrays"],
     wanted: Filter,
-    *,
-    advantage: Estimator | None = None,
     omit: Collection[Omittable] = (),
 ) -> list[str]:
     """Gives the lines of its report."""
@@ -42,7 +39,7 @@ def export(
     with path.open("rb") as file:
         work = _Export(file, dataset, wanted)
         if to == "arrays":
-            work.plan_advantages(advantage)
+            work.plan_advantages()
         with jsonl.replacing(out) as draft:
             notes = write(work.records(), draft)
     return work.report(out) + notes
@@ -72,30 +69,30 @@ class _Export:
         self._file, self._dataset = file, dataset
         self._blobs = BlobsOnDisk(file)
         self._groups: dict[str, list[_Entry]] = defaultdict(list)
-        self._estimators: dict[str, Estimator] = {}
+        self._without_advantages: set[str] = set()
         self._torn = self._recomputed = ""
         self._graded = any(episode.scored for _, _, episode in self._episodes())
         self._selection = Selection(wanted, graded=self._graded)
         self._survey()
 
-    def plan_advantages(self, advantage: Estimator | None) -> None:
-        """The saved ones stand, unless an estimator is named or a group lacks some."""
+    def plan_advantages(self) -> None:
+        """The saved ones stand, unless a group lacks some."""
         for name, entries in self._groups.items():
-            if advantage or any(entry.lacks_advantage for entry in entries):
-                self._estimators[name] = advantage or "mean"
-        if self._estimators and not advantage:
+            if any(entry.lacks_advantage for entry in entries):
+                self._without_advantages.add(name)
+        if self._without_advantages:
             self._recomputed = (
-                f"The batch lacks the advantages of {counted(len(self._estimators), 'group')}, so they are "
-                "rewards minus the group's mean. --advantage names another estimator."
+                f"The batch lacks the advantages of {counted(len(self._without_advantages), 'group')}, "
+                "so they are rewards minus the group's mean."
             )
 
     def records(self) -> Iterator[Record]:
         for name, entries in self._groups.items():
             chosen = [entry for entry in entries if entry.rows]
-            if chosen and name in self._estimators:
+            if chosen and name in self._without_advantages:
                 # Of the whole group, whatever the filter leaves of it.
                 group = {entry.index: self._load(entry) for entry in entries}
-                Group(list(group.values())).assign_advantages(self._estimators[name])
+                Group(list(group.values())).assign_advantages("mean")
                 episodes = iter([group[entry.index] for entry in chosen])
             else:
                 episodes = map(self._load, chosen)

@@ -61,7 +61,7 @@ class MessagesDataset:
                 selection.leave_out("with an integer over 64 bits in a call, which `datasets` cannot read")
                 continue
             if any(isinstance(number, float) and not number.is_integer() for number in numbers):
-                self._caveats["a call with a decimal number, whose last digits `datasets` may change"] += 1
+                self._caveats["a call with a decimal number, which `datasets` may round"] += 1
             self._caveats.update(caveats_of(kept.row))
             self._has_images |= bool(kept.row.images)
             rows.append(kept)

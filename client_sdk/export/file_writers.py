@@ -27,7 +27,7 @@ _encode = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
 
 def writer_for(path: Path) -> Writer:
     suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson"):
+    if suffix == ".jsonl":
         return _write_json_lines
     if suffix == ".parquet":
         with needing("Writing Parquet", extra("parquet")):

@@ -23,7 +23,7 @@ class FilterKeywords(TypedDict, total=False):
 class Filter(Struct, frozen=True):
     min_reward: float | None = None
     max_reward: float | None = None
-    select: Select = "all"
+    select: Select = "used"
     drop_cut_off: bool = False
 
     def __post_init__(self) -> None:

@@ -56,11 +56,6 @@ class SavedEpisode(Episode, kw_only=True):
     def filled(self, earlier: Blobs) -> Episode:
         check_digests(self.blobs)
         blobs = ChainMap(self.blobs, earlier)  # type: ignore[arg-type]
-        for index, row in enumerate(self.trajectories):
-            if row.tools_of_row is not None:
-                if not 0 <= row.tools_of_row < index:
-                    raise ValueError("a row's tools_of_row is not an earlier row")
-                row.tools = self.trajectories[row.tools_of_row].tools
         fields = {name: getattr(self, name) for name in Episode.__struct_fields__}
         fields["trajectories"] = [row.filled(blobs) for row in self.trajectories]
         return Episode(**fields)
@@ -92,7 +87,6 @@ def encode_line(episode: Episode, vocabulary: Vocabulary, written: Container[str
     if episode.earlier_attempts:
         fields["earlier_attempts"] = [to_jsonable(structs.asdict(one)) for one in episode.earlier_attempts]
     fields["trajectories"] = [_row_fields(row, blobs) for row in episode.trajectories]
-    _share_tools(fields["trajectories"])
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
@@ -119,17 +113,6 @@ def _row_fields(row: Trajectory, blobs: LineBlobs) -> dict[str, Any]:
     if row.packed_experts:
         fields["routed_experts"] = fields.pop("packed_experts")
     return fields | {"turns": [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]}
-
-
-def _share_tools(rows: list[dict[str, Any]]) -> None:
-    """Only within a line, so that it still stands alone. By their text, since to Python 1 equals `True`."""
-    first: dict[bytes, int] = {}
-    for index, row in enumerate(rows):
-        if row.get("tools"):
-            holder = first.setdefault(msgspec.json.encode(row["tools"], enc_hook=to_jsonable), index)
-            if holder != index:
-                del row["tools"]
-                row["tools_of_row"] = holder
 
 
 def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:

@@ -16,8 +16,6 @@ from client_sdk.records import Trajectory
 class SavedRow(Trajectory, kw_only=True):
     images: list[ImageSpan] = field(default_factory=list)  # type: ignore[assignment]
     packed_experts: StoredExperts | None = field(default=None, name="routed_experts")  # type: ignore[assignment]
-    tools_of_row: int | None = None
-    """In place of `tools`: an earlier row of the line, which has the same."""
 
     def filled(self, blobs: Blobs) -> Trajectory:
         try:
@@ -28,8 +26,7 @@ class SavedRow(Trajectory, kw_only=True):
                 f"neither it nor a line before it has the blob {error.args[0]!r:.80}. An image is saved in "
                 "the first line that uses it, so pick episodes with Batch.load and save, and not by lines"
             ) from None
-        fields = {name: getattr(self, name) for name in Trajectory.__struct_fields__}
-        row = structs.replace(Trajectory(**fields), images=images, packed_experts=experts)
+        row = structs.replace(Trajectory(**structs.asdict(self)), images=images, packed_experts=experts)
         _check_images(row)
         if experts and len(experts.data) != _token_bytes(experts) * (_length(row) - 1):
             raise ValueError("a row's ids and its routed_experts differ in length")

@@ -27,15 +27,10 @@ from gateway_service.cli.client_options import one_line_errors, require_writable
 @click.option(
     "--select",
     type=click.Choice(["main", "used", "all"]),
-    default="all",
+    default="used",
     help="Rows to keep: the main one, with its branches, or with superseded ones too. Never frozen ones.",
 )
 @click.option("--drop-cut-off", is_flag=True, help="Leave out the rows in which the token cap cut a reply.")
-@click.option(
-    "--advantage",
-    type=click.Choice(["mean", "grpo", "rloo"]),
-    help="For arrays: work out each whole group's advantages anew, in place of the saved ones.",
-)
 @click.option(
     "--omit",
     type=click.Choice(["routed_experts", "sampling_mask", "teacher_logprobs"]),
@@ -43,7 +38,7 @@ from gateway_service.cli.client_options import one_line_errors, require_writable
     help="For arrays: leave this column out. Repeat it for several.",
 )
 def command(
-    path: Path, to: Literal["messages", "arrays"], out: Path | None, advantage: Any, omit: Any, **wanted: Any
+    path: Path, to: Literal["messages", "arrays"], out: Path | None, omit: Any, **wanted: Any
 ) -> None:
     """Write the rows of BATCH as JSON Lines or Parquet, which `datasets` loads.
 
@@ -58,12 +53,12 @@ def command(
     from client_sdk.export.selection import Filter
     from client_sdk.formats.values import printable
 
-    if to == "messages" and (advantage or omit):
-        raise click.UsageError("--advantage and --omit are only for --to arrays.")
+    if to == "messages" and omit:
+        raise click.UsageError("--omit is only for --to arrays.")
     out = out or path.with_name(f"{path.stem}.{to}.jsonl")
     if out.exists() and out.samefile(path):
         raise click.BadParameter("that is BATCH itself. Name another file.", param_hint="--out")
     require_writable(out)
     with one_line_errors(ValueError):
-        report = export(path, out, to, Filter(**wanted), advantage=advantage, omit=omit)
+        report = export(path, out, to, Filter(**wanted), omit=omit)
     click.echo(printable("\n".join(report)))

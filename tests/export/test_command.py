@@ -58,7 +58,7 @@ def test_messages_are_those_of_to_messages(out):
         f"Wrote 3 rows from 1 of 3 episodes to {out}.",
         "Left out: 1 row of an episode that failed or timed out, with no reward; "
         "1 row with a reward below 1.0.",
-        "In 1 row: a call with a decimal number, whose last digits `datasets` may change.",
+        "In 1 row: a call with a decimal number, which `datasets` may round.",
     ]
     assert [record | {"tools": json.loads(record["tools"])} for record in read(out)] == [
         record | {"episode_index": 2, "row_index": index, "reward": 1.0}
@@ -77,7 +77,7 @@ def test_arrays_are_those_of_to_arrays_without_padding(make, out):
     arrays = to_arrays(make(), pad_token_id=0)
     if not (trains := arrays["loss_mask"].any(1)).all():
         arrays = {name: array[trains] for name, array in arrays.items()}
-    export(make(), f"--to arrays -o {out}")
+    export(make(), f"--to arrays --select all -o {out}")
     records = read(out)
     assert [list(record["labels"]) for record in records] == [
         np.where(mask, ids, -100)[: len(record["labels"])].tolist()
@@ -99,17 +99,23 @@ def test_arrays_are_those_of_to_arrays_without_padding(make, out):
         assert column(out, name) == [line.tolist() for line in expected], name
 
 
-@pytest.mark.parametrize(
-    ("saved", "flag", "advantage"), [(7.0, "", 7.0), (None, "", 2.0), (7.0, "--advantage rloo", 3.0)]
-)
-def test_advantages_are_those_of_the_whole_group(saved, flag, advantage):
+@pytest.mark.parametrize(("saved", "advantage"), [(7.0, 7.0), (None, 2.0)])
+def test_advantages_are_those_of_the_whole_group(saved, advantage):
     rewards = [(0.0, "g"), (-5.0, "other"), (3.0, "g"), (0.0, "g")]
     batch = Batch([episode(reward, group=group, advantage=saved) for reward, group in rewards])
-    said = export(batch, f"--to arrays --min-reward 1 {flag}")
+    said = export(batch, "--to arrays --min-reward 1")
     assert [(one["episode_index"], one["advantages"]) for one in read("batch.arrays.jsonl")] == [
         (2, advantage)
     ]
     assert ("lacks the advantages" in said) == (saved is None)
+
+
+@pytest.mark.parametrize(("flag", "answers"), [("", ["kept"]), ("--select all", ["thrown away", "kept"])])
+def test_a_reply_that_the_agent_threw_away_is_no_example_unless_asked_for(flag, answers):
+    rows = chatting(answer="thrown away", kind="superseded"), chatting(answer="kept")
+    export(batch_of(episode(1.0, *rows)), f"--to messages {flag}")
+    written = [messages[-1]["content"] for messages in column("batch.messages.jsonl", "messages")]
+    assert sorted(written) == sorted(answers)
 
 
 def test_a_filter_does_not_change_the_agents_numbers():
@@ -164,7 +170,7 @@ def test_an_export_that_fails_leaves_the_old_file(out):
         ("-o other.jsonl", 1, "is a saved batch"),
         ("-o out.csv", 1, "must end in .jsonl or .parquet"),
         ("--min-reward nan", 1, "No reward is at least nan"),
-        ("--advantage grpo", 2, "only for --to arrays"),
+        ("--omit routed_experts", 2, "only for --to arrays"),
     ],
 )
 def test_a_mistake_is_named_and_changes_no_file(words, status, message):

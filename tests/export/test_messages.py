@@ -6,7 +6,7 @@ from base64 import b64decode
 import pytest
 from msgspec import structs
 
-from client_sdk import Batch, FormatError, GatewayClient
+from client_sdk import Batch, GatewayClient
 from client_sdk.blobs import blob_digest
 from client_sdk.export import to_messages
 from tests.export.conversations import READ, ZOOM, call, calling, chatting, saying, tool
@@ -73,20 +73,16 @@ async def test_each_row_has_its_own_tools_and_marks_the_replies_that_it_does_not
     assert found == {"C?": ([READ, ZOOM], [0, 0, 1]), "D?": ([], [1])}
 
 
-def test_a_saved_line_holds_each_set_of_tools_once_and_stands_alone(tmp_path):
-    as_true, as_one = (tool("f", x={"default": value, "title": "long" * 999}) for value in (True, 1))
+def test_each_saved_row_has_its_own_tools(tmp_path):
+    as_true, as_one = (tool("f", x={"default": value}) for value in (True, 1))
     rows = [chatting(tools=tools) for tools in ([as_true], [], [as_one], [as_true], [as_one])]
     batch, path = batch_of(episode(1.0, *rows), episode(0.0, *rows)), tmp_path / "batch.jsonl"
     batch.save(path)
     assert Batch.load(path) == batch
     line = path.read_bytes().splitlines()[1]
-    assert line.count(b"long" * 999) == 2
     path.write_bytes(line)
     loaded = Batch.load(path).episodes[0].trajectories
     assert json.dumps([row.tools for row in loaded]) == json.dumps([row.tools for row in rows])
-    path.write_bytes(line.replace(b'"tools_of_row":2', b'"tools_of_row":4'))
-    with pytest.raises(FormatError, match=r"Line 1 .* not an earlier row"):
-        Batch.load(path)
 
 
 def test_tools_that_were_never_kept_are_not_passed_off_as_none(caplog):
@@ -151,7 +147,8 @@ def varied():
 @pytest.mark.parametrize(
     ("wanted", "expected"),
     [
-        ({}, "best branch superseded cut late"),
+        ({}, "best branch cut late"),
+        ({"select": "all"}, "best branch superseded cut late"),
         ({"select": "used", "min_reward": 0.5}, "best branch cut"),
         ({"select": "main", "drop_cut_off": True}, "best late"),
         ({"max_reward": 0}, "late"),
