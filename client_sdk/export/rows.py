@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
+from os import PathLike
 from typing import Any, Literal, TypedDict, get_args
 
 from msgspec import Struct
@@ -214,6 +215,8 @@ def by_episode(rows: Iterable[TrainingRow]) -> list[list[TrainingRow]]:
 
 
 def episodes_of(source: Episodes) -> list[Episode]:
+    if isinstance(source, str | PathLike):
+        raise TypeError(f"An export takes episodes, not a path. Pass Batch.load({str(source)!r}).")
     episodes = source.episodes if isinstance(source, Batch | Group) else list(source)
     if not episodes:
         raise ValueError("There are no episodes to export.")

@@ -46,7 +46,8 @@ def client_options(command: F) -> F:
             "--sampling",
             metavar="JSON",
             callback=_json_object,
-            help="Such as '{\"max_tokens\": 512}'. Temperature 1, with no top_p or top_k, unless it says so.",
+            help="Such as '{\"max_tokens\": 512}'. Temperature 1, with no top_p or top_k, unless it says so. "
+            "A null leaves that value to the agent.",
         ),
         click.option(
             "--template-kwargs",

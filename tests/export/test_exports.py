@@ -184,6 +184,7 @@ def test_a_stated_policy_keeps_the_reward_and_counts_the_loss(limits, responses,
     ("call", "message"),
     [
         (lambda: to_trl([]), "no episodes"),
+        (lambda: to_trl("batch.jsonl"), "Batch.load"),
         (lambda: to_trl(mixed_batch().groups), "Batch.from_groups"),
         (lambda: to_trl(mixed_batch(), overlong="cut"), "overlong must be"),
         (lambda: to_trl(mixed_batch(), max_response_length=0), "at least 1"),
