@@ -2,38 +2,51 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any
 
-TRAINER_COLUMNS = ("data_source", "reward_model", "extra_info", "label", "metadata")
+SOURCES = {
+    "raw_prompt": ["prompt"],
+    "ground_truth": ["reward_model.ground_truth", "reward_spec.ground_truth", "label"],
+    "extra_info": ["metadata"],
+    "data_source": ["metadata.data_source"],
+    **{name: [f"extra_info.{name}"] for name in ("index", "tools_kwargs", "interaction_kwargs")},
+}
 PLACEHOLDERS = {"<image>": "images", "<video>": "videos", "<audio>": "audios"}
 MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGO": "image/gif", "UklGR": "image/webp"}
 """By how a file's base64 begins."""
 
 
-def with_trainer_names(sample: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Only adds keys, and only to a sample in a trainer's layout."""
-    if "raw_prompt" in sample or "prompt" not in sample or not any(key in sample for key in TRAINER_COLUMNS):
-        return sample
-    about = _mapping(sample.get("extra_info")) or _mapping(sample.get("metadata"))
-    names = {
-        "raw_prompt": _prompt_with_media(sample),
-        "ground_truth": _mapping(sample.get("reward_model")).get("ground_truth", sample.get("label")),
-        "extra_info": about,
-    }
-    if about.get("data_source") is not None:
-        names["data_source"] = about["data_source"]
-    if "reward_model" in sample:
-        names["index"] = about.get("index", 0)
-        names |= {name: about.get(name, {}) for name in ("tools_kwargs", "interaction_kwargs")}
-    return {**sample, **{name: value for name, value in names.items() if sample.get(name) is None}}
+def with_names(sample: Mapping[str, Any], required: Iterable[str]) -> Mapping[str, Any]:
+    """Adds those of the `required` names that the sample lacks and has a source for."""
+    found = {}
+    for name in required:
+        values = (reduce(_item, source.split("."), sample) for source in SOURCES.get(name, ()))
+        value = next((value for value in values if value is not None), None)
+        if name not in sample and value is not None and (name != "extra_info" or isinstance(value, Mapping)):
+            found[name] = _prompt_with_media(sample) if name == "raw_prompt" else value
+    return {**sample, **found}
+
+
+def for_scorer(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A scorer is given None for what a sample lacks, so its signature does not say what it needs.
+
+    Beside another place for the answer, a `label` may be anything, such as "easy".
+    """
+    if "ground_truth" not in sample and isinstance(sample.get("reward_model"), Mapping):
+        return {**sample, "ground_truth": sample["reward_model"].get("ground_truth")}
+    others = {"raw_prompt", "ground_truth", "reward_model", "extra_info"}
+    if {"prompt", "label"} <= sample.keys() and others.isdisjoint(sample):
+        return with_names(sample, ["ground_truth", "extra_info", "data_source"])
+    return sample
 
 
 def prompt_text(prompt: object) -> str:
     """For an agent that takes one text: its own conversation has no place for the data set's roles."""
     if isinstance(prompt, str):
         return prompt
-    if not _is_messages(prompt):
+    if not is_messages(prompt):
         raise ValueError(f"The prompt must be text or a list of messages, not {prompt!r:.80}")
     assert isinstance(prompt, list)
     texts = []
@@ -55,7 +68,11 @@ def _mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _is_messages(prompt: object) -> bool:
+def _item(value: Any, key: str) -> Any:
+    return _mapping(value).get(key)
+
+
+def is_messages(prompt: object) -> bool:
     if not isinstance(prompt, list) or not prompt:
         return False
     return all({"role", "content"} <= _mapping(message).keys() for message in prompt)
@@ -65,15 +82,18 @@ def _prompt_with_media(sample: Mapping[str, Any]) -> Any:
     """Both trainers put the items of `images` where the text says `<image>`."""
     prompt = sample["prompt"]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not _is_messages(messages):
-        return prompt
-    texts = [message["content"] for message in messages if isinstance(message["content"], str)]
-    media = {
-        mark: iter(items)
-        for mark, column in PLACEHOLDERS.items()
-        if isinstance(items := sample.get(column), list)
-        and 0 < len(items) == sum(text.count(mark) for text in texts)
-    }
+    contents = [message["content"] for message in messages] if is_messages(messages) else []
+    media = {}
+    for mark, column in PLACEHOLDERS.items():
+        items = sample.get(column) or []
+        items = items if isinstance(items, list | tuple) else [items]
+        marks = sum(content.count(mark) for content in contents if isinstance(content, str))
+        if column in sample and marks != len(items):
+            raise ValueError(
+                f"The prompt has {marks} of {mark}, and {column!r} has {len(items)}. Give each item one mark."
+            )
+        if items:
+            media[mark] = iter(items)
     if not media:
         return prompt
 

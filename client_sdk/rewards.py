@@ -1,5 +1,6 @@
 """From a runner's result to an episode's reward, metrics and metadata."""
 
+import inspect
 import json
 import logging
 import math
@@ -13,11 +14,12 @@ from msgspec import Struct
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import call
-from client_sdk.layouts import with_trainer_names
+from client_sdk.layouts import for_scorer
 from client_sdk.records import Trajectory
 from client_sdk.result import TaskResult, finite, is_scalar
 
 RESERVED_KEYS = ("reward", "acc", "finished")
+SCORER_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 MAX_METADATA_BYTES = 64 * 1024
 
 Verdict = float | Mapping[str, Any]
@@ -45,13 +47,33 @@ def runner_reward(result: TaskResult, adapter: RewardAdapter | None) -> Reward:
     return Reward(fmean(components), metrics, components)
 
 
+def require_scorer(scorer: Scorer) -> None:
+    """A decorator may supply more, so only the outermost signature counts."""
+    try:
+        signature = inspect.signature(scorer, follow_wrapped=False)
+    except ValueError:
+        return  # One that is written in C, such as functools.cache, has none.
+    for name, one in signature.parameters.items():
+        is_required = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+        if is_required and name not in SCORER_ARGUMENTS:
+            raise TypeError(f"The scorer requires {name!r}, but a scorer gets only {SCORER_ARGUMENTS}.")
+
+
+def extra_info_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    extra_info = sample.get("extra_info") or {}
+    if not isinstance(extra_info, Mapping):
+        raise TypeError(
+            f"A scorer needs the sample's extra_info to be a mapping, not {extra_info!r:.80}. "
+            "In CSV and TSV every value is text."
+        )
+    return extra_info
+
+
 async def scorer_reward(
     scorer: Scorer, sample: Mapping[str, Any], row: Trajectory, result: TaskResult, reward: Reward
 ) -> Reward:
-    sample = with_trainer_names(sample)
-    extra_info = sample.get("extra_info") or {}
-    if not isinstance(extra_info, Mapping):
-        raise TypeError(f"A scorer needs the sample's extra_info to be a mapping, not {extra_info!r:.80}")
+    sample = for_scorer(sample)
+    extra_info = extra_info_of(sample)
     info = {
         "reward": reward.score,
         "finished": result.finished,
@@ -63,7 +85,7 @@ async def scorer_reward(
         scorer,
         data_source=sample.get("data_source"),
         solution_str=_answer(row, result.final_turn),
-        ground_truth=_ground_truth(sample),
+        ground_truth=sample.get("ground_truth"),
         extra_info={**extra_info, **context},
     )
     if not isinstance(verdict, Mapping):
@@ -124,13 +146,6 @@ def from_numpy(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not JSON")
-
-
-def _ground_truth(sample: Mapping[str, Any]) -> Any:
-    if "ground_truth" not in sample and isinstance(sample.get("reward_model"), Mapping):
-        # Where verl's data sets keep it.
-        return sample["reward_model"].get("ground_truth")
-    return sample.get("ground_truth")
 
 
 def _metrics(verdict: Mapping[str, Any]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Finds what a command line names: `module:name`, `file.py:name` or a command."""
 
-import inspect
 import pkgutil
 import re
 import shlex
@@ -14,8 +13,6 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-from client_sdk.runners.base import OWN_ARGUMENTS
 
 REFERENCE = re.compile(r"(?:[\w.]+|.+\.py):\w+")
 
@@ -94,16 +91,3 @@ def installed(command: Sequence[str]) -> Sequence[str]:
     if not command or shutil.which(command[0]) is None:
         raise ValueError(f"Cannot run {shlex.join(command[:1])}: it is not on the PATH, or not executable")
     return command
-
-
-def required_keys(runner: object) -> list[str]:
-    """The keys without which a sample is bound to fail."""
-    if not callable(runner):
-        return []
-    return [
-        parameter.name
-        for parameter in inspect.signature(runner).parameters.values()
-        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        and parameter.default is parameter.empty
-        and parameter.name not in OWN_ARGUMENTS
-    ]

@@ -11,12 +11,12 @@ from typing import Any
 from client_sdk.client import GatewayClient
 from client_sdk.commands.agent import NamedAgent
 from client_sdk.commands.journal import open_journal, saved_episodes
-from client_sdk.commands.loading import Loader, required_keys
+from client_sdk.commands.loading import Loader
 from client_sdk.commands.tasks import read_tasks
 from client_sdk.episode import failed_unscored
 from client_sdk.errors import BatchFailed
 from client_sdk.formats.values import counted
-from client_sdk.runners import HttpRunner
+from client_sdk.rewards import require_scorer
 from client_sdk.runners.base import require_runners
 from client_sdk.running.options import Plan
 from client_sdk.summary import summarize
@@ -30,20 +30,17 @@ class TaskRun:
 
     def __init__(self, tasks_file: Path, agent: NamedAgent, **options: Any) -> None:
         loader = Loader()
-        self._runner = runner = agent.runner(loader)
-        require_runners(runner)
-        self._tasks = read_tasks(
-            tasks_file,
-            required_keys(runner),
-            getattr(runner, "prompt_key", None),
-            as_json=hasattr(runner, "prompt_key") or isinstance(runner, HttpRunner),
-        )
+        self._runner = agent.runner(loader)
+        require_runners(self._runner)
         loaded = {
             name: loader.instance(options[name]) for name in ("reward_adapter", "scorer") if options[name]
         }
         if ":" in options["advantage"]:
             loaded["advantage"] = loader.instance(options["advantage"])
         self._plan = Plan.of(options | loaded)
+        if self._plan.scorer:
+            require_scorer(self._plan.scorer)
+        self._tasks = read_tasks(tasks_file, self._runner, has_scorer=bool(self._plan.scorer))
 
     def run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> int:
         """Gives the exit status."""
@@ -63,7 +60,8 @@ class TaskRun:
                 jobs = journal.remaining_jobs(n)
                 if saved := len(self._tasks) * n - len(jobs):
                     Terminal(stderr=True).say(
-                        f"{out} already has {counted(saved, 'episode')}; {len(jobs)} left to run."
+                        f"{out} already has {counted(saved, 'episode')}; {len(jobs)} left to run. "
+                        "Saved ones are not run or graded again: for that, use another --out."
                     )
                 episodes = gateway._episodes(jobs, self._runner, self._plan, concurrency)
                 with progress_bar(len(jobs), shown=bool(jobs)) as advance:

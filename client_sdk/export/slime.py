@@ -11,7 +11,6 @@ from client_sdk.earnings import agent_rewards
 from client_sdk.export.baselines import warn_of_turn_advantages
 from client_sdk.export.images import Vision, pictures
 from client_sdk.export.rows import Episodes, LimitKeywords, Limits, TrainingRow, training_rows
-from client_sdk.layouts import with_trainer_names
 from client_sdk.rewards import last_reply
 
 METADATA_KEY = "episode"
@@ -36,7 +35,7 @@ def to_slime(
             "group_index": groups.setdefault(row.episode.group_id, len(groups)),
             "index": row.episode_index,
             "rollout_id": row.episode_index,
-            "prompt": deepcopy(with_trainer_names(row.episode.sample).get("raw_prompt", "")),
+            "prompt": deepcopy(row.episode.sample.get("raw_prompt", "")),
             **sample_fields(row, Vision(processor)),
         }
         for row in rows

@@ -12,23 +12,26 @@ from client_sdk.formats.harbor_tasks import read_harbor_tasks
 from client_sdk.formats.jsonl import BOM
 from client_sdk.formats.parquet_tasks import MAGIC, parquet_rows
 from client_sdk.formats.tables import SEPARATORS, table_rows
+from client_sdk.layouts import is_messages
 
 ONE_A_LINE = "Put one whole object on each line."
+AS_UTF_8 = (
+    'Save the file as UTF-8 ("CSV UTF-8" in Excel). '
+    "If it is compressed, unpack it; Parquet is the only binary format that is read."
+)
 OTHER_FORMATS = "Tasks can also be a JSON array, Parquet, or a table whose name ends in .csv or .tsv."
 
 Located = Iterator[tuple[str, Any]]
 """Each task, after the name of its place for messages."""
 
 
-def load_tasks(path: str | PathLike[str], *, as_json: bool = False) -> list[dict[str, Any]]:
-    """The samples in JSON Lines, a JSON array, CSV, TSV, Parquet or a folder of Harbor tasks.
-
-    With `as_json`, Parquet's bytes, times and decimals come as text, as a command or a service needs them.
-    """
-    return [task for _, task in located_tasks(Path(path), as_json)]
+def load_tasks(path: str | PathLike[str]) -> list[dict[str, Any]]:
+    """The samples in JSON Lines, a JSON array, CSV, TSV, Parquet or a folder of Harbor tasks, as stored."""
+    return [task for _, task in located_tasks(Path(path), as_json=False)]
 
 
 def located_tasks(path: Path, as_json: bool) -> Located:
+    """With `as_json`, Parquet's bytes, times and decimals come as text, for a command or a service."""
     is_empty = True
     for where, task in _values(path, as_json):
         if not isinstance(task, dict):
@@ -45,8 +48,14 @@ def _values(path: Path, as_json: bool) -> Located:
     # Whole and only once, since it may be a pipe.
     data = path.read_bytes()
     suffix = path.suffix.lower()
-    first_line = next((line for _, line in _lines(data)), b"")
-    if _is_object(first_line):
+    lines = (line for _, line in _lines(data))
+    first_line = next(lines, b"")
+    if (first := _object(first_line)) is not None:
+        if not any(lines) and _is_whole_set(first, suffix):
+            raise FormatError(
+                f"{path} is one object, which seems to hold all the tasks under {list(first)!r:.80}. Save an "
+                'array of them, as pandas does with orient="records". If it is one task, put [ ] around it.'
+            )
         return _json_lines(data, path)
     if suffix in SEPARATORS:
         return table_rows(_text(data, path), path)
@@ -54,6 +63,10 @@ def _values(path: Path, as_json: bool) -> Located:
         return parquet_rows(data, path, as_json)
     if first_line.lstrip().startswith(b"["):
         return _json_array(_text(data, path), path)
+    if first_line.strip() == b"{" and _object(data.removeprefix(BOM)) is not None:
+        raise FormatError(f"{path} is one object over several lines. Save the tasks as an array: [{{...}}].")
+    if b"\t" in first_line.strip() and not first_line.lstrip().startswith(b"{") and first_line.isascii():
+        raise FormatError(f"{path} seems to be a table with tabs. Give it a name that ends in .tsv.")
     return _json_lines(data, path)
 
 
@@ -63,11 +76,19 @@ def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _is_object(line: bytes) -> bool:
+def _object(line: bytes) -> dict[str, Any] | None:
     try:
-        return line.lstrip().startswith(b"{") and isinstance(json.loads(line.decode()), dict)
+        return dict(json.loads(line.decode())) if line.lstrip().startswith(b"{") else None
     except (ValueError, RecursionError):
-        return False
+        return None
+
+
+def _is_whole_set(only: dict[str, Any], suffix: str) -> bool:
+    """Columns, or a wrapper such as {"data": [...]}. pandas keys each column by row number."""
+    values = only.values()
+    if suffix == ".json":
+        return bool(only) and all(isinstance(one, list | dict) and not is_messages(one) for one in values)
+    return bool(only) and all(isinstance(one, dict) and "".join(one).isdecimal() for one in values)
 
 
 def _text(data: bytes, path: Path, first_line: int = 1) -> str:
@@ -75,11 +96,9 @@ def _text(data: bytes, path: Path, first_line: int = 1) -> str:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         number = first_line + error.object.count(b"\n", 0, error.start)
-        raise FormatError(f"Line {number} of {path} is not UTF-8. Save the file as UTF-8.") from None
+        raise FormatError(f"Line {number} of {path} is not UTF-8. {AS_UTF_8}") from None
     if "\0" in text[:4]:
-        raise FormatError(
-            f"Line {first_line} of {path} has zero bytes, as UTF-16 does. Save the file as UTF-8."
-        )
+        raise FormatError(f"Line {first_line} of {path} has zero bytes, as UTF-16 does. {AS_UTF_8}")
     return text
 
 

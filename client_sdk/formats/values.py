@@ -7,6 +7,7 @@ changed value would change a reward, so `exact_sample` refuses it.
 import math
 import reprlib
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 MAX_DEPTH = 64
+MAX_SHOWN_BYTES = 48
 
 # Booleans, numbers, text and objects. `tolist` would turn a date into a bare number.
 JSON_DTYPES = "biufUO"
@@ -58,6 +60,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def _describe(value: object) -> str:
+    if isinstance(value, bytes) and len(value) > MAX_SHOWN_BYTES:
+        # A run that resumes knows its tasks by this, and two images may start and end alike.
+        return f"<{len(value)} bytes, SHA-256 {sha256(value).hexdigest()}>"
     shortener = reprlib.Repr()
     shortener.maxother = 200
     return shortener.repr(value)

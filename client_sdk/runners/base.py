@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Mapping
 from copy import deepcopy
+from os import PathLike
 from typing import Any, Protocol
 
 from client_sdk.result import TaskResult
@@ -35,6 +36,8 @@ def require_sample(sample: object, name: str) -> dict[str, Any]:
 def require_several(samples: object) -> None:
     if isinstance(samples, Mapping):
         raise TypeError("samples must be a list of mappings, not one mapping. Write [sample].")
+    if isinstance(samples, str | PathLike):
+        raise TypeError("samples must be a list of mappings, not a path. Write load_tasks(path).")
 
 
 def each_domain(option: object) -> list[object]:

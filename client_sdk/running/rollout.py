@@ -9,12 +9,13 @@ from msgspec import Struct
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
 from client_sdk.errors import GatewayRefusal, InfrastructureError, SetupError, excuse
-from client_sdk.layouts import with_trainer_names
+from client_sdk.layouts import with_names
 from client_sdk.records import Session, SessionRows
 from client_sdk.result import require_result
 from client_sdk.runners import process
 from client_sdk.runners.base import Runners, own_copy, require_runners, runner_for
 from client_sdk.runners.faults import used_another_loop
+from client_sdk.runners.needs import required_keys
 from client_sdk.running.backoff import Backoff
 from client_sdk.running.endings import Ending, fail
 from client_sdk.running.options import Plan
@@ -112,8 +113,8 @@ class Rollout:
         own = {"session": session, "sample_index": episode.sample_index, "repeat_index": episode.repeat_index}
         token = process.admin_key.set(self.sessions.control.admin_key)
         try:
-            sample = with_trainer_names(episode.sample)
-            work = call(runner_for(sample, self.runners), **own, **own_copy(sample))
+            runner = runner_for(episode.sample, self.runners)
+            work = call(runner, **own, **own_copy(with_names(episode.sample, required_keys(runner))))
             episode.result = require_result(await supervised(work, self.plan.timeout), "The runner")
             episode.finished = episode.result.finished
         except SetupError:

@@ -14,11 +14,12 @@ from client_sdk.columns import as_fields, columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import is_excused
 from client_sdk.formats.values import printable
-from client_sdk.layouts import with_trainer_names
+from client_sdk.layouts import for_scorer
 from client_sdk.records import SessionRows, Trajectory
 from client_sdk.result import TaskResult, finite
 from client_sdk.runners.base import Runners, own_copy, runner_for
 from client_sdk.runners.command import crash_of
+from client_sdk.runners.needs import required_keys
 from client_sdk.running.endings import Ending, fail
 from client_sdk.running.options import Plan, kinds_of
 from client_sdk.running.references import result_mistake
@@ -37,6 +38,8 @@ class Scoring:
     """That of one call, which gives each of its warnings once."""
 
     def __init__(self, runners: Runners, plan: Plan) -> None:
+        if plan.scorer:
+            rewards.require_scorer(plan.scorer)
         self._runners = runners
         self._plan = plan
         self._warned: set[str] = set()
@@ -109,7 +112,6 @@ class Scoring:
         return reward
 
     def _adapter_for(self, sample: Mapping[str, Any]) -> RewardAdapter | None:
-        sample = with_trainer_names(sample)
         chosen = self._plan.reward_adapter
         if isinstance(chosen, Mapping):
             chosen = chosen.get(sample.get("data_source", ""))
@@ -137,6 +139,14 @@ class Scoring:
                 )
 
     def _warn_of(self, episode: Episode) -> None:
+        scorer = None if self._plan.scorer is rewards.compute_score else self._plan.scorer
+        if "ground_truth" in required_keys(scorer) and "ground_truth" not in for_scorer(episode.sample):
+            self._warn_once(
+                "In %s, the scorer gets None for ground_truth. If one of the sample's keys, %s, "
+                "holds the answer, rename it to ground_truth.",
+                _name_of(episode),
+                list(episode.sample),
+            )
         if episode.main_guessed:
             self._warn_once(
                 "In %s, more than one row could hold the answer, so the main row is a guess. "

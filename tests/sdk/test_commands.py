@@ -167,7 +167,7 @@ async def test_run_fails_when_every_episode_does_and_never_writes_over_another_f
     [
         (b'{"raw_prompt": "a"', "is not JSON"),
         (b'["a"]', "must be a mapping"),
-        (b'{"prompt": "a"}', "has no 'raw_prompt'"),
+        (b'{"text": "a"}', "has no 'raw_prompt'"),
         (b'{"raw_prompt": null}', "has no 'raw_prompt'"),
         (b'{"raw_prompt": "a", "session": 1}', "has the key 'session'"),
         (b'{"raw_prompt": "\xe9"}', "is not UTF-8"),

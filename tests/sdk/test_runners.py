@@ -76,7 +76,7 @@ async def test_without_a_result_the_exit_status_decides(client):
     assert (quiet.status, quiet.result) == ("ok", TaskResult())
     crashed = await client.run_episode(SAMPLE, CommandRunner(python("sys.exit('out of cheese')")))
     assert crashed.error == "RuntimeError: The command exited with status 1\nout of cheese"
-    assert "prompt_key" in (await client.run_episode({"prompt": "Hi"}, CommandRunner(python("")))).error
+    assert "prompt_key" in (await client.run_episode({"text": "Hi"}, CommandRunner(python("")))).error
 
 
 WORKING = """

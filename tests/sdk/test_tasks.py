@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import os
@@ -6,12 +7,14 @@ import random
 import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from client_sdk import FormatError, RolloutError, load_tasks
+from client_sdk.formats.tasks import located_tasks
 
 TASKS = [{"id": "007", "raw_prompt": 'Say "é",\nthen stop'}, {"id": "1.50", "raw_prompt": "NA"}]
 CSV = 'id,raw_prompt\n007,"Say ""é"",\nthen stop"\n1.50,NA\n'
@@ -29,9 +32,9 @@ def parquet(table, **options):
 def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def load(name, content, **options):
+    def load(name, content):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_tasks(name, **options)
+        return load_tasks(name)
 
     return load
 
@@ -48,7 +51,7 @@ SAVED = {
     "semicolons.csv": TSV.replace("\t", ";"),
     "noted.csv": "sep=;\n" + TSV.replace("\t", ";"),
     "tabs.csv": TSV,
-    "typed.csv": TSV.replace("\t", ", "),
+    "names.csv": CSV.replace("id,", " id, "),
     "pandas.csv": ',id,raw_prompt\n0,007,"Say ""é"",\nthen stop"\n5,1.50,NA\n',
     "clean.tsv": TSV,
     "commas.tsv": CSV,
@@ -80,56 +83,62 @@ def test_a_folder_gives_its_harbor_tasks(tmp_path):
 
 def test_a_cell_may_be_megabytes_long(load):
     text = "a line, of text\n" * 200_000
+    limit = csv.field_size_limit()
     assert load("t.csv", f'id,text\n1,"{text}"') == [{"id": "1", "text": text}]
+    assert csv.field_size_limit() == limit
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+@pytest.mark.parametrize("dialect", [".csv,", ".csv;", ".csv\t", ".tsv\t"])
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_what_a_writer_wrote_is_read_exactly_or_called_ambiguous(load, suffix, quoting):
+def test_what_a_writer_wrote_is_read_exactly(load, dialect, quoting):
     rng = random.Random(0)
-    pieces = ["a", "é", "0", " ", '"', ",", ";", "\t", "\n", "\r\n", "\\", "\u2028"]
-    refused = 0
+    suffix, separator = dialect[:-1], dialect[-1]
+    pieces = ["a", "é", "0", " ", '"', ",", ";", "\t", "\n", "\r\n", "\\", "|", "\u2028"]
     for _ in range(150):
-        names = ["x", "y", "z"][: rng.randint(2, 3)]
+        names = ["x", "pass|fail", 'a "b"\nc'][: rng.randint(1 if dialect in (".csv,", ".tsv\t") else 2, 3)]
         rows = [{name: "".join(rng.choices(pieces, k=rng.randint(0, 4))) for name in names} for _ in range(3)]
-        rows = [row for row in rows if "".join(row.values()).strip()]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, names, delimiter="," if suffix == ".csv" else "\t", quoting=quoting)
+        rows.append(dict.fromkeys(names, "last"))
+        writer = csv.DictWriter(text := io.StringIO(), names, delimiter=separator, quoting=quoting)
         writer.writeheader()
         writer.writerows(rows)
-        try:
-            assert load("t" + suffix, text.getvalue()) == rows
-        except FormatError as error:
-            assert "may or may not" in str(error)
-            refused += 1
-    assert refused <= (3 if (suffix, quoting) == (".tsv", csv.QUOTE_MINIMAL) else 0)
+        assert load("t" + suffix, text.getvalue()) == [row for row in rows if "".join(row.values()).strip()]
 
 
 @pytest.mark.parametrize(
-    ("cells", "values"),
-    [
-        (['He said "hi"', 'A 5" nail'], None),
-        (['"Hello" she said', '"Bye"'], None),
-        (['"Never closed', "next"], None),
-        (['"Well, yes"', "no"], ["Well, yes", "no"]),
-        (['"""Hello"""', '"Bye"'], ['"Hello"', "Bye"]),
-    ],
+    "cells", [['He said "hi"', 'A 5" nail'], ['"Hello" she said', 'print("x")'], ['"Never closed', "next"]]
 )
-def test_a_quote_in_tsv_is_text_unless_a_spreadsheet_wrote_it(load, cells, values):
+def test_a_quote_inside_a_typed_tsv_cell_is_text(load, cells):
     tasks = load("t.tsv", "text\tid\n" + "".join(f"{cell}\t1\n" for cell in cells))
-    assert [task["text"] for task in tasks] == (values or cells)
+    assert [task["text"] for task in tasks] == cells
 
 
 @pytest.mark.parametrize(
-    ("name", "lines"),
+    ("name", "content", "tasks"),
     [
-        ("t.csv", ["Go; stop", "Why a|b; c?"]),
-        ("t.csv", ['"a,b"', '"c,d"']),
-        ("t.tsv", ["Hi, you", "Bye, you"]),
+        ("t.csv", "a\nGo; stop\nls | wc\na", [{"a": "Go; stop"}, {"a": "ls | wc"}, {"a": "a"}]),
+        ("t.tsv", "a\nHi, you\nBye, you", [{"a": "Hi, you"}, {"a": "Bye, you"}]),
+        ("t.tsv", 'a\tb\n"Excel, too"\t1', [{"a": "Excel, too", "b": "1"}]),
+        ("t.csv", "a, b\n    return x,y", [{"a": "    return x", "b": "y"}]),
+        ("t.csv", ",a\n007,x\n042,y", [{"": "007", "a": "x"}, {"": "042", "a": "y"}]),
+        ("t.csv", "a;cost, net\nx;2,5", [{"a": "x", "cost, net": "2,5"}]),
+        ("t.csv", "a,b;c;d\nx,y", [{"a": "x", "b;c;d": "y"}]),
     ],
 )
-def test_one_column_keeps_separators_as_text(load, name, lines):
-    assert load(name, "\n".join(["text", *lines])) == [{"text": line.strip('"')} for line in lines]
+def test_cells_that_look_like_something_else_are_kept(load, name, content, tasks):
+    assert load(name, content) == tasks
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("t.json", {"raw_prompt": "a", "tests": [1]}),
+        ("t.json", {"raw_prompt": [{"role": "user", "content": "a"}], "extra_info": {}}),
+        ("t.json", {}),
+        ("t.jsonl", {"questions": ["a", "b"]}),
+    ],
+)
+def test_a_file_of_one_line_is_one_task(load, name, task):
+    assert load(name, json.dumps(task)) == [task]
 
 
 REFUSED = [
@@ -139,20 +148,27 @@ REFUSED = [
     ("t.csv", 'a,b\n1,"Open\n2,"x"\n', "Line 2 of t.csv opens a quote"),
     ("t.csv", "a,b, a\n1,2,3\n", "Line 1 of t.csv has two columns named 'a'"),
     ("t.csv", "a,,b\n1,,3\n1,2,3\n", "Line 1 of t.csv has no name for column 2, which has a value on line 3"),
-    ("t.csv", ",b\nx,2\n", "Line 1 of t.csv has no name for column 1"),
-    ("t.csv", "a;b, c\n1;2,5\n", "Line 1 of t.csv has both ',' and ';'"),
-    ("t.csv", "My tasks\nMarch\n" + CSV, "'My tasks', is a title"),
+    ("t.csv", "a, b\n1,2\n3, 4\n", "Line 3 of t.csv has a space after ','"),
+    ("t.csv", 'a,b\n"x\ny",2\n1, "Hello"\n', "Line 4 of t.csv has a space after ','"),
+    ("t.csv", "My tasks\nMarch\n" + CSV, "quote in it. If line 1 is a title"),
     ("t.csv", "My tasks,\n" + CSV, "if line 1 is a title"),
-    ("t.csv", "My tasks\n\na;b\n1;2\n", "Line 1 of t.csv has one name, and each row below it has ';'"),
     ("t.csv", CSV + BOM + CSV, "Line 5 of t.csv repeats the header"),
     ("t.csv", CSV.encode("cp1252"), "Line 2 of t.csv is not UTF-8"),
     ("t.csv", CSV.encode("utf-16"), "Line 1 of t.csv is not UTF-8"),
     ("t.csv", "a,b\n1,2\n".encode("utf-16-le"), "as UTF-16 does"),
     ("t.csv", "a,b\n", "t.csv has no tasks"),
     ("t.csv", "", "t.csv has no tasks"),
-    ("t.tsv", 'a\tb\n"Hello"\t1\n', "Line 2 of t.tsv has the cell '\"Hello\"', whose quotes may or may not"),
-    ("t.tsv", 'a\tb\n"Open\t1\nA 5"\t2\n', "Line 2 of t.tsv has the cell '\"Open', whose quotes"),
-    ("t.tsv", TSV + '2\t"Open\n', "Line 5 of t.tsv opens a quote"),
+    ("t.tsv", 'a\tb\n"Hello"\t1\n', "Line 2 of t.tsv has a quote that no spreadsheet would write"),
+    ("t.tsv", 'a\tb\n"Veni, vidi"\t1\nprint("x")\t2\n', "Line 3 of t.tsv has a quote that no"),
+    ("t.tsv", 'a\tb\n"""Adds."""\t1\nprint("x")\t2\n', "Line 3 of t.tsv has a quote that no"),
+    ("t.tsv", TSV + '2\t"Open\n', "Line 5 of t.tsv has a quote that no"),
+    ("t.json", '{"raw_prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
+    ("t.jsonl", '{"raw_prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
+    ("t.json", '{"raw_prompt": ["a", "b"]}\n\n', "t.json is one object"),
+    ("t.json", '{"data": [{"raw_prompt": "a"}]}', "all the tasks under ['data']"),
+    ("t.json", '{\n  "data": [{"a": 1}]\n}', "t.json is one object over several lines"),
+    ("t.csv.gz", gzip.compress(CSV.encode()), "If it is compressed, unpack it"),
+    ("t.txt", TSV, "t.txt seems to be a table with tabs"),
     ("t.txt", CSV, "a table whose name ends in .csv or .tsv"),
     ("t.jsonl", JSONL.replace("\n", "\r"), "not with CR alone"),
     (
@@ -222,7 +238,8 @@ def test_what_json_lacks_comes_as_itself_or_as_text(load):
     table = pa.Table.from_pylist([row])
     assert load("t.parquet", parquet(table)) == [row]
     table = table.append_column("exactly", pa.array([1], pa.timestamp("ns")))
-    assert load("t.parquet", parquet(table), as_json=True) == [
+    Path("t.parquet").write_bytes(parquet(table))
+    assert [task for _, task in located_tasks(Path("t.parquet"), as_json=True)] == [
         {"image": {"bytes": "/wA="}, "at": "2024-02-01T08:00:00Z", "on": "2024-02-01", "price": "1.50"}
         | {"limit": float("inf"), "exactly": "1970-01-01T00:00:00.000000001"}
     ]
