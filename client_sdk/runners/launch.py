@@ -21,10 +21,6 @@ from client_sdk.runners.recipes import filled, filled_text, recipe_of
 NEUTRAL_MODEL = "policy"
 
 LONGEST_REPLY = 32_000
-
-# Gemini CLI takes every model for this long, and can only be told at what share of it to compact.
-GEMINI_CONTEXT = 2**20
-
 MODELS_SECONDS = 60.0
 
 # Linux's limit for one argument, with the NUL that ends it.
@@ -82,13 +78,11 @@ class Harness:
         with scratch() as home:
             values = {
                 "base_url": session.base_url,
-                "root_url": session.anthropic_base_url,
                 "key": session.api_key,
                 "key_end": session.api_key[-20:],
                 "model": self.model,
                 "context": context,
                 "input": context - output,
-                "input_share": (context - output) / GEMINI_CONTEXT,
                 "output": output,
                 "home": home,
                 "folder": str(folder),

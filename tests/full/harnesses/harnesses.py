@@ -74,7 +74,7 @@ CLINE = Harness(
 CODEX = Harness("codex", calling("exec_command", "cmd"), asks_for_summary="CONTEXT CHECKPOINT COMPACTION")
 CONTINUE = Harness("continue", calling("Bash"))
 COPILOT = Harness("copilot", calling("bash", description="Write"))
-GEMINI_CLI = Harness("gemini-cli", calling("run_shell_command"), asks_for_summary="<state_snapshot>")
+GEMINI_CLI = Harness("gemini-cli", calling("run_shell_command"))
 GPTME = Harness("gptme", calling("shell"), call_text("complete"))
 HERMES = Harness("hermes", calling("terminal"))
 KILO = Harness("kilo", calling("bash"))
@@ -84,7 +84,7 @@ MINI = Harness(
 )
 MISTRAL_VIBE = Harness("mistral-vibe", calling("bash"))
 OPENCLAW = Harness("openclaw", calling("exec"))
-OPENCODE = Harness("opencode", calling("bash"), asks_for_summary="anchored summary")
+OPENCODE = Harness("opencode", calling("bash"), asks_for_summary="Do not mention the summary process")
 OPENHANDS = Harness("openhands", calling("terminal", security_risk="LOW"))
 PI = Harness("pi", calling("bash"))
 QWEN_CODE = Harness(

@@ -56,7 +56,8 @@ async def test_run_gives_each_episode_a_folder_of_its_own(gateway, workplace):
     (workplace.folder / "grade.py").write_text(GRADER)
     words = ["tasks.jsonl", "--harness", "codex", "-n", "3", "--grader", "grade.py:grade"]
     episodes = await saved_episodes(gateway, workplace, "run", *words)
-    assert [episode.metadata for episode in episodes] == [{"log": "entry\n", "said": f"{ANSWER}\n"}] * 3
+    expected = {"log": "entry\n", "said": f"{ANSWER}\n"}
+    assert [episode.result.extra_info for episode in episodes] == [expected] * 3
 
 
 @pytest.mark.parametrize(

@@ -184,15 +184,15 @@ async def test_a_harness_compacts_after_an_overflow(gateway, workplace, harness)
     assert len(await finished(gateway, session, workplace, 8)) > 1
 
 
-@cases(MISLED["codex"], MINI)
+@cases(MISLED["codex"], GEMINI_CLI, MINI)
 async def test_an_overflow_that_ends_a_harness_loses_no_turn(gateway, workplace, harness):
     session = await gateway.session(max_context_tokens=15_000)
     Policy(gateway, harness, entries(harness, 8, padding=5000))
     outcome = await workplace.run_in(session, harness)
     assert outcome.returncode == 1
-    assert (
-        "ran out of room" if harness.name == "codex" else "ContextWindowExceededError"
-    ) in outcome.stdout + outcome.stderr
+    assert re.search(
+        "ran out of room|prompt is too long|ContextWindowExceeded", outcome.stdout + outcome.stderr
+    )
     [row] = await session.rows()
     assert_exact_and_once([row], gateway.engine.log)
 

@@ -89,8 +89,10 @@ async def test_three_turns_with_a_shell_tool(gateway, session, workplace, harnes
 
 
 async def test_three_turns_of_aider_which_edits_and_lints(gateway, session, workplace):
+    (workplace.folder / ".env").write_text("OPENAI_API_KEY=yours")
     Policy(gateway, AIDER, [f"logbook.py\n```\nentries = [{number}\n```" for number in range(2)])
-    assert_main_holds_the_answer(await three_turns(gateway, session, workplace, AIDER))
+    rows = await three_turns(gateway, session, workplace, AIDER)
+    assert_main_holds_the_answer(rows)
     assert (workplace.folder / "logbook.py").read_text() == "entries = [1\n"
 
 
