@@ -60,7 +60,7 @@ def _shows_outage(error: BaseException, session: Session | None) -> bool:
     if _is_named(error, "APIStatusError"):
         return _is_unavailable(error)
     if _is_from_gemini_client(error):
-        return getattr(error, "code", None) in UNAVAILABLE or _is_of_transport(error)
+        return _is_unavailable_to_gemini(error) or _is_of_transport(error)
     return session is not None and _unreached(error) == _address_of(session.base_url)
 
 
@@ -68,6 +68,12 @@ def _is_from_gemini_client(error: BaseException) -> bool:
     """It lets its HTTP library's errors through, where the other two vendors' clients wrap them."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__name__") == "google.genai._api_client" for frame, _ in frames)
+
+
+def _is_unavailable_to_gemini(error: BaseException) -> bool:
+    """An error inside a stream has a `code` too, but only the session knows whose fault that one is."""
+    has_begun = getattr(getattr(error, "response", None), "status_code", None) == 200
+    return getattr(error, "code", None) in UNAVAILABLE and not has_begun
 
 
 def _is_of_transport(error: BaseException) -> bool:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from msgspec import Struct
 
 from client_sdk.blobs import ImageSpan
 from gateway_service.core.conversation import Image
 from gateway_service.core.tokens import ID_BYTES
+
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class ImageFile(Struct, frozen=True):
@@ -15,9 +18,22 @@ class ImageFile(Struct, frozen=True):
     image: Image
     path: str
     base64: memoryview
-    """The inside of a JSON string, which may have escapes. It goes to the engine as it is."""
+    """The inside of a JSON string, which may have escapes."""
+    needs_respelling: bool = False
+    """It may be URL-safe or unpadded, which engines do not take."""
     is_transparent: bool = False
     """Looked for only where a session first meets the image."""
+
+    def standard_base64(self) -> memoryview:
+        return respelled(self.base64) if self.needs_respelling else self.base64
+
+
+def respelled(base64: memoryview) -> memoryview:
+    """A copy in the standard alphabet, padded."""
+    text = bytes(base64)
+    if b"\\" in text:
+        text = msgspec.json.decode(b'"%b"' % text, type=str).encode()
+    return memoryview(text.translate(_FROM_URL_SAFE) + b"=" * (-len(text) % 4))
 
 
 def may_hold_images(body: bytes) -> bool:

@@ -210,7 +210,7 @@ def with_images(body: bytes, key: bytes, files: Sequence[ImageFile], item: bytes
     parts: list[bytes | memoryview] = [memoryview(body)[:-1], b',"%b":[' % key]
     for file in files:
         media_type = file.image.media_type.encode()
-        parts += (b'%b"data:%b;base64,' % (before, media_type), file.base64, b'"' + after, b",")
+        parts += (b'%b"data:%b;base64,' % (before, media_type), file.standard_base64(), b'"' + after, b",")
     parts[-1] = b"]}"
     return b"".join(parts)
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,7 +16,7 @@ from gateway_service.http.answer import Answer
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body, report
 from gateway_service.http.load import Load
 from gateway_service.protocols.base import AgentRoute, CountRoute, ModelsRoute, TurnRoute, WireProtocol
-from gateway_service.protocols.registry import PROTOCOLS
+from gateway_service.protocols.registry import PROTOCOLS, protocol_of
 from gateway_service.runtime import control
 from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.replica import SessionCopy
@@ -48,6 +49,8 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope, receive), Answer(send)
+        if isinstance(self._route, ModelsRoute) and protocol_of(request).why_unserved(request):
+            raise HTTPException(404)
         gateway, response = gateway_of(request), None
         try:
             keys = self._protocol.read_keys(request)

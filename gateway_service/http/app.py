@@ -54,13 +54,14 @@ async def _metrics(request: Request) -> Response:
 
 
 async def _no_route(request: Request, _: Exception) -> Response:
-    hint = (
+    protocol = protocol_of(request)
+    hint = protocol.why_unserved(request) or (
         "OpenAI clients take the session's base_url. Anthropic and Gemini clients take it without /v1, "
         "as in anthropic_base_url and the SDK's gemini_base_url."
     )
     if not request.scope["path"].startswith(("/sessions/", "/v1")):
         hint = "Sessions are made at POST /sessions, and shown at /ui."
-    return Refusal(request, protocol_of(request), NotFound(f"No route {request.scope['path'][:256]}. {hint}"))
+    return Refusal(request, protocol, NotFound(f"No route {request.scope['path'][:256]}. {hint}"))
 
 
 async def _wrong_method(request: Request, _: Exception) -> Response:

@@ -59,6 +59,8 @@ class WireProtocol(Struct, frozen=True, kw_only=True):
     error_body: Callable[[GatewayError, int], bytes]
     recognises: Callable[[HTTPConnection], bool] = lambda _: False
     """Whether a request that matches no route comes from one of this protocol's clients."""
+    why_unserved: Callable[[HTTPConnection], str] = lambda _: ""
+    """What to tell such a client if its base URL is right. It gets no other protocol's list of models."""
 
 
 def bearer_or_api_key(request: HTTPConnection) -> list[str]:

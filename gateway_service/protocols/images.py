@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
 from gateway_service.core.conversation import Image, Role, Text
 from gateway_service.core.decoding import from_base64
-from gateway_service.core.images import ImageFile
+from gateway_service.core.images import ImageFile, respelled
 from gateway_service.core.notes import Note
 from gateway_service.core.pixels import describe, image_refusal
 from gateway_service.errors import InvalidRequest
@@ -17,7 +16,6 @@ from gateway_service.protocols.reader import Reader
 
 IMAGE_NOTE = "[An image was left out: this model reads text only.]"
 _DATA_URL = re.compile(rb'"data:[^,"]{0,256};base64,', re.IGNORECASE)
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class SentImage(Struct, frozen=True):
@@ -27,7 +25,7 @@ class SentImage(Struct, frozen=True):
     source: Raw
     find_base64: Callable[[Raw, str], memoryview]
     any_alphabet: bool = False
-    """Its base64 may be URL-safe or unpadded. Such a request ends with `respell_base64`."""
+    """Its base64 may be URL-safe or unpadded."""
 
 
 def take_image(sent: SentImage, role: Role, reader: Reader) -> Text | Image:
@@ -47,11 +45,6 @@ def take_image(sent: SentImage, role: Role, reader: Reader) -> Text | Image:
     return reader.one(base64, _read_any_alphabet if sent.any_alphabet else _read, sent.path)
 
 
-def respell_base64(reader: Reader) -> None:
-    """Engines take only the standard alphabet. This comes last: the images then lie outside the body."""
-    reader.images = [replace(file, base64=_standard(file.base64)) for file in reader.images]
-
-
 def in_data_url(url: Raw, path: str) -> memoryview:
     if (header := _DATA_URL.match(memoryview(url))) is None:
         raise not_inline(path, "as a URL of the form data:image/png;base64,DATA")
@@ -68,25 +61,18 @@ def not_inline(path: str, form: str) -> InvalidRequest:
     return image_refusal(path, f"is not inline, and the gateway fetches no URL or file. Inline it, {form}")
 
 
-def _standard(base64: memoryview) -> memoryview:
-    text = bytes(base64)
-    if b"\\" in text:
-        text = msgspec.json.decode(b'"%b"' % text, type=str).encode()
-    return memoryview(text.translate(_FROM_URL_SAFE) + b"=" * (-len(text) % 4))
-
-
 def _read_any_alphabet(raw: Raw, path: str, reader: Reader) -> Image:
-    return _read(raw, path, reader, _standard)
+    return _read(raw, path, reader, any_alphabet=True)
 
 
-def _read(
-    raw: Raw, path: str, reader: Reader, respell: Callable[[memoryview], memoryview] = memoryview
-) -> Image:
+def _read(raw: Raw, path: str, reader: Reader, *, any_alphabet: bool = False) -> Image:
     assert reader.image_limits
+    sent = memoryview(raw)
     try:
-        data = from_base64(respell(memoryview(raw)))
+        standard = respelled(sent) if any_alphabet else sent
+        data = from_base64(standard)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise image_refusal(path, "is broken: its data is not base64, padded and on one line") from None
     image = describe(data, path, reader.image_limits)
-    reader.attach([ImageFile(image, path, memoryview(raw))])
+    reader.attach([ImageFile(image, path, sent, needs_respelling=any_alphabet and standard != sent)])
     return image

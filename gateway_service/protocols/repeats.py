@@ -23,15 +23,17 @@ class Place(Struct, frozen=True):
     path: str
     start: int
     size: int
+    needs_respelling: bool
 
     @classmethod
     def of(cls, file: ImageFile, raw: Raw, path: str) -> "Place":
         """Within `raw`, which stands at `path`."""
         start = _address(file.base64) - _address(raw)
-        return cls(file.image, file.path.removeprefix(path), start, len(file.base64))
+        return cls(file.image, file.path.removeprefix(path), start, len(file.base64), file.needs_respelling)
 
     def file_in(self, data: bytes | Raw, path: str = "") -> ImageFile:
-        return ImageFile(self.image, path + self.path, memoryview(data)[self.start : self.start + self.size])
+        base64 = memoryview(data)[self.start : self.start + self.size]
+        return ImageFile(self.image, path + self.path, base64, self.needs_respelling)
 
 
 class Repeat(Struct, frozen=True):
@@ -81,7 +83,7 @@ class Scan:
         places = list(self.skipped.images) if self.skipped else []
         for file in images[len(places) :]:
             offset = _address(file.base64) - _address(self.rest)
-            places.append(Place(file.image, file.path, offset + cut, len(file.base64)))
+            places.append(Place(file.image, file.path, offset + cut, len(file.base64), file.needs_respelling))
         return Repeat(start, last + cut, _digest_up_to(self._body, last + cut), items, notes, places)
 
     def _offset(self, raw: Raw) -> int | None:

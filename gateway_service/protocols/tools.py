@@ -41,7 +41,7 @@ class Function(Struct):
 def listed(raw: Raw, shape: type[T], layout: Layout, path: str, reader: Reader) -> list[tuple[T, str]]:
     """Each tool of a list that may be null, with its path."""
     raws: list[Raw] = decode(raw, list[Raw] | None, path) or []  # type: ignore[arg-type]
-    _limit(len(raws), path)
+    limit_tools(len(raws), path)
     tools = [(decode(one, shape, f"{path}[{index}]"), f"{path}[{index}]") for index, one in enumerate(raws)]
     check_layout(raw, layout, path, reader)
     return tools
@@ -53,7 +53,7 @@ def collect(schemas: Iterable[Schema], path: str) -> Tools:
         name = schema["function"]["name"]
         if by_name.setdefault(name, schema) != schema:
             raise refusal(path, f"two different tools are named {name!r}.")
-        _limit(len(by_name), path)
+        limit_tools(len(by_name), path)
     return Tools(tuple(by_name.values()))
 
 
@@ -64,6 +64,6 @@ def check_choice(mode: Mode, forced: str | None, tools: Tools, path: str = "tool
         raise refusal(path, "a call is required, but `tools` has none that the model can call.")
 
 
-def _limit(count: int, path: str) -> None:
+def limit_tools(count: int, path: str) -> None:
     if count > MAX_TOOLS:
         raise refusal(path, f"there are more than {MAX_TOOLS} tools.")

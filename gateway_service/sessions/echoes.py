@@ -1,5 +1,6 @@
 """Whether a message is an agent's echo of a reply, in the forms that agents give it."""
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway_service.core.conversation import Message, digest
@@ -55,6 +56,16 @@ def _call_ids(message: Message) -> list[str]:
     return sorted(call.id for call in message.tool_calls)
 
 
+def _number(text: str) -> int | float:
+    """JavaScript echoes 2.0 as 2, and protobuf 2 as 2.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_read_alike = msgspec.json.Decoder(float_hook=_number).decode
+
+
 def _calls(message: Message) -> list[bytes]:
+    calls = (msgspec.json.encode((call.name, call.parsed_arguments())) for call in message.tool_calls)
     # Digests, since Python takes `true` and `1` for equal.
-    return [digest((call.name, call.parsed_arguments())) for call in message.tool_calls]
+    return [digest(_read_alike(call)) for call in calls]

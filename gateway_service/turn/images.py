@@ -71,5 +71,5 @@ class RequestImages:
 
 
 def _decoded(file: ImageFile) -> tuple[ImageFile, bytes]:
-    data = from_base64(file.base64)
+    data = from_base64(file.standard_base64())
     return replace(file, is_transparent=is_transparent(data, file.path)), data

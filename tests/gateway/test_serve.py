@@ -40,6 +40,10 @@ async def test_kill_9_between_turns_loses_nothing_and_logs_hold_no_secret(engine
         await process.start()
         await talk(session, [*history, user("More.")], "Three.")
         assert (await session.ask([{"role": "private", "content": ""}])).status == 400
+        for method, status in [("countTokens", 200), ("embedContent", 404)]:
+            path = f"/v1beta/models/policy:{method}?key={session.api_key}"
+            body = {"contents": {"parts": {"text": "A private prompt."}}}
+            assert (await gateway.request("POST", path, body, key="")).status == status
 
         [row] = await session.rows()
         assert_exact_and_once([row], engine.log)

@@ -10,7 +10,10 @@ from PIL.PngImagePlugin import PngImageFile
 from redis.asyncio import Redis
 
 from client_sdk.blobs import blob_digest
+from gateway_service.core.pixels import ImageLimits
+from gateway_service.protocols import gemini
 from gateway_service.protocols import images as reading
+from gateway_service.protocols.reader import Reader
 from tests.engines.tiny_vision import picture
 from tests.images.support import assert_is_what_the_engine_ran, image, text
 from tests.protocols.clients import Chat, Gemini, Messages, call_text, every_client
@@ -164,6 +167,24 @@ async def test_a_gemini_image_may_be_in_either_alphabet_with_or_without_padding(
     await session.post(agent.route, body)
     assert counted.json == {"totalTokens": len(gateway.engine.turns[-1].prompt)}
     assert_exact(gateway, *await session.rows(), [file] * 3)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+def test_reading_a_gemini_request_copies_no_image(encode):
+    part = {"inlineData": {"data": encode(A).decode()}}
+    contents = [
+        Gemini.message("user", [part]),
+        Gemini.message("user", "word " * 10_000),
+        Gemini.message("user", "Hi."),
+    ]
+    body, seen = json.dumps({"contents": contents}).encode(), {}
+    limits = ImageLimits(bytes=10**8, pixels=10**8, count=1)
+    for _ in range(3):
+        reader = Reader(seen, replace_images=False, image_limits=limits, path_params={"model": "policy"})
+        reader.read(body, gemini.request.decode)
+        [file] = reader.images
+        assert (file.base64, file.standard_base64()) == (encode(A), base64.b64encode(A))
+        assert (file.standard_base64() is file.base64) == (encode is base64.b64encode)
 
 
 async def test_rows_in_json_hold_an_image_once(gateway, session):

@@ -190,9 +190,11 @@ async def test_what_cannot_be_honoured_is_refused_by_name(refused, client, body,
         ("logprobs", [2, 21]),
         ("responseMimeType", ["text/x.enum"]),
         ("responseModalities", [["TEXT", "IMAGE"]]),
-        ("responseSchema", [[], nested(70)]),
+        ("responseSchema", [[], nested(70), {"any_of": [], "anyOf": []}, {"ref": "#", "$ref": "#"}]),
+        ("responseSchema", [{"items": {"type": kind}} for kind in (8, -1, True, 1.0, [1], {})]),
+        ("chat_template_kwargs", [{"enable_thinking": False}]),
         ("speechConfig", [{}]),
-        ("thinkingConfig", [True, {"includeThoughts": "yes"}]),
+        ("thinkingConfig", [True, {"includeThoughts": "yes"}, {"includeThought": True}]),
         ("bestOf", [2]),
     ],
 )
@@ -211,6 +213,10 @@ async def test_gemini_parameters_that_are_unknown_or_at_odds(refused):
         ({"top_p": 0.5, "generationConfig": {"topP": 0.25}}, "top_p"),
         ({"logit_bias": {"99999999": 1}}, "logit_bias"),
         ({"tools": [{"computerUse": {}}]}, "tools[0].computerUse"),
+        ({"tools": [Gemini.tool | {"newSearch": {}}]}, "tools[0].newSearch"),
+        ({"tools": [{}] * 1025}, "tools"),
+        ({"cachedContent": 0}, "cachedContent"),
+        ({"toolConfig": {"functionCallingConfig": {"mode": 5}}}, "toolConfig.functionCallingConfig.mode"),
         (
             {"tools": [{"functionDeclarations": [both_schemas]}]},
             "tools[0].functionDeclarations[0].parameters",
@@ -227,6 +233,7 @@ async def test_gemini_parameters_that_are_unknown_or_at_odds(refused):
     for body, path in wrong:
         await refused(Gemini, body, f"`{path}`")
     await refused(Gemini, {"safetySettings": [0] * 600_000}, "more than 500000 values")
+    await refused(Gemini, {"generationConfig": {"responseMimeType": "text/x.enum"}}, "application/json")
 
 
 async def test_gemini_contents_that_are_missing_or_malformed(refused):
@@ -237,7 +244,8 @@ async def test_gemini_contents_that_are_missing_or_malformed(refused):
     wrong = [
         (7, ""),
         (user("Hi."), ".content"),
-        (said | {"role": "assistant"}, ".role"),
+        (said | {"role": "function"}, ".parts[0].text"),
+        (said | {"role": "tool"}, ".parts[0].text"),
         ({"parts": "Hi."}, ".parts"),
         ({"parts": ["Hi."]}, ".parts[0]"),
         ({"parts": [{"text": 7}]}, ".parts[0].text"),
@@ -255,6 +263,7 @@ async def test_gemini_contents_that_are_missing_or_malformed(refused):
     ]
     for content, path in wrong:
         await refused(Gemini, {"contents": [said, content]}, f"`contents[1]{path}`")
+    await refused(Gemini, {"contents": [said | {"role": "assistant"}]}, "or `model` for a reply")
 
 
 @every_client

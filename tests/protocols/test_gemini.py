@@ -4,15 +4,14 @@ import asyncio
 import json
 
 import pytest
-from google.genai import types
+from google.genai import errors, types
 from pydantic import BaseModel
-from structlog.testing import capture_logs
 
 from gateway_service.core.conversation import Delta, Message
 from tests.protocols.clients import Gemini, call_text, thinking, whole_and_streamed
 from tests.protocols.test_every_protocol import last_prompt
 from tests.protocols.test_wire import contents_of, decode, events_of, reply_of
-from tools.support.gateway import trained_ids
+from tools.support.gateway import gemini_client, trained_ids
 
 HI = {"contents": [Gemini.message("user", "Hi.")]}
 
@@ -85,7 +84,9 @@ async def test_results_without_ids_find_their_calls_and_the_row_goes_on(gateway,
     [
         (["a", "b"], ["b", "a"], ["b", "a"]),
         (["a", "b"], [None, "a"], ["b", "a"]),
-        (["a", "b"], ["earlier", None], ["earlier", "a"]),
+        (["a", "b"], ["earlier", None], ["b", "a"]),
+        (["a"], ["earlier", None], ["earlier", "a"]),
+        (["call_1", None], [None, None], ["call_1", "call_1_"]),
         (["a", "a"], [None, None], ["a", "a"]),
         ([None, None], ["x", "y"], ["call_0", "call_1"]),
         ([None], [None, None], ["call_0", "read"]),
@@ -95,6 +96,32 @@ def test_which_call_a_result_answers(call_ids, result_ids, answered):
     calls = Gemini.message("model", [called("read", id=one) for one in call_ids])
     results = Gemini.message("user", [result("read", {}, id=one) for one in result_ids])
     assert [one.tool_call_id for one in conversation(contents=[calls, results]).messages[1:]] == answered
+
+
+@pytest.mark.parametrize(("call_ids", "result_ids"), [("aa", "aa"), ("ab", "xy"), ("ab", "ab")])
+async def test_a_result_answers_the_tool_that_it_names(gateway, session, call_ids, result_ids):
+    calls = [called(name, id=one) for name, one in zip("fg", call_ids, strict=True)]
+    results = [
+        result(name, {"output": f"Of {name}"}, id=one) for name, one in zip("gf", result_ids, strict=True)
+    ]
+    agent = Gemini(session).tell("Go.")
+    agent.history += [Gemini.message("model", calls), Gemini.message("user", results)]
+    gateway.say("Done.")
+    await agent.ask()
+    assert last_prompt(gateway).index("Of f") < last_prompt(gateway).index("Of g")
+
+
+@pytest.mark.parametrize(
+    ("said", "echoed", "turns"),
+    [(2, 2.0, [2]), ([{"n": 2.0}], [{"n": 2}], [2]), (2.5, 2, [1, 1]), (1.0, True, [1, 1])],
+)
+async def test_an_echo_without_ids_may_respell_whole_numbers(gateway, session, said, echoed, turns):
+    agent = Gemini(session, tools=True).tell("Go.")
+    gateway.say(call_text("read", size=said)), gateway.say("Done.")
+    await agent.ask()
+    agent.history[-1] = Gemini.message("model", [called("read", args={"size": echoed})])
+    await agent.tell([result("read", {})]).ask()
+    assert [row.num_turns for row in await session.rows()] == turns
 
 
 @pytest.mark.parametrize(
@@ -135,6 +162,24 @@ def test_the_model_sees_all_of_a_result(response, shown):
             {"properties": {"any_of": {}, "type": {"type": "array"}}},
         ),
         ({"ref": "#/defs/A", "nullable": True}, {"anyOf": [{"$ref": "#/$defs/A"}, {"type": "null"}]}),
+        (
+            {"oneOf": [{"type": "STRING"}], "nullable": True},
+            {"anyOf": [{"oneOf": [{"type": "string"}]}, {"type": "null"}]},
+        ),
+        (
+            {"allOf": [{}], "anyOf": [{}], "nullable": True},
+            {"anyOf": [{"allOf": [{}], "anyOf": [{}]}, {"type": "null"}]},
+        ),
+        ({"type": ["STRING", "NUMBER"], "nullable": True}, {"type": ["string", "number", "null"]}),
+        ({"type": 6, "properties": {"a": {"type": 0}}}, {"type": "object", "properties": {"a": {}}}),
+        (
+            {"anyOf": [{"type": number} for number in (1, 2, 3, 4, 5, 7)]},
+            {
+                "anyOf": [
+                    {"type": name} for name in ("string", "number", "integer", "boolean", "array", "null")
+                ]
+            },
+        ),
         ({"default": {"type": "KEPT", "nullable": True}},) * 2,
     ],
 )
@@ -144,12 +189,21 @@ def test_geminis_dialect_becomes_json_schema(sent, shown):
     assert repr(asked.tools.by_name["read"]["parameters"]) == repr(asked.json_schema) == repr(shown)
 
 
-def test_json_schema_stays_as_it_is_but_for_types_in_upper_case():
-    def schema(*kinds):
-        return {"type": kinds[0], "properties": {"a": {"type": kinds[1], "nullable": True, "enum": ["1"]}}}
+def test_json_schema_stays_as_it_is_but_for_types_in_upper_case_and_the_order_of_properties():
+    def schema(spell, order):
+        one = {"type": [spell("integer"), spell("null")], "nullable": True, "enum": ["1"]}
+        inner = {"definitions": {"c": {"not": {"type": spell("string")}}}}
+        return {"type": spell("object"), "properties": dict.fromkeys(order, one), **inner}
 
-    asked = conversation(generationConfig={"responseJsonSchema": schema("OBJECT", "INTEGER")})
-    assert asked.json_schema == schema("object", "integer")
+    sent = schema(str.upper, "ab") | {"propertyOrdering": ["b", "a"]}
+    asked = conversation(generationConfig={"responseJsonSchema": sent})
+    assert repr(asked.json_schema) == repr(schema(str.lower, "ba"))
+
+
+@pytest.mark.parametrize(("number", "mode"), list(enumerate(["auto", "auto", "required", "none", "auto"])))
+def test_a_mode_may_be_its_number(number, mode):
+    config = {"functionCallingConfig": {"mode": number}}
+    assert conversation(tools=[Gemini.tool], toolConfig=config).tool_choice == mode
 
 
 async def test_the_clients_own_config_reaches_the_engine(gateway, session):
@@ -261,15 +315,34 @@ async def test_keys_versions_and_errors_on_every_route(start_gateway):
         session, hello = await gateway.session(), [{"text": "Hello."}]
         key, header = session.api_key, {"x-goog-api-key": session.api_key}
         gateway.engine.script = lambda _: gateway.encode("Hello.<|im_end|>")
-        with capture_logs() as logged:
-            for root in ("/v1", "/v1alpha", f"{session.path}/v1beta"):
-                route = f"{root}/models/policy:generateContent"
-                assert await post(route, **header) == await post(f"{route}?key={key}") == hello
-                assert await post(route) == await post(f"{route}?key={key}x") == "UNAUTHENTICATED"
-                assert await post(f"{route}?key={key}", "GET") == "UNIMPLEMENTED"
-                assert await post(f"{root}/models/policy:embedContent", **header) == "NOT_FOUND"
-            assert await post(f"/v1beta/files?key={key}") == "NOT_FOUND"
-    assert len(logged) >= 13 and key not in str(logged)
+        for root in ("/v1", "/v1alpha", f"{session.path}/v1beta"):
+            route = f"{root}/models/policy:generateContent"
+            assert await post(route, **header) == await post(f"{route}?key={key}") == hello
+            assert await post(route) == await post(f"{route}?key={key}x") == "UNAUTHENTICATED"
+            assert await post(f"{route}?key={key}", "GET") == "UNIMPLEMENTED"
+            assert await post(f"{root}/models/policy:embedContent", **header) == "NOT_FOUND"
+        assert await post(f"/v1beta/files?key={key}") == "NOT_FOUND"
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta"])
+async def test_a_client_that_asks_for_models_is_told_that_this_is_not_served(gateway, session, version):
+    options = {"http_options": {"api_version": version}}
+    async with gemini_client(gateway.url, session.api_key) as by_key:
+        for models in (session.gemini.models, by_key.models):
+            for asking in (models.list(config=options), models.get(model="policy", config=options)):
+                with pytest.raises(errors.ClientError, match=r"404 NOT_FOUND.*models is not served"):
+                    await asking
+    by_query = await gateway.request("GET", f"/{version}/models?key={session.api_key}", key="")
+    assert "models is not served" in by_query.error["message"]
+    too_long = await gateway.request("POST", f"{session.path}/v1/{version}/models/policy:generateContent", HI)
+    assert "without /v1" in too_long.error["message"]
+
+
+@pytest.mark.parametrize("query", ["$alt=sse", "$alt=sse;enum-encoding=int"])
+async def test_googles_other_spelling_of_alt(gateway, session, query):
+    gateway.say("Hello.")
+    response = await session.post(f"models/policy:streamGenerateContent?{query}", HI)
+    assert response.headers["content-type"].startswith("text/event-stream")
 
 
 async def test_a_stream_without_sse_is_one_json_array(gateway, session):

@@ -192,7 +192,8 @@ def test_what_holds_no_content_changes_nothing(client):
     for body in bodies(client):
         plain, _ = decode(client, body)
         for target, path, _ in list(objects(body)):
-            if path:
+            # Each field of an entry in Gemini's `tools` is a kind of tool.
+            if path and (client, path) != (Gemini, "tools[0]"):
                 target.update(extras | target if client is Gemini else extras)
         laden, _ = decode(client, body)
         assert (laden.conversation, laden.notes) == (plain.conversation, plain.notes)

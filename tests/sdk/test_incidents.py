@@ -5,6 +5,8 @@ import asyncio
 import anthropic
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from msgspec.structs import replace
 
 from client_sdk import CommandRunner, GatewayClient, TaskResult
@@ -211,6 +213,22 @@ async def test_the_agents_own_flood_is_its_own_failure(client, gateway, monkeypa
     episode = await client.run_episode({}, runner, retries=1, **REWARDS)
     assert (episode.stop_reason, episode.reward_score, episode.incidents) == ("error", -2, {"flood": 1})
     assert "429" in episode.error
+
+
+@pytest.mark.parametrize("ask", [with_openai, with_gemini])
+async def test_a_flood_that_is_told_inside_a_stream_is_no_outage(client, ask):
+    async def flooded(_):
+        event = b'data: {"error": {"code": 429, "message": "A flood."}}\n\n'
+        return web.Response(body=event, content_type="text/event-stream")
+
+    async def runner(*, session):
+        await chat(session)
+        url = str(server.make_url(""))
+        await ask(replace(session, base_url=url, anthropic_base_url=url), "Hi", lambda: None)
+
+    async with RawTestServer(flooded) as server:
+        episode = await client.run_episode({}, runner, **REWARDS)
+    assert (episode.stop_reason, "A flood." in episode.error) == ("error", True)
 
 
 async def test_an_oversize_body_is_the_agents_own_failure(start_gateway):

@@ -11,6 +11,7 @@ from gateway_service.protocols.gemini.writer import count_body, error_body
 
 _KEY_HEADER = "x-goog-api-key"
 _OWN_PATH = re.compile(r"/v1(?:beta|alpha)/|:(?:generateContent|streamGenerateContent|countTokens)$")
+_UNDER_RIGHT_BASE = re.compile(r"(?:/sessions/[^/]+)?/v1(?:beta|alpha)?/(?!v1)")
 
 
 def _routes() -> Iterator[AgentRoute]:
@@ -27,9 +28,23 @@ def _read_keys(request: HTTPConnection) -> list[str]:
 
 
 def _recognises(request: HTTPConnection) -> bool:
-    return _KEY_HEADER in request.headers or bool(_OWN_PATH.search(request.scope["path"]))
+    has_its_key = _KEY_HEADER in request.headers or "key" in request.query_params
+    return has_its_key or bool(_OWN_PATH.search(request.scope["path"]))
+
+
+def _why_unserved(request: HTTPConnection) -> str:
+    if not _UNDER_RIGHT_BASE.match(request.scope["path"]):
+        return ""
+    return (
+        "Listing or getting models is not served to Gemini clients, nor is anything but "
+        "models/NAME:generateContent, :streamGenerateContent and :countTokens."
+    )
 
 
 PROTOCOL = WireProtocol(
-    routes=list(_routes()), read_keys=_read_keys, error_body=error_body, recognises=_recognises
+    routes=list(_routes()),
+    read_keys=_read_keys,
+    error_body=error_body,
+    recognises=_recognises,
+    why_unserved=_why_unserved,
 )

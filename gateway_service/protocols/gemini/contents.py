@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Raw
 
@@ -15,8 +15,7 @@ from gateway_service.protocols.layouts import Fields
 from gateway_service.protocols.parameters import NULL, refusal
 from gateway_service.protocols.reader import Reader
 
-Sender = Literal["", "user", "model", "function", "tool", "system"]
-
+_SENDERS = ("user", "model", "function", "tool", "system")
 _LABELS = (
     *("thought_signature", "part_metadata", "display_name", "scheduling"),
     *("media_resolution", "media_processing", "image_metadata"),
@@ -39,7 +38,12 @@ def read_system(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
 def read_content(raw: Raw, path: str, reader: Reader) -> tuple[Message, ...]:
     """One content can be several messages, or a piece of a reply. Its calls and results may lack ids."""
     content = Sent(raw, path)
-    sender, parts = content.value("role", Sender), content.many("parts")
+    sender, parts = content.value("role", str) or "user", content.many("parts")
+    if sender not in _SENDERS:
+        raise refusal(content.at("role"), f"{sender[:64]!r} is no role. Send `user`, or `model` for a reply.")
+    if sender in ("function", "tool"):
+        for part in parts:
+            part.refuse({"text": "Send a result as a `functionResponse`, and other text as the `user`."})
     if sender == "model":
         messages: tuple[Message, ...] = (_reply(parts, reader),)
     else:

@@ -1,6 +1,6 @@
 """What spans several contents: a reply that is echoed chunk by chunk, and which call a result answers."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -29,33 +29,39 @@ def to_messages(pieces: Iterable[Message], reader: Reader) -> list[Message]:
     return messages
 
 
-def _made_up_id(index: int) -> str:
-    return f"call_{index}"
-
-
 def _with_ids(chunks: Sequence[Message]) -> Message:
+    """A call gets an id if it has none, or has that of another tool's call."""
     reply = one_reply(chunks)
-    calls = (replace(call, id=call.id or _made_up_id(index)) for index, call in enumerate(reply.tool_calls))
+    names = {call.id: call.name for call in reversed(reply.tool_calls)}
+    calls = list(reply.tool_calls)
+    for index, call in enumerate(calls):
+        if not call.id or names[call.id] != call.name:
+            made_up = f"call_{index}"
+            while made_up in names:
+                made_up += "_"
+            calls[index] = replace(call, id=made_up)
     return replace(reply, tool_calls=tuple(calls))
 
 
 def _paired(exchange: Sequence[Message]) -> list[Message]:
-    """The results of a reply. Where a result or its call has no id, a tool's results answer in turn."""
+    """The results of a reply. An id counts only among the calls of the tool that the result names."""
     reply, *results = exchange
     names = {call.id: call.name for call in reply.tool_calls}
-    made_up = {_made_up_id(index) for index in range(len(reply.tool_calls))}
-    answered = {result.tool_call_id for result in results}
+    unanswered = Counter(call.id for call in reply.tool_calls)
+    by_name = []
+    for index, result in enumerate(results):
+        if unanswered[result.tool_call_id] and result.name in ("", names[result.tool_call_id]):
+            unanswered[result.tool_call_id] -= 1
+        else:
+            by_name.append(index)
     waiting: dict[str, deque[str]] = defaultdict(deque)
-    for call in reply.tool_calls:
-        if call.id not in answered:
-            waiting[call.name].append(call.id)
-
-    def pair(result: Message) -> Message:
-        call_id, calls = result.tool_call_id, waiting[result.name]
-        if calls and call_id not in names and (not call_id or calls[0] in made_up):
-            call_id = calls.popleft()
-        # A name that only repeats its call's is left out, as in the other protocols.
-        name = "" if names.get(call_id) == result.name else result.name
-        return replace(result, tool_call_id=call_id or result.name, name=name)
-
-    return list(map(pair, results))
+    for call_id in unanswered.elements():
+        waiting[names[call_id]].append(call_id)
+    # One with a foreign id chooses last, since it may answer an earlier reply.
+    for index in sorted(by_name, key=lambda index: bool(results[index].tool_call_id)):
+        result = results[index]
+        calls = waiting[result.name]
+        call_id = calls.popleft() if calls else result.tool_call_id or result.name
+        results[index] = replace(result, tool_call_id=call_id)
+    # A name that only repeats its call's is left out, as in the other protocols.
+    return [replace(one, name="") if names.get(one.tool_call_id) == one.name else one for one in results]

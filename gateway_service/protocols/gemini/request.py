@@ -17,7 +17,6 @@ from gateway_service.protocols.gemini.schemas import take_schema
 from gateway_service.protocols.gemini.sent import Sent, is_object
 from gateway_service.protocols.gemini.tools import read_choice, read_tools
 from gateway_service.protocols.gemini.writer import ARRAY, EVENTS, GeminiWriter
-from gateway_service.protocols.images import respell_base64
 from gateway_service.protocols.parameters import Messages, TopLogprobs, free_form, refusal
 from gateway_service.protocols.reader import Reader
 from gateway_service.protocols.tools import Schema
@@ -32,6 +31,7 @@ _REFUSED_IN_CONFIG = {
     **dict.fromkeys(("speech_config", "image_config"), "Replies are text."),
     "audio_transcription_config": "The gateway takes no audio.",
     "response_format": "Use `responseJsonSchema`.",
+    "chat_template_kwargs": "Send it beside `generationConfig`, as a client's `extra_body` does.",
 }
 _SAMPLING_NAMES = {"max_tokens": "max_output_tokens", "stop": "stop_sequences"}
 _SAMPLING = structs.fields(Sampling)
@@ -39,7 +39,8 @@ _SAMPLING = structs.fields(Sampling)
 
 def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     request, shows_thoughts = _request(Sent(body.removeprefix(BOM_UTF8)), reader)
-    framing = EVENTS if reader.path_params.get("alt") == "sse" else ARRAY
+    alt = reader.path_params.get("alt") or reader.path_params.get("$alt", "")
+    framing = EVENTS if alt.partition(";")[0] == "sse" else ARRAY
     return request, GeminiWriter(request.id, request.model, framing, shows_thoughts=shows_thoughts)
 
 
@@ -52,7 +53,7 @@ def decode_count(body: bytes, reader: Reader) -> TurnRequest:
     asked = Sent(body.removeprefix(BOM_UTF8))
     if inner := asked.one("generate_content_request"):
         asked.refuse({"contents": "Send them inside `generateContentRequest`, or without it."})
-        asked.has("model")
+        asked.skip("model")
         asked.refuse_rest()
     return _request(inner or asked, reader, only_counts=True)[0]
 
@@ -61,7 +62,7 @@ def _request(asked: Sent, reader: Reader, *, only_counts: bool = False) -> tuple
     """With whether the agent wants to see thoughts."""
     config = asked.one("generation_config") or Sent(b"{}", asked.at("generation_config"))
     _check_unused(asked, config)
-    thinking = config.one("thinking_config")
+    shows_thoughts = _shows_thoughts(config.one("thinking_config"))
     request = TurnRequest(
         id=reader.turn_id("gen-"),
         model=decoding.convert(reader.path_params["model"].removeprefix("models/"), AgentName, "model"),
@@ -72,16 +73,24 @@ def _request(asked: Sent, reader: Reader, *, only_counts: bool = False) -> tuple
     )
     config.refuse_rest()
     asked.refuse_rest()
-    respell_base64(reader)
-    return request, bool(thinking and thinking.value("include_thoughts", bool))
+    return request, shows_thoughts
+
+
+def _shows_thoughts(thinking: Sent | None) -> bool:
+    if thinking is None:
+        return False
+    shows = thinking.value("include_thoughts", bool)
+    thinking.skip("thinking_budget", "thinking_level")
+    thinking.refuse_rest()
+    return bool(shows)
 
 
 def _check_unused(asked: Sent, config: Sent) -> None:
-    asked.has(*_IGNORED)
+    asked.skip(*_IGNORED)
     asked.refuse(_REFUSED)
-    config.has(*_IGNORED_IN_CONFIG)
+    config.skip(*_IGNORED_IN_CONFIG)
     config.refuse(_REFUSED_IN_CONFIG)
-    config.value("response_modalities", list[Literal["TEXT", "Text", "text"]])
+    config.value("response_modalities", list[Literal["TEXT", "Text", "text", 1]])
     if config.number("candidate_count", Count) not in (None, 1):
         problem = "only 1 is supported. Send the request once for each reply."
         raise refusal(config.at("candidate_count"), problem)
@@ -138,7 +147,10 @@ def _messages(asked: Sent, reader: Reader, only_counts: bool) -> tuple[list[Mess
 
 
 def _json_schema(config: Sent) -> Schema | None:
-    media_type = config.value("response_mime_type", Literal["", "text/plain", "application/json"])
+    media_type = config.value("response_mime_type", str)
+    if media_type not in (None, "", "text/plain", "application/json"):
+        problem = "only text/plain and application/json are supported. The latter takes an enum's schema too."
+        raise refusal(config.at("response_mime_type"), problem)
     schema = take_schema(config, "response_schema", "response_json_schema")
     if schema is None and media_type == "application/json":
         return {"type": "object"}

@@ -54,8 +54,8 @@ class Sent:
         value = self.value(name, object)
         return None if value is None else convert(value, shape, self.at(name), strict=False)
 
-    def has(self, *names: str) -> bool:
-        """Takes fields whose values are not needed."""
+    def skip(self, *names: str) -> bool:
+        """Takes fields whose values are not needed, and tells whether any was set."""
         return sum(self.raw(name) is not NULL for name in names) > 0
 
     def one(self, name: str) -> "Sent | None":
@@ -65,17 +65,19 @@ class Sent:
         return self._inner[-1]
 
     def many(self, name: str) -> list["Sent"]:
-        objects = objects_in(self.raw(name), self.at(name))
+        objects = objects_in(items_of(self.raw(name), self.at(name)), self.at(name))
         self._inner += objects
         return objects
 
     def refuse(self, advice_by_name: dict[str, str]) -> None:
         for name, advice in advice_by_name.items():
-            if self.value(name, object) not in (None, False, "", []):
+            value = self.value(name, object)
+            if value is not False and value not in (None, "", []):
                 raise refusal(self.at(name), f"not supported. {advice}")
 
     def refuse_rest(self) -> None:
-        for name in self.rest:
+        if self.rest:
+            name = next(iter(self.rest))
             raise refusal(f"{self.path}.{name[:64]}".removeprefix("."), "there is no such parameter.")
 
     def check_rest(self, reader: Reader, layout: Fields = _NO_OTHERS) -> None:
@@ -86,8 +88,11 @@ class Sent:
             inner.check_rest(reader, layout)
 
 
-def objects_in(raw: Raw, path: str) -> list[Sent]:
+def items_of(raw: Raw, path: str) -> list[Raw]:
     if raw == NULL:
         return []
-    raws = [raw] if is_object(raw) else decode(raw, list[Raw], path)
+    return [raw] if is_object(raw) else decode(raw, list[Raw], path)
+
+
+def objects_in(raws: list[Raw], path: str) -> list[Sent]:
     return [Sent(one, f"{path}[{index}]") for index, one in enumerate(raws)]

@@ -27,9 +27,9 @@ Item = dict[str, Any]
 
 
 class ResponsesWriter:
-    stream_type = EVENT_STREAM
-
     """A reply has one message item, so that its echo cannot be taken for two replies."""
+
+    stream_type = EVENT_STREAM
 
     def __init__(self, turn_id: str, echo: Mapping[str, Any], origins: Mapping[str, Origin]) -> None:
         self._head = {"id": turn_id, "object": "response", "created_at": int(time.time()), **echo}
