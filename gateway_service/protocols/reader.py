@@ -32,14 +32,14 @@ class Reader:
         replace_images: bool,
         image_limits: ImageLimits | None = None,
         prompt_limit: int = 2**31,
-        path_params: Mapping[str, str] | None = None,
+        url_params: Mapping[str, str] | None = None,
         turn_id_tag: str = "",
     ) -> None:
-        """Without `image_limits`, the model takes no images. `path_params` has those of the query too."""
+        """Without `image_limits`, the model takes no images. `url_params` are of the path and the query."""
         self.image_limits = image_limits
         self.images: list[ImageFile] = []
         self._turn_id_tag = turn_id_tag
-        self.path_params = path_params or {}
+        self.url_params = url_params or {}
         self._seen = seen
         self.replace_images, self._prompt_limit = replace_images, prompt_limit
         self._notes: list[Note] = []

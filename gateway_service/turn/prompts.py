@@ -39,7 +39,7 @@ class Received(Struct, frozen=True):
     """A request, before it is decoded."""
 
     body: bytes
-    path_params: Mapping[str, str] = {}
+    url_params: Mapping[str, str] = {}
 
     @property
     def is_large(self) -> bool:
@@ -59,7 +59,7 @@ async def decode_request(
         replace_images=gateway.settings.replace_images,
         image_limits=gateway.image_limits,
         prompt_limit=limit,
-        path_params=received.path_params,
+        url_params=received.url_params,
         turn_id_tag=session.turn_id_tag,
     )
     try:
@@ -77,7 +77,7 @@ async def outline(gateway: Gateway, route: TurnRoute, received: Received) -> Out
         {},
         replace_images=gateway.settings.replace_images,
         image_limits=gateway.image_limits,
-        path_params=received.path_params,
+        url_params=received.url_params,
     )
     return await gateway.compute(
         lambda: Outline.of(route.decode(received.body, reader)[0]), large=received.is_large

@@ -180,7 +180,7 @@ def test_reading_a_gemini_request_copies_no_image(encode):
     body, seen = json.dumps({"contents": contents}).encode(), {}
     limits = ImageLimits(bytes=10**8, pixels=10**8, count=1)
     for _ in range(3):
-        reader = Reader(seen, replace_images=False, image_limits=limits, path_params={"model": "policy"})
+        reader = Reader(seen, replace_images=False, image_limits=limits, url_params={"model": "policy"})
         reader.read(body, gemini.request.decode)
         [file] = reader.images
         assert (file.base64, file.standard_base64()) == (encode(A), base64.b64encode(A))

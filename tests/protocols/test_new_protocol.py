@@ -16,7 +16,7 @@ class Writer:
 
 def decode(body, reader):
     conversation = Conversation(messages=[Message("user", body.decode())])
-    return TurnRequest(id=new_id("plain-"), conversation=conversation), Writer(reader.path_params["model"])
+    return TurnRequest(id=new_id("plain-"), conversation=conversation), Writer(reader.url_params["model"])
 
 
 PLAIN = WireProtocol(

@@ -12,7 +12,7 @@ from tests.protocols.test_wire import PROTOCOLS
 
 
 def reader(seen):
-    return Reader(seen, replace_images=True, path_params={"model": "policy"})
+    return Reader(seen, replace_images=True, url_params={"model": "policy"})
 
 
 def outcome(read):

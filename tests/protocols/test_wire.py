@@ -54,7 +54,7 @@ WRITTEN_REPLIES = {
 
 
 def decode(client, body, seen=None):
-    reader = Reader({} if seen is None else seen, replace_images=False, path_params=GEMINI_URL)
+    reader = Reader({} if seen is None else seen, replace_images=False, url_params=GEMINI_URL)
     return PROTOCOLS[client].request.decode(json.dumps(body).encode(), reader)
 
 

@@ -39,7 +39,7 @@ _SAMPLING = structs.fields(Sampling)
 
 def decode(body: bytes, reader: Reader) -> tuple[TurnRequest, Writer]:
     request, shows_thoughts = _request(Sent(body.removeprefix(BOM_UTF8)), reader)
-    alt = reader.path_params.get("alt") or reader.path_params.get("$alt", "")
+    alt = reader.url_params.get("alt") or reader.url_params.get("$alt", "")
     framing = EVENTS if alt.partition(";")[0] == "sse" else ARRAY
     return request, GeminiWriter(request.id, request.model, framing, shows_thoughts=shows_thoughts)
 
@@ -65,7 +65,7 @@ def _request(asked: Sent, reader: Reader, *, only_counts: bool = False) -> tuple
     shows_thoughts = _shows_thoughts(config.one("thinking_config"))
     request = TurnRequest(
         id=reader.turn_id("gen-"),
-        model=decoding.convert(reader.path_params["model"].removeprefix("models/"), AgentName, "model"),
+        model=decoding.convert(reader.url_params["model"].removeprefix("models/"), AgentName, "model"),
         sampling=_sampling(asked, config),
         top_logprobs=_top_logprobs(config),
         conversation=_conversation(asked, config, reader, only_counts),
