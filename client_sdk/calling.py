@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from client_sdk.errors import excusing, is_excused
+from client_sdk.errors import InfrastructureError, excusing, is_excused
 
 T = TypeVar("T")
 
@@ -78,8 +78,12 @@ async def supervised(work: Coroutine[Any, Any, T], timeout: float | None) -> T:
         elif not task.cancelled():
             task.exception()  # Or asyncio would log it, if the caller was cancelled just as the task raised.
     if not done:
-        with excusing(is_excused(_error_of(task))):
-            raise OutOfTime(f"Not done after {timeout:g} seconds")
+        error, message = _error_of(task), f"Not done after {timeout:g} seconds"
+        if isinstance(error, asyncio.CancelledError) and isinstance(error.__cause__, InfrastructureError):
+            # So a runner says that it was waiting for the infrastructure, and is to be run again.
+            raise InfrastructureError(f"{message}. {error.__cause__}")
+        with excusing(is_excused(error)):
+            raise OutOfTime(message)
     if task.cancelled():
         raise RuntimeError("It raised CancelledError, though nothing cancelled the episode")
     return task.result()

@@ -64,10 +64,13 @@ class NamedAgent(Struct, frozen=True):
     def _harbor(self, name: str, loader: Loader) -> HarborRunner:
         if self.grader:
             raise ValueError("--grader is not for Harbor, where the task's verifier grades. Use --scorer.")
-        environment = self.harbor_env or "docker"
-        for reference in filter(REFERENCE.fullmatch, (name, environment)):
-            loader.offer(reference.partition(":")[0])
-        return HarborRunner(name, environment, config=self.harbor_config)
+        environment = self.harbor_env and _name_or_class(self.harbor_env, loader)
+        return HarborRunner(_name_or_class(name, loader), environment, config=self.harbor_config)
 
     def _command_options(self, loader: Loader) -> dict[str, Any]:
         return {"grader": loader.grader(self.grader), "prompt_key": self.prompt_key or None}
+
+
+def _name_or_class(text: str, loader: Loader) -> Any:
+    """Like a grader, a class is loaded with no instance made."""
+    return loader.grader(text) if REFERENCE.fullmatch(text) else text

@@ -6,9 +6,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from client_sdk.calling import call, describe, supervised
-from client_sdk.errors import InfrastructureError, excusing, is_excused
+from client_sdk.calling import OutOfTime, call, describe, supervised
+from client_sdk.errors import InfrastructureError, SetupError, excusing, is_excused
 from client_sdk.optional import needing
+from client_sdk.records import Session
 from client_sdk.result import TaskResult, require_result
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.faults import is_infrastructure
@@ -69,7 +70,15 @@ async def _until(interrupted: threading.Event, runner: AgentRunner, arguments: d
     try:
         return await task
     except Exception as error:
-        # The errors of API clients cannot be unpickled, so only their meaning and their text travel.
-        kind = InfrastructureError if is_infrastructure(error, arguments.get("session")) else RuntimeError
         with excusing(is_excused(error)):
-            raise kind(describe(error)) from None
+            raise _portable(error, arguments.get("session")) from None
+
+
+def _portable(error: Exception, session: Session | None) -> Exception:
+    """The errors of API clients cannot be unpickled, so only their meaning and their text travel."""
+    for kind in (SetupError, OutOfTime):
+        if isinstance(error, kind):
+            return kind(str(error))
+    if is_infrastructure(error, session):
+        return InfrastructureError(describe(error))
+    return RuntimeError(describe(error))

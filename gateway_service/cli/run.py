@@ -63,7 +63,7 @@ NEEDS = {
 @click.option(
     "--harbor-env",
     metavar="NAME",
-    help="Harbor's sandbox, such as daytona, or module:Class.  [default: docker]",
+    help="Harbor's sandbox, such as daytona, module:Class or file.py:Class.  [default: docker]",
 )
 @click.option(
     "--harbor-config",
@@ -111,7 +111,16 @@ def command(
     from client_sdk.commands.run import TaskRun
 
     _require_one_agent(agent, options)
-    named = NamedAgent(agent, *(options.pop(name) for name in NamedAgent.__struct_fields__[1:]))
+    named = NamedAgent(
+        words=agent,
+        grader=options.pop("grader"),
+        prompt_key=options.pop("prompt_key"),
+        harness=options.pop("harness"),
+        harness_model=options.pop("harness_model"),
+        harbor_agent=options.pop("harbor_agent"),
+        harbor_env=options.pop("harbor_env"),
+        harbor_config=options.pop("harbor_config"),
+    )
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
     withhold_admin_key()

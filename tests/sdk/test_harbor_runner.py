@@ -2,11 +2,13 @@
 
 import asyncio
 import sys
+import threading
 
 import pytest
 
 from client_sdk import calling
-from client_sdk.errors import SetupError
+from client_sdk.errors import InfrastructureError, SetupError
+from client_sdk.runners import ray
 from client_sdk.runners.harbor import HarborRunner
 
 
@@ -48,3 +50,25 @@ async def test_a_cleanup_may_outlast_a_cancelled_runners_grace(client, monkeypat
     episode = await client.run_episode({}, runner, timeout=0.05)
 
     assert (episode.status, cleaned) == ("timeout", [True])
+
+
+async def test_a_runner_may_blame_the_infrastructure_for_its_timeout(client):
+    async def runner():
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError as cancellation:
+            raise cancellation from InfrastructureError("The image was still building.")
+
+    episode = await client.run_episode({}, runner, timeout=0.05, timeout_reward=-1)
+
+    assert (episode.status, episode.stop_reason, episode.reward_score) == ("failed", "infrastructure", None)
+    assert "Not done after 0.05 seconds. The image was still building." in episode.error
+
+
+@pytest.mark.parametrize("kind", [SetupError, calling.OutOfTime])
+async def test_a_ray_worker_keeps_the_kind_of_an_ending(kind):
+    async def runner():
+        raise kind("As it was")
+
+    with pytest.raises(kind, match=r"\AAs it was\Z"):
+        await ray._until(threading.Event(), runner, {})

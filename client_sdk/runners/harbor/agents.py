@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from harbor.agents.agent_auth_resolution import PROVIDERS, resolve_agent_model_connection
+from harbor.agents.base import BaseAgent
 from harbor.agents.factory import AgentFactory
 from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.models.trial.config import AgentConfig
@@ -38,6 +39,16 @@ VENDOR_KEYS = [
     name for vendor in PROVIDERS.values() for name in vendor.api_key_candidate_names if "API_KEY" in name
 ]
 
+# Harbor's check of the model's URL and key does not see these in an agent's `kwargs`.
+DETOURS = {
+    "sub_model_name",
+    *(
+        f"{table}.{name}"
+        for table in ("llm_kwargs", "llm_call_kwargs")
+        for name in ("api_base", "base_url", "api_key", "model")
+    ),
+}
+
 EXAMPLE = Session("example", "http://gateway/sessions/example/v1", "http://gateway/sessions/example", "key")
 
 
@@ -48,6 +59,7 @@ class Agent:
         self.name: str = config.name
         self._config = config
         self._kind = _kind_of(config)
+        _refuse_detours(config.kwargs)
         self._protocol = config.model_api_format or _protocol_of(self._kind)
         if self._protocol not in PROTOCOLS:
             raise ValueError(
@@ -115,12 +127,22 @@ def _kind_of(config: AgentConfig) -> Any:
         hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."
         raise ValueError(f"Harbor has no agent {config.name!r}. {hint}")
     kind = AgentFactory.get_agent_class_from_config(config)
+    if not issubclass(kind, BaseAgent):
+        raise TypeError(f"{config.name} is no agent of Harbor's: it does not subclass BaseAgent.")
     if kind.MODEL_CONNECTION is None or not kind.capabilities.base_url:
         raise ValueError(
             f"Harbor cannot give the agent {config.name} a model's URL, so it would not call the gateway. "
             "Choose one that has a MODEL_CONNECTION and the capability base_url, such as terminus-2."
         )
     return kind
+
+
+def _refuse_detours(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        paths = [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
+        for path in paths:
+            if value and path in DETOURS:
+                raise ValueError(f"agent.kwargs.{path} would send calls past the session. Remove it.")
 
 
 def _protocol_of(kind: Any) -> str:

@@ -2,8 +2,6 @@
 
 import logging
 import re
-import traceback
-from asyncio import CancelledError
 from typing import Any
 
 from harbor.agents.installed import base as installed
@@ -17,6 +15,7 @@ from client_sdk.formats.values import printable
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
 from client_sdk.runners.faults import is_infrastructure
+from client_sdk.runners.harbor.probes import is_slow_command
 
 # Harbor names a failed command's error after words in its output, which the policy can print,
 # and grades only some. A timeout has a reward of its own, so the verifier's would go unused.
@@ -24,20 +23,28 @@ GRADING = {
     name: ErrorPolicyOverride(should_grade=True)
     for name, kind in vars(installed).items()
     if isinstance(kind, type) and issubclass(kind, installed.NonZeroAgentExitCodeError)
-} | {kind.__name__: ErrorPolicyOverride(should_grade=False) for kind in (AgentTimeoutError, SetupError)}
+} | {
+    kind.__name__: ErrorPolicyOverride(should_grade=False)
+    for kind in (AgentTimeoutError, InfrastructureError, SetupError)
+}
 
 logger = logging.getLogger(__name__)
 
 
+class VerifierFailed(InfrastructureError):
+    """The policy may be behind it, but that cannot be told."""
+
+
 def result_of(trial: Trial, agent_errors: list[Exception], session: Session) -> TaskResult:
     """`agent_errors` are those that ended the agent, at most one for each step of the task."""
-    logs = f"Harbor's logs are in {trial.paths.trial_dir}"
+    logs = logs_of(trial)
     for error in agent_errors:
-        if _came_from(trial.agent_environment, error) or _is_outage(error, session):
-            raise InfrastructureError(f"The agent was cut off. {_described(error)}\n{logs}")
         if isinstance(error, AgentTimeoutError):
-            raise OutOfTime(f"{error}. {logs}")
-    rewards = _rewards(trial.result, logs)
+            is_command = is_slow_command(trial.agent_environment, error)
+            raise OutOfTime(f"{'A command of the agent ran out of time' if is_command else error}. {logs}")
+        if _is_outage(error, session):
+            raise InfrastructureError(f"The agent was cut off. {described(error)}\n{logs}")
+    rewards = _rewards(trial.result, agent_errors, logs)
     extra_info: dict[str, Any] = {"trial_dir": str(trial.paths.trial_dir)}
     if agent_errors:
         extra_info |= _crash(agent_errors[-1])
@@ -47,29 +54,26 @@ def result_of(trial: Trial, agent_errors: list[Exception], session: Session) -> 
     try:
         return TaskResult(reward=rewards.pop(name, None), metrics=rewards, extra_info=extra_info)
     except (ValueError, OverflowError) as error:
-        raise InfrastructureError(f"The verifier's numbers cannot be used: {error}\n{logs}") from None
+        raise VerifierFailed(f"The verifier's numbers cannot be used: {error}\n{logs}") from None
 
 
-def _rewards(result: Any, logs: str) -> dict[str, float]:
+def _rewards(result: Any, agent_errors: list[Exception], logs: str) -> dict[str, float]:
     """Harbor's mean over steps leaves out one whose verifier failed, and so would flatter the policy."""
     for part in (*(result.step_results or []), result):
         if part.verifier_result is None or not part.verifier_result.rewards:
-            stage = "verifier" if part.verifier else "sandbox or the agent's installation"
-            failure = part.exception_info or result.exception_info
-            cause = "It gave no number."
-            if failure:
-                cause = f"{failure.exception_type}: {failure.exception_message.strip()[-2000:]}"
-            raise InfrastructureError(f"The {stage} failed. {cause}\n{logs}")
+            cause = _cause(part.exception_info or result.exception_info, agent_errors)
+            if part.verifier:
+                raise VerifierFailed(f"The verifier failed. {cause}\n{logs}")
+            raise InfrastructureError(f"The sandbox or the agent's installation failed. {cause}\n{logs}")
     return dict(result.verifier_result.rewards)
 
 
-def _came_from(sandbox: object, error: BaseException | None) -> bool:
-    """Sandboxes raise their providers' own errors, so only the frames tell. A timeout cancels any frame."""
-    while error is not None and not isinstance(error, CancelledError):
-        if any(frame.f_locals.get("self") is sandbox for frame, _ in traceback.walk_tb(error.__traceback__)):
-            return True
-        error = error.__cause__
-    return False
+def _cause(failure: Any, agent_errors: list[Exception]) -> str:
+    if failure is None:
+        return "It gave no number."
+    if failure.exception_message in map(str, agent_errors):
+        return "Harbor kept only the agent's earlier error, so see verifier/test-stdout.txt."
+    return f"{failure.exception_type}: {failure.exception_message.strip()[-2000:]}"
 
 
 def _is_outage(error: Exception, session: Session) -> bool:
@@ -82,8 +86,12 @@ def _is_outage(error: Exception, session: Session) -> bool:
 def _crash(error: Exception) -> dict[str, Any]:
     """As `CommandRunner` notes one. An agent that is no command gets Python's own status for an error."""
     status = re.match(r"Command failed \(exit (-?\d+)\)", str(error))
-    return {"agent_exit_status": int(status[1]) if status else 1, "agent_output": _described(error)}
+    return {"agent_exit_status": int(status[1]) if status else 1, "agent_output": described(error)}
 
 
-def _described(error: Exception) -> str:
+def logs_of(trial: Trial) -> str:
+    return f"Harbor's logs are in {trial.paths.trial_dir}"
+
+
+def described(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-2000:]}"

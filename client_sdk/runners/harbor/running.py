@@ -1,30 +1,35 @@
-"""One trial while it runs: what ends its agent, and that its sandboxes are gone whatever happens."""
+"""One trial while it runs: what ends its agent, and whether the sandbox was sound meanwhile."""
 
 import asyncio
-import logging
 import sys
-from contextvars import ContextVar, copy_context
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from harbor.trial.hooks import TrialEvent
 from harbor.trial.trial import Trial
 
 from client_sdk.calling import uninterrupted
-from client_sdk.errors import excuse
+from client_sdk.errors import InfrastructureError, RolloutError
+from client_sdk.runners.harbor import probes
+from client_sdk.runners.harbor.outcomes import described, logs_of
+from client_sdk.runners.harbor.sandboxes import Sandboxes
 
-WIND_DOWN_SECONDS = 60.0
-STOP_SECONDS = 240.0
-
-_current: ContextVar["RunningTrial"] = ContextVar("trial")
-
-logger = logging.getLogger(__name__)
+Check = Callable[[], Awaitable[RolloutError | None]]
 
 
 class RunningTrial:
-    def __init__(self, trial: Trial) -> None:
+    """An error from a check ends it. One comes before the first step, the other after an agent's error."""
+
+    def __init__(self, trial: Trial, before_agent: Check, after_error: Check) -> None:
         self.agent_errors: list[Exception] = []
         self._trial = trial
+        self._before_agent = before_agent
+        self._after_error = after_error
+        self._sandboxes = Sandboxes(trial)
+        self._agent_has_run = False
         self._agent_is_running = False
         self._cancelled = False
+        self._fault: RolloutError | None = None
         self._unrelated_error: BaseException | None = None
         trial.add_hook(TrialEvent.AGENT_START, self._end_if_cancelled)
         trial.add_hook(TrialEvent.VERIFICATION_START, self._end_if_cancelled)
@@ -32,35 +37,25 @@ class RunningTrial:
         trial.add_hook(TrialEvent.AGENT_END, self._on_agent_end)
 
     async def finish(self) -> None:
-        context = copy_context()
-        context.run(_current.set, self)
-        task = asyncio.create_task(self._trial.run(), context=context)
+        task = asyncio.create_task(self._trial.run())
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError as cancellation:
-            # The time that a sandbox or a verifier takes is not the policy's.
-            excuse(cancellation, not self._agent_is_running)
             self._cancelled = True
-            await uninterrupted(self._wind_down(task), past_grace=True)
-            raise
+            cause = self._blame()
+            await uninterrupted(self._sandboxes.wind_down(task), past_grace=True)
+            raise cancellation from cause
+        if self._fault:
+            raise self._fault
 
-    async def _wind_down(self, task: asyncio.Task[object]) -> None:
-        # Once cancelled, Harbor fetches the logs and then stops the sandbox. Twice, it gives up on the logs.
-        for _ in range(2):
-            task.cancel()
-            await asyncio.wait([task], timeout=WIND_DOWN_SECONDS)
-        _, left = await asyncio.wait([task, *self._stops()], timeout=STOP_SECONDS)
-        if left:
-            logger.warning("The sandbox of %s did not stop. Remove it by hand.", self._trial.paths.trial_dir)
-
-    def _stops(self) -> list[asyncio.Task[object]]:
-        """Harbor shields a sandbox's `stop` from a cancellation, but then does not wait for it."""
-        return [
-            task
-            for task in asyncio.all_tasks()
-            if getattr(task.get_coro(), "__name__", None) == "stop"
-            and task.get_context().get(_current) is self  # type: ignore[attr-defined, unused-ignore]
-        ]
+    def _blame(self) -> InfrastructureError | None:
+        """For the option `timeout`. The time that a sandbox or a verifier takes is not the policy's."""
+        if self._agent_is_running:
+            return None
+        phase = "the sandbox's start or the agent's installation"
+        if self._agent_has_run:
+            phase = "the verifier or the sandbox's stop"
+        return InfrastructureError(f"The time ran out in {phase}. {logs_of(self._trial)}")
 
     async def _end_if_cancelled(self, event: object) -> None:
         """Harbor goes on after a cancellation that came while it stopped the agent's sandbox."""
@@ -68,12 +63,28 @@ class RunningTrial:
             raise asyncio.CancelledError
 
     async def _on_agent_start(self, event: object) -> None:
-        self._agent_is_running = True
+        if not self._agent_has_run and (fault := await self._before_agent()):
+            self._end_with(fault)
+        self._agent_has_run = self._agent_is_running = True
         self._unrelated_error = sys.exception()
 
     async def _on_agent_end(self, event: object) -> None:
         """Harbor calls this in a `finally`. Its result keeps neither an error's type nor its phase."""
         self._agent_is_running = False
         error = sys.exception()
+        if self._cancelled:
+            return
+        sandbox, logs = self._trial.agent_environment, logs_of(self._trial)
+        if not await probes.is_alive(sandbox):
+            self._end_with(InfrastructureError(f"The sandbox does not answer after the agent. {logs}"))
         if isinstance(error, Exception) and error is not self._unrelated_error:
             self.agent_errors.append(error)
+            if await probes.has_caused(sandbox, error):
+                self._end_with(InfrastructureError(f"The agent was cut off. {described(error)}\n{logs}"))
+            if fault := await self._after_error():
+                self._end_with(fault)
+
+    def _end_with(self, fault: RolloutError) -> NoReturn:
+        """Harbor does not pass on the error of a hook."""
+        self._fault = fault
+        raise fault

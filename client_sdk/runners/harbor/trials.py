@@ -3,29 +3,28 @@
 import asyncio
 import logging
 import re
-from collections.abc import Mapping
+import threading
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 from harbor.environments.factory import EnvironmentFactory
-from harbor.models.trial.config import TaskConfig
-from harbor.trial.hooks import TrialEvent
+from harbor.models.trial.config import TaskConfig, TrialConfig
 from harbor.trial.trial import Trial
-from harbor.utils.env import is_env_template, resolve_env_vars
 
-from client_sdk.errors import InfrastructureError, SetupError
+from client_sdk.errors import InfrastructureError, RolloutError, SetupError
 from client_sdk.formats.values import printable
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
-from client_sdk.runners.harbor import loopback
+from client_sdk.runners.harbor import route, variables
 from client_sdk.runners.harbor.agents import Agent
-from client_sdk.runners.harbor.config import shared_config
-from client_sdk.runners.harbor.outcomes import GRADING, result_of
+from client_sdk.runners.harbor.outcomes import GRADING, VerifierFailed, result_of
 from client_sdk.runners.harbor.running import RunningTrial
 from client_sdk.runners.process import _outage_of as outage_of
-from client_sdk.runners.process import command_environment
+
+# Not a runner's own, since Ray pickles those.
+_preflight = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
@@ -33,41 +32,65 @@ logger = logging.getLogger(__name__)
 class Trials:
     """Those of one runner."""
 
-    def __init__(self, agent: str, environment: str, config: Mapping[str, Any], folder: Path) -> None:
-        self._config = shared_config(agent, environment, config)
-        self._agent = Agent(self._config.agent)
+    def __init__(self, config: TrialConfig, folder: Path) -> None:
+        self._config = config
+        self._agent = Agent(config.agent)
         self._folder = folder
         self._is_ready = False
-        self._has_warned = False
+        self._failed_preflights: list[str] = []
+        self._reached: set[str] = set()
+        self._announced_variables: set[str] = set()
+        self._warned: set[str] = set()
 
     async def run(self, task: str | PathLike[str], session: Session) -> TaskResult:
-        may_be_out_of_reach = self._agent.calls_from_sandbox and loopback.is_loopback(session)
-        if may_be_out_of_reach and not loopback.may_share_network(self._config.environment):
-            raise loopback.out_of_reach(self._agent.name, session)
-        if not self._is_ready:
-            await asyncio.to_thread(self._get_ready)
+        await self._require_setup(session)
         trial = await self._create(Path(task).expanduser().resolve(), session)
+        self._check_variables(trial)
         # An address such as host.docker.internal works only in the sandbox, and shows no outage from here.
-        is_visible = await outage_of(session) is None
-        refusals = self._probe_before_agent(trial, session) if may_be_out_of_reach and is_visible else []
-        running = RunningTrial(trial)
+        is_visible = not self._agent.calls_from_sandbox or await outage_of(session) is None
+        running = RunningTrial(
+            trial,
+            before_agent=partial(self._route_before_agent, trial, session),
+            after_error=partial(self._route_after_error, trial, session, is_visible),
+        )
         await running.finish()
-        if (running.agent_errors or refusals) and is_visible and (outage := await outage_of(session)):
-            raise InfrastructureError(f"The agent failed, and {outage}")
-        if refusals:
-            raise refusals[0]
-        result = result_of(trial, running.agent_errors, session)
+        try:
+            result = result_of(trial, running.agent_errors, session)
+        except VerifierFailed:
+            self._warn_once(
+                "The verifier failed in %s. That counts as the infrastructure's, so the episode has no "
+                "reward. If the policy can cause it, as with a solution that hangs, it is never penalized "
+                "for that: have test.sh write 0 first, and run the solution under `timeout`.",
+                trial.paths.trial_dir,
+            )
+            raise
         self._warn_of(trial, result)
         return result
 
-    def _get_ready(self) -> None:
+    async def _require_setup(self, session: Session) -> None:
+        config = self._config
+        is_at_risk = self._agent.calls_from_sandbox and route.is_loopback(session)
+        if is_at_risk and not route.may_share_network(config.environment):
+            raise route.out_of_reach(self._agent.name, session)
+        if leak := variables.admin_key_leak(config.agent.env, config.environment.env, config.verifier.env):
+            raise SetupError(f"In Harbor's config, {leak}")
+        if not self._is_ready:
+            await asyncio.to_thread(self._get_ready, len(self._failed_preflights))
+        if not self._is_ready:
+            raise SetupError(f"Harbor cannot start trials. {self._failed_preflights[-1]}")
+
+    def _get_ready(self, earlier_failures: int) -> None:
+        """Episodes that come at once share one attempt. A later call makes another."""
         sandbox = self._config.environment
-        try:
-            EnvironmentFactory.run_preflight(sandbox.type, sandbox.import_path, sandbox.kwargs)
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except (SystemExit, Exception) as error:
-            raise SetupError(f"Harbor cannot start trials. {error}") from None
-        self._is_ready = True
+        with _preflight:
+            if self._is_ready or len(self._failed_preflights) > earlier_failures:
+                return
+            try:
+                EnvironmentFactory.run_preflight(sandbox.type, sandbox.import_path, sandbox.kwargs)
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._is_ready = True
+            except (SystemExit, Exception) as error:
+                self._failed_preflights.append(str(error))
 
     async def _create(self, task: Path, session: Session) -> Trial:
         if not (task / "task.toml").is_file():
@@ -80,51 +103,64 @@ class Trials:
             "override_error_policy": GRADING,
         }
         try:
-            trial = await Trial.create(self._config.model_copy(update=own, deep=True))
+            return await Trial.create(self._config.model_copy(update=own, deep=True))
         except Exception as error:
             raise InfrastructureError(f"Harbor cannot run {task}. {type(error).__name__}: {error}") from None
-        _refuse_admin_key(trial)
-        return trial
 
-    def _probe_before_agent(self, trial: Trial, session: Session) -> list[SetupError]:
-        """Harbor keeps no error of a hook, so the list gets it."""
-        refusals = []
+    def _check_variables(self, trial: Trial) -> None:
+        folder, task = trial.config.task.path, trial.task.config
+        if leak := variables.admin_key_leak(*variables.tables_of(task)):
+            raise InfrastructureError(f"In the task {folder}, {leak}")
+        if names := variables.read_from_host(task) - self._announced_variables:
+            self._announced_variables |= names
+            logger.warning(
+                "The task %s takes %s from this machine's variables into its sandbox. "
+                "This is said only once for each.",
+                printable(str(folder)),
+                ", ".join(sorted(names)),
+            )
 
-        async def probe(event: object) -> None:
-            if await loopback.is_refused_in(trial.agent_environment, session):
-                refusals.append(loopback.out_of_reach(self._agent.name, session))
-                raise refusals[0]
+    async def _route_before_agent(self, trial: Trial, session: Session) -> RolloutError | None:
+        address = route.address_of(session)
+        if not self._agent.calls_from_sandbox or address in self._reached:
+            return None
+        is_open = await route.is_open(trial, session)
+        if is_open:
+            self._reached.add(address)
+        if is_open is not False:
+            return None
+        if route.is_loopback(session) and await outage_of(session) is None and address not in self._reached:
+            return route.out_of_reach(self._agent.name, session)
+        return route.closed(session)
 
-        trial.add_hook(TrialEvent.AGENT_START, probe)
-        return refusals
+    async def _route_after_error(
+        self, trial: Trial, session: Session, is_visible: bool
+    ) -> RolloutError | None:
+        if is_visible and (outage := await outage_of(session)):
+            return InfrastructureError(f"The agent failed, and {outage}")
+        if self._agent.calls_from_sandbox and await route.is_open(trial, session) is False:
+            return route.closed(session)
+        return None
 
     def _warn_of(self, trial: Trial, result: TaskResult) -> None:
         failure = trial.result.exception_info
         if failure and "agent_exit_status" not in result.extra_info:
             cause = printable(failure.exception_message[:200])
             logger.warning("The sandbox of %s may not have stopped: %s", trial.paths.trial_dir, cause)
-        if result.reward is None and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
+        if result.reward is None:
+            self._warn_once(
                 'The verifier gave %s and no "reward", so these are only metrics. A scorer or a reward '
-                "adapter can make a reward of them. This is said only once.",
+                "adapter can make a reward of them.",
                 list(result.metrics),
             )
+
+    def _warn_once(self, template: str, value: object) -> None:
+        if template not in self._warned:
+            self._warned.add(template)
+            logger.warning("%s This is said only once.", printable(template % (value,)))
 
 
 def _trial_name(task: Path, session: Session) -> str:
     """Sandboxes are named after it. With the session's id, any episode leads to its logs."""
     name = f"{task.name[:24]}__{session.session_id[:12]}-{uuid4().hex[:6]}"
     return re.sub(r"[^\w-]", "-", name, flags=re.ASCII)
-
-
-def _refuse_admin_key(trial: Trial) -> None:
-    """Harbor fills in `${NAME}` from this process's variables."""
-    task, config = trial.task.config, trial.config
-    steps = [step.verifier for step in task.steps or []]
-    for part in (config.agent, config.environment, config.verifier, task.environment, task.verifier, *steps):
-        for name, value in part.env.items():
-            if is_env_template(value) and ":-" not in value:
-                value = value.removesuffix("}") + ":-}"
-            if name not in command_environment(None, resolve_env_vars({name: value}), inherit=False):
-                raise SetupError(f"{name} would take the gateway's admin key into the sandbox. Remove it.")

@@ -41,7 +41,10 @@ exec unshare --root="$root" --wd=/app sh -c 'echo ready; exec cat'
 
 class Sandbox(BaseEnvironment):
     before: ClassVar = {}
-    """By `start`, `stop`, `download_dir` or words in a command: what to await first, which may raise."""
+    """By `start`, `stop`, `download_dir` or words in a command: what to await first.
+
+    That may raise, or give a command's result in its place.
+    """
     started: ClassVar = []
 
     def __init__(self, *arguments, folder, own_network=False, **options):
@@ -88,7 +91,8 @@ class Sandbox(BaseEnvironment):
             await self._holder.wait()
 
     async def exec(self, command, cwd=None, env=None, timeout_sec=None, user=None):
-        await self._interfere(command)
+        if result := await self._interfere(command):
+            return result
         variables = [f"{name}={value}" for name, value in (VARIABLES | (self._merge_env(env) or {})).items()]
         if self._holder is None or self._holder.returncode is not None:
             return ExecResult(return_code=1, stdout="", stderr="The sandbox is not running")
@@ -125,8 +129,10 @@ class Sandbox(BaseEnvironment):
 
     async def _interfere(self, step):
         for words, action in list(self.before.items()):
-            if words == step or (words not in ("start", "stop") and words in step):
-                await action(self)
+            applies = words == step or (words not in ("start", "stop") and words in step)
+            if applies and (result := await action(self)):
+                return result
+        return None
 
 
 def _text(file):

@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 
 from tests.protocols.clients import call_text, thinking
 
 SOLVE = "echo 42 > /app/answer"
 CHECK = '[ "$(cat /app/answer)" = 42 ] && echo 1 > $REWARD.txt || echo 0 > $REWARD.txt'
+SEPARATE = 'artifacts = ["/app/answer"]\n[verifier]\nenvironment_mode = "separate"'
 
 
 def write_task(folder, command=SOLVE, verifier=CHECK, config="", programs=None):
@@ -17,6 +19,9 @@ def write_task(folder, command=SOLVE, verifier=CHECK, config="", programs=None):
     for name, text in (programs or {}).items():
         (folder / "environment" / "programs" / name).write_text(text)
         (folder / "environment" / "programs" / name).chmod(0o755)
+    if SEPARATE in config:
+        shutil.copytree(folder / "tests", folder / "environment" / "tests")
+        (folder / "environment" / "tests" / "test.sh").chmod(0o755)
     return {"task": str(folder)}
 
 

@@ -6,9 +6,7 @@ import pytest
 
 from client_sdk import calling
 from tests.full.harbor.sandbox import Sandbox
-from tests.full.harbor.tasks import SOLVE, write_task
-
-SEPARATE = '[verifier]\nenvironment_mode = "separate"'
+from tests.full.harbor.tasks import SEPARATE, SOLVE, write_task
 
 
 def pause_at(step, sandbox_number=1):
@@ -18,7 +16,7 @@ def pause_at(step, sandbox_number=1):
     async def pause(sandbox):
         if len(Sandbox.started) >= sandbox_number and not reached.is_set():
             reached.set()
-            await asyncio.sleep(1 if step == "stop" else 600)
+            await asyncio.sleep(1 if step in ("start", "stop") else 600)
 
     async def slow_stop(sandbox):
         await (pause(sandbox) if step == "stop" else asyncio.sleep(0.5))

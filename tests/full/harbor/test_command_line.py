@@ -20,9 +20,8 @@ def cli(gateway, tmp_path, pytestconfig):
 
 @pytest.fixture
 def flags(config_for, tmp_path):
-    def flags(agent):
+    def flags(agent, sandbox="tests.full.harbor.sandbox:Sandbox"):
         config = config_for(agent) | {"trials_dir": str(tmp_path / "trials")}
-        sandbox = "tests.full.harbor.sandbox:Sandbox"
         return ["--harbor-agent", agent, "--harbor-env", sandbox, "--harbor-config", json.dumps(config)]
 
     return flags
@@ -32,8 +31,12 @@ async def test_a_folder_is_run_and_then_resumed_from_elsewhere(cli, flags, tmp_p
     write_task(tmp_path / "set" / "a", verifier=giving({"reward": 0.5, "style": 2}))
     write_task(tmp_path / "set" / "b", verifier="exit 1")
     out = tmp_path / "out.jsonl"
+    (tmp_path / "mine.py").write_text(
+        "from tests.full.harbor.sandbox import Sandbox\nclass Mine(Sandbox): pass"
+    )
+    chosen = flags("terminus-2", f"{tmp_path}/mine.py:Mine")
 
-    status, output = await cli("run", "set", "-o", out, *flags("terminus-2"))
+    status, output = await cli("run", "set", "-o", out, *chosen)
 
     assert status == 0, output
     first, failed = Batch.load(out).episodes
@@ -42,7 +45,7 @@ async def test_a_folder_is_run_and_then_resumed_from_elsewhere(cli, flags, tmp_p
 
     (tmp_path / "set/b/tests/test.sh").write_text("echo 1 > /logs/verifier/reward.txt")
     cli.folder = tmp_path / "set" / "a"
-    status, output = await cli("run", "..", "-o", out, *flags("terminus-2"))
+    status, output = await cli("run", "..", "-o", out, *chosen)
 
     assert status == 0, output
     kept, mended = Batch.load(out).episodes

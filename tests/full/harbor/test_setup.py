@@ -2,17 +2,22 @@
 
 import json
 import logging
+import time
 from pathlib import Path
 
 import pytest
+from harbor.agents.agent_auth_resolution import resolve_agent_model_connection
 from harbor.agents.factory import AgentFactory
 from harbor.environments.capabilities import EnvironmentCapabilities
+from harbor.models.trial.config import AgentConfig, EnvironmentConfig
 
 from client_sdk import GatewayClient
 from client_sdk.errors import SetupError
+from client_sdk.records import Session
 from client_sdk.runners.harbor import HarborRunner
+from client_sdk.runners.harbor.agents import Agent
 from tests.full.harbor.sandbox import Sandbox
-from tests.full.harbor.tasks import stand_in, write_task
+from tests.full.harbor.tasks import SOLVE, stand_in, write_step, write_task
 from tests.sdk.agents import ADMIN_KEY
 
 FIX = r"--host 0\.0\.0\.0.*--public-url"
@@ -23,8 +28,12 @@ WITHOUT_A_URL = {
 
 
 class Unready(Sandbox):
+    preflights = 0
+
     @classmethod
     def preflight(cls, kwargs=None):
+        cls.preflights += 1
+        time.sleep(2)
         raise SystemExit("Set SANDBOX_TOKEN.")
 
 
@@ -48,7 +57,12 @@ def test_each_agent_is_pointed_at_the_session_or_refused(agent, monkeypatch):
         with pytest.raises(ValueError, match=f"cannot give the agent {agent} a model's URL"):
             HarborRunner(agent)
     else:
-        assert callable(HarborRunner(agent))
+        session = Session("s1", "http://here/sessions/s1/v1", "http://here/sessions/s1", "the-sessions-key")
+        config = Agent(AgentConfig(name=agent)).config_for(session)
+        connection = resolve_agent_model_connection(config)
+        assert connection.inference_base_url.removesuffix("/v1") == "http://here/sessions/s1"
+        assert connection.api_key == "the-sessions-key"
+        assert config.env["AWS_BEARER_TOKEN_BEDROCK"] == ""
 
 
 @pytest.mark.parametrize(
@@ -66,12 +80,41 @@ def test_each_agent_is_pointed_at_the_session_or_refused(agent, monkeypatch):
         ("codex", "docker", {"agent": {"model_api_format": "bedrock_converse"}}, "does not speak"),
         ("codex", "docker", {"timeout_multiplier": "twice"}, "timeout_multiplier"),
         ("terminus-2", "docker", {"agent": {"kwargs": {"llm_backend": "tinker"}}}, "llm_backend"),
+        ("terminus-2", None, {"agent": {"kwargs": {"llm_kwargs": {"api_base": "x"}}}}, "past the session"),
+        ("computer-1", None, {"agent": {"kwargs": {"llm_call_kwargs": {"api_base": "x"}}}}, "past the"),
+        ("dspy-rlm", None, {"agent": {"kwargs": {"sub_model_name": "anthropic/x"}}}, "past the session"),
+        ("codex", "docker", {"environment": {"type": "podman"}}, "named both"),
+        ("codex", type("Unready", (Sandbox,), {"__module__": __name__}), {}, "Unready at the top of a"),
         ("claude-code", "docker", {"agent": {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}}, "base-url"),
     ],
 )
 def test_a_mistake_is_named_when_the_runner_is_made(agent, environment, config, message):
     with pytest.raises(ValueError, match=message):
         HarborRunner(agent, environment, config=config)
+
+
+@pytest.mark.parametrize(
+    ("agent", "environment", "message"),
+    [(Path, None, "subclass BaseAgent"), ("codex", Path, "BaseEnvironment"), ("codex", 7, "name or class")],
+)
+def test_what_is_no_agent_or_sandbox_is_named(agent, environment, message):
+    with pytest.raises(TypeError, match=message):
+        HarborRunner(agent, environment)
+
+
+@pytest.mark.parametrize("way", ["argument", "model in config", "fields in config"])
+async def test_harbors_own_config_can_name_the_sandbox(client, config_for, tmp_path, way):
+    config = config_for("terminus-2")
+    fields = config.pop("environment") | {"import_path": "tests.full.harbor.sandbox:Sandbox"}
+    fields["env"] = {"A_SECRET": "0.500000000"}
+    if way == "argument":
+        runner = HarborRunner("terminus-2", EnvironmentConfig(**fields), config=config)
+    else:
+        section = EnvironmentConfig(**fields) if way == "model in config" else fields
+        runner = HarborRunner("terminus-2", config=config | {"environment": section})
+    task = write_task(tmp_path / "t", verifier="echo $A_SECRET > $REWARD.txt")
+
+    assert (await client.run_episode(task, runner)).reward_score == 0.5
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.1", "localhost", "[::1]", "0.0.0.0", "[::ffff:7f00:1]"])
@@ -104,6 +147,45 @@ async def test_a_sandbox_of_the_users_own_is_asked_whether_it_reaches_loopback(c
     assert len(Sandbox.started) == 1
 
 
+async def test_a_dead_sandbox_is_no_refusal_and_the_route_is_asked_until_it_works(client, harbor, tmp_path):
+    asked = []
+
+    async def die_once(sandbox):
+        asked.append(sandbox)
+        if len(asked) == 1:
+            await sandbox.kill()
+
+    Sandbox.before["/dev/tcp"] = die_once
+    task = write_task(tmp_path / "t", programs={"claude": stand_in(SOLVE)})
+
+    batch = await client.run_batch([task] * 2, harbor("claude-code"), concurrency=1, retries=1)
+
+    assert [(episode.attempts, episode.reward_score) for episode in batch.episodes] == [(2, 1), (1, 1)]
+    assert asked == Sandbox.started[:2]
+
+
+async def test_another_address_out_of_reach_fails_its_episode_before_the_agent(
+    client, harbor, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("client_sdk.runners.harbor.route.is_loopback", lambda session: False)
+    task = write_task(tmp_path / "t", programs={"claude": stand_in()})
+
+    episode = await client.run_episode(task, harbor("claude-code", own_network=True))
+
+    assert episode.stop_reason == "infrastructure"
+    assert "--public-url, and any firewall" in episode.error
+    assert list(tmp_path.glob("trials/*/agent/variables")) == []
+
+
+async def test_an_agent_with_a_proxy_needs_no_direct_route(client, harbor, tmp_path):
+    task = write_task(tmp_path / "t", programs={"claude": "#!/bin/sh\ntouch /logs/agent/ran"})
+    runner = harbor("claude-code", own_network=True, env={"http_proxy": "http://127.0.0.1:9"})
+
+    await client.run_episode(task, runner)
+
+    assert len(list(tmp_path.glob("trials/*/agent/ran"))) == 1
+
+
 async def test_an_agent_on_the_host_needs_no_network_in_its_sandbox(client, harbor, tmp_path):
     episode = await client.run_episode(write_task(tmp_path / "t"), harbor(own_network=True))
 
@@ -126,8 +208,10 @@ async def test_a_task_with_no_network_lets_the_agent_reach_the_gateway(client, c
 async def test_a_sandbox_that_is_not_set_up_ends_the_call(client, config_for, tmp_path):
     runner = HarborRunner("terminus-2", Unready, config=config_for("terminus-2"))
 
-    with pytest.raises(SetupError, match="Set SANDBOX_TOKEN"):
-        await client.run_batch([write_task(tmp_path / "t")], runner, n=4)
+    for calls in (1, 2):
+        with pytest.raises(SetupError, match="Set SANDBOX_TOKEN"):
+            await client.run_batch([write_task(tmp_path / f"t{calls}")], runner, n=8)
+        assert Unready.preflights == calls
 
 
 @pytest.mark.parametrize(
@@ -185,14 +269,44 @@ async def test_no_key_or_login_of_the_host_reaches_the_agent(
     assert "got no reply from the model" in episode.error
 
 
-async def test_a_task_cannot_ask_for_the_admin_key(client, harbor, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "table",
+    [
+        "[environment.env]",
+        "[verifier.env]",
+        "[verifier.environment.env]",
+        '[[steps]]\nname = "a"\n[steps.verifier.env]',
+        '[[steps]]\nname = "a"\n[steps.verifier.environment.env]',
+    ],
+)
+async def test_a_task_that_asks_for_the_admin_key_fails_alone(client, harbor, tmp_path, monkeypatch, table):
     monkeypatch.setenv("MY_KEY", ADMIN_KEY)
-    task = write_task(tmp_path / "t", config='[environment.env]\nTOKEN = "${MY_KEY}"')
+    task = write_task(tmp_path / "greedy", config=table + '\nTOKEN = "${MY_KEY}"')
+    write_step(tmp_path / "greedy" / "steps" / "a", "true", "true")
+
+    episode = await client.run_episode(task, harbor())
+
+    assert (episode.stop_reason, Sandbox.started) == ("infrastructure", [])
+    assert "greedy, TOKEN would take the gateway's admin key" in episode.error
+
+
+async def test_a_config_that_asks_for_the_admin_key_ends_the_call(client, harbor, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_KEY", ADMIN_KEY)
 
     with pytest.raises(SetupError, match="TOKEN would take the gateway's admin key"):
-        await client.run_episode(task, harbor())
+        await client.run_episode(write_task(tmp_path / "t"), harbor(env={"TOKEN": "${MY_KEY}"}))
 
     assert Sandbox.started == []
+
+
+async def test_what_a_task_takes_from_the_host_is_said_once(client, harbor, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-real-key")
+    task = write_task(tmp_path / "t", config='[environment.env]\nX = "${OPENAI_API_KEY}"')
+
+    await client.run_batch([task], harbor(), n=2)
+
+    assert caplog.text.count("takes OPENAI_API_KEY from this machine's variables") == 1
+    assert "the-real-key" not in caplog.text
 
 
 async def test_opencode_keeps_the_client_of_its_provider(client, harbor, tmp_path):

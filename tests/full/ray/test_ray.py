@@ -9,6 +9,8 @@ import pytest
 from openai import OpenAI
 
 from client_sdk import CommandRunner, GatewayClient, RayRunner, SubgoalFraction, TaskResult
+from client_sdk.calling import OutOfTime
+from client_sdk.errors import SetupError
 from tests.sdk.agents import ask, chat, chat_blocking, is_running, until
 
 
@@ -93,6 +95,17 @@ async def test_who_is_at_fault_and_what_each_earned_travel_from_the_worker(clien
         ("error", -1, {}),
     ]
     assert "RateLimitError" in flooded.error
+
+
+async def test_a_runners_own_timeout_and_a_setup_error_travel_from_the_worker(client):
+    async def solve(*, session, is_set_up):
+        await chat(session)
+        raise OutOfTime("Too slow") if is_set_up else SetupError("No sandbox")
+
+    episode = await client.run_episode({"is_set_up": True}, RayRunner(solve), timeout_reward=-1)
+    assert (episode.stop_reason, episode.reward_score) == ("timeout", -1)
+    with pytest.raises(SetupError, match="No sandbox"):
+        await client.run_episode({"is_set_up": False}, RayRunner(solve))
 
 
 @pytest.mark.parametrize("how", ["die", "disconnect"])
