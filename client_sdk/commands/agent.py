@@ -72,5 +72,4 @@ class NamedAgent(Struct, frozen=True):
 
 
 def _name_or_class(text: str, loader: Loader) -> Any:
-    """Like a grader, a class is loaded with no instance made."""
-    return loader.grader(text) if REFERENCE.fullmatch(text) else text
+    return loader.load(text) if REFERENCE.fullmatch(text) else text

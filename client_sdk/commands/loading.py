@@ -24,22 +24,17 @@ class Loader:
         self._folders: set[Path] = set()
 
     def instance(self, reference: str) -> Any:
-        found = self._load(reference)
+        found = self.load(reference)
         return found() if isinstance(found, type) else found
 
     def grader(self, text: str | None) -> Any:
         if text is None:
             return None
         if REFERENCE.fullmatch(text):
-            return self._load(text)
+            return self.load(text)
         return installed(shlex.split(text))
 
-    def offer(self, module: str) -> None:
-        """Lets a module of the working folder be imported."""
-        if PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd())]):
-            self._add_folder(Path.cwd())
-
-    def _load(self, reference: str) -> Any:
+    def load(self, reference: str) -> Any:
         if not REFERENCE.fullmatch(reference):
             raise ValueError(f"{reference!r} is not of the form module:name or file.py:name")
         source, _, name = reference.rpartition(":")
@@ -55,7 +50,8 @@ class Loader:
             path = Path(source).resolve()
             self._add_folder(path.parent, but=path.stem)
             return _import_file(path)
-        self.offer(source)
+        if PathFinder.find_spec(source.partition(".")[0], [str(Path.cwd())]):
+            self._add_folder(Path.cwd())
         return import_module(source)
 
     def _add_folder(self, folder: Path, but: str = "") -> None:

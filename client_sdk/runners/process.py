@@ -69,7 +69,7 @@ async def run_command(
     outcome = await _run(require_command(command), stdin, cwd, environment)
     if session is None or outcome.returncode == 0:
         return outcome
-    if outage := await _outage_of(session):
+    if outage := await outage_of(session):
         raise InfrastructureError(f"The command exited with status {outcome.returncode}, and {outage}")
     return outcome
 
@@ -179,7 +179,7 @@ def _holds(value: str, key: str) -> bool:
     return key in value if len(key) >= SHORTEST_EMBEDDED_KEY else key == value
 
 
-async def _outage_of(session: Session) -> str | None:
+async def outage_of(session: Session) -> str | None:
     """Tells an agent that failed from one whose gateway did.
 
     Asks at the agent's own address, which is the only one known on another machine.

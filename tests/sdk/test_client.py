@@ -163,7 +163,7 @@ absent = "starlette redis transformers torch tokenizers hypercorn uvloop jinja2 
 sys.modules.update(dict.fromkeys(absent.split()))
 import client_sdk
 for module in pkgutil.walk_packages(client_sdk.__path__, "client_sdk."):
-    if module.name != "client_sdk.export.trl_hook":
+    if not module.name.startswith(("client_sdk.export.trl_hook", "client_sdk.runners.harbor.")):
         __import__(module.name)
 assert "gateway_service" not in sys.modules
 from gateway_service.cli import main

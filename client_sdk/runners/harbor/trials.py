@@ -21,7 +21,7 @@ from client_sdk.runners.harbor import route, variables
 from client_sdk.runners.harbor.agents import Agent
 from client_sdk.runners.harbor.outcomes import GRADING, VerifierFailed, result_of
 from client_sdk.runners.harbor.running import RunningTrial
-from client_sdk.runners.process import _outage_of as outage_of
+from client_sdk.runners.process import outage_of
 
 # Not a runner's own, since Ray pickles those.
 _preflight = threading.Lock()
