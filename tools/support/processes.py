@@ -3,20 +3,26 @@
 import asyncio
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 
 COMMAND = [sys.executable, "-m", "gateway_service"]
+UNASSIGNED_PORTS = range(10_000, 22_000)  # Redis Cluster also takes the port that is 10,000 higher.
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Not one of those that the system hands out, which another server could get before ours starts."""
+    for port in random.SystemRandom().sample(UNASSIGNED_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port is free in {UNASSIGNED_PORTS}")
 
 
 class ServeProcess:
