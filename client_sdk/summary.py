@@ -32,6 +32,7 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
     for episode in episodes:
         counts.update(_counts(episode))
         counts.update(_reasons(episode))
+        counts.update(f"incidents/{cause}" for cause in episode.incidents)
         if episode.reward_score is not None:
             rewards_by_group[episode.group_id].append(episode.reward_score)
             signals_by_group[episode.group_id] |= signals(episode)

@@ -93,9 +93,20 @@ def _report(out: Path) -> None:
         if figures["failed"] == figures["episodes"] and not figures["scored"]:
             raise BatchFailed(f"Every episode failed. {cause}")
         terminal.say(f"Run the same line again to retry the episodes that failed. {cause}", "red")
+    elif not figures["scored"] and figures["timeout"] == figures["episodes"]:
+        terminal.say(
+            "No episode has a reward, since none ran to its end. Raise --timeout or give a --timeout-reward, "
+            "and use another --out: saved episodes are not run again."
+        )
     elif not figures["scored"]:
         terminal.say(
             "No episode has a reward. One comes from the agent's result, a --grader or a --scorer. "
             "Add one and use another --out: saved episodes are not run or graded again."
+        )
+    if overflows := figures.get("incidents/context_overflow"):
+        terminal.say(
+            f"In {counted(int(overflows), 'episode')}, a request did not fit the context. If that was the "
+            "first, the agent's own prompt is too long for this model, and its rows may be only summaries.",
+            "yellow",
         )
     terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")

@@ -24,6 +24,16 @@ def solve(*, session, raw_prompt, repeat_index):
     assert not pathlib.Path(f"fail-{raw_prompt}").exists()
     return TaskResult(extra_info={"subgoals": [True, repeat_index == 1]})
 """
+STUCK = """
+import aiohttp
+from client_sdk.calling import OutOfTime
+
+async def solve(*, session, raw_prompt):
+    body = {"model": "policy", "messages": [{"role": "user", "content": raw_prompt}]}
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {session.api_key}"}) as http:
+        await http.post(f"{session.base_url}/chat/completions", json=body)
+    raise OutOfTime("Time is up.")
+"""
 RUN = ("run", "tasks.jsonl", "agent.py:solve", "-n", 2, "--reward-adapter", "client_sdk:SubgoalFraction")
 
 
@@ -61,6 +71,14 @@ async def test_run_saves_as_it_goes_and_resumes(cli, project, client, gateway, n
     status, output = await cli(*RUN)
     assert (status, outcomes(out), len(gateway.engine.log)) == (0, ALL_DONE, 5), output
     assert "already has 3 episodes; 1 left" in output
+
+
+async def test_run_says_why_no_episode_has_a_reward(cli, project):
+    (project / "stuck.py").write_text(STUCK)
+    _, output = await cli("run", "tasks.jsonl", "stuck.py:solve", "--max-context-tokens", 2)
+    said = " ".join(output.split())
+    assert "none ran to its end" in said and "--grader" not in said
+    assert "In 2 episodes, a request did not fit the context" in said
 
 
 async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):

@@ -21,6 +21,11 @@ def test_pass_at_k_counts_own_failures_and_leaves_the_infrastructures_out():
     )
 
 
+def test_an_overflow_that_the_agent_went_past_is_counted():
+    batch = Batch([episode("a", 1, incidents={"context_overflow": 3}), episode("a", 1)])
+    assert (batch.summary()["stop/context_overflow"], batch.summary()["incidents/context_overflow"]) == (0, 1)
+
+
 def test_where_the_time_went():
     figures = Batch([episode("a", model_seconds=n, other_seconds=2 * n) for n in range(101)]).summary()
     names = [f"{part}_seconds/{figure}" for part in ("model", "other") for figure in ("median", "p95")]
