@@ -5,6 +5,7 @@ The harness runs the model's commands with your rights. A folder is no sandbox: 
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from client_sdk import TaskResult
 from client_sdk.runners import CommandOutcome, run_command
@@ -20,8 +21,12 @@ def write_files(workdir: Path, files: dict[str, str] | None = None) -> None:
 
 
 async def run_checks(workdir: Path, outcome: CommandOutcome, checks: list[list[str]]) -> TaskResult:
-    """The checks get no session: what they asked of a model would be trained on."""
-    outcomes = [await run_command(check, None, cwd=workdir, inherit_env=False) for check in checks]
+    """The checks get a home of their own, and no session: what they asked of a model would be trained on."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        outcomes = [
+            await run_command(check, None, cwd=workdir, env={"HOME": home}, inherit_env=False)
+            for check in checks
+        ]
     passed = [check.returncode == 0 for check in outcomes]
     success = bool(passed) and all(passed)
     return TaskResult(

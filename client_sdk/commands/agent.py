@@ -56,8 +56,12 @@ class NamedAgent(Struct, frozen=True):
         return CommandRunner(installed(self.words), **self._command_options(loader))
 
     def _harness(self, name: str, loader: Loader) -> HarnessRunner:
-        if self._is_service or (self._is_function and not self.words[0].startswith("-")):
-            raise ValueError(f"Give either --harness or {self.words[0]}, not both")
+        # Most harnesses would take any other first word for their prompt.
+        if self.words and not self.words[0].startswith("-"):
+            raise ValueError(
+                f"Give either --harness or {self.words[0]}, not both. "
+                "Words for the harness start with an option, as in: -- --max-turns 20"
+            )
         model = self.harness_model or NEUTRAL_MODEL
         return HarnessRunner(name, args=self.words, model=model, **self._command_options(loader))
 

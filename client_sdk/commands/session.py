@@ -17,7 +17,7 @@ from client_sdk.episode import Group
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
 from client_sdk.runners.base import AgentRunner, Sample
-from client_sdk.runners.launch import NEUTRAL_MODEL, Harness
+from client_sdk.runners.launch import NEUTRAL_MODEL, Launcher
 from client_sdk.runners.process import command_environment
 from client_sdk.runners.watching import watched_process
 from client_sdk.terminal import Terminal
@@ -42,7 +42,7 @@ def record(
         sample, runner = {"command": list(installed(command))}, _run_command
     else:
         sample = {"harness": harness, "args": list(command)}
-        runner = partial(_run_harness, Harness(harness, command, harness_model or NEUTRAL_MODEL))
+        runner = partial(_run_harness, Launcher(harness, command, harness_model or NEUTRAL_MODEL))
     batch = asyncio.run(_one_episode(gateway, sample, runner, **options))
     (episode,) = batch.episodes
     terminal = Terminal(stderr=True)
@@ -68,8 +68,8 @@ async def _run_command(session: Session, command: list[str]) -> TaskResult:
     return await _run_attached(command, command_environment(session, {}, inherit=True))
 
 
-async def _run_harness(harness: Harness, /, session: Session) -> TaskResult:
-    async with harness.launch(session, Path.cwd(), prompt=None) as launch:
+async def _run_harness(launcher: Launcher, /, session: Session) -> TaskResult:
+    async with launcher.launch(session, Path.cwd(), prompt=None) as launch:
         return await _run_attached(launch.command, command_environment(session, launch.env, inherit=False))
 
 

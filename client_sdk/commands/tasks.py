@@ -11,7 +11,7 @@ from client_sdk.layouts import SOURCES, with_names
 from client_sdk.rewards import extra_info_of
 from client_sdk.runners import HttpRunner
 from client_sdk.runners.base import Runners, require_sample
-from client_sdk.runners.needs import required_keys
+from client_sdk.runners.needs import check_prompt, required_keys
 
 
 def read_tasks(path: Path, runner: Runners, *, has_scorer: bool) -> list[dict[str, Any]]:
@@ -33,6 +33,10 @@ def read_tasks(path: Path, runner: Runners, *, has_scorer: bool) -> list[dict[st
             )
         if path.suffix.lower() in SEPARATORS and (prompt_key or "raw_prompt" in required):
             _check_prompt_cell(given[prompt_key or "raw_prompt"], where)
+        try:
+            check_prompt(runner, given)
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"{where}: {error}") from None
         tasks.append(task)
     return tasks
 

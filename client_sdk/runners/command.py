@@ -72,15 +72,20 @@ class CommandRunner:
                 "ROLLOUT_SAMPLE_INDEX": str(arguments["sample_index"]),
                 "ROLLOUT_REPEAT_INDEX": str(arguments["repeat_index"]),
             }
-            if self.grader is None:
-                return await self._run_ungraded(arguments, prompt, env)
-            outcome = await self._run_agent(arguments, prompt, env)
-            grading = self._grade(self.grader, outcome, arguments, sample_json, env)
-            # An agent that crashed has failed, whatever becomes of its grader.
-            with excusing(outcome.returncode == 0):
-                if outcome.returncode != 0:
-                    return await _noting_crash(grading, outcome, arguments)
-                return await grading
+            return await self._run_episode(arguments, prompt, sample_json, env)
+
+    async def _run_episode(
+        self, arguments: dict[str, Any], prompt: str, sample_json: str, env: dict[str, str]
+    ) -> TaskResult:
+        if self.grader is None:
+            return await self._run_ungraded(arguments, prompt, env)
+        outcome = await self._run_agent(arguments, prompt, env)
+        grading = self._grade(self.grader, outcome, arguments, sample_json, env)
+        # An agent that crashed has failed, whatever becomes of its grader.
+        with excusing(outcome.returncode == 0):
+            if outcome.returncode != 0:
+                return await _noting_crash(grading, outcome, arguments)
+            return await grading
 
     async def _run_agent(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> CommandOutcome:
         return await self._run(self.command, arguments["session"], prompt, env)

@@ -1,7 +1,6 @@
 """A ready-made agent program, started by its name."""
 
 from collections.abc import Callable, Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from client_sdk.layouts import prompt_text
 from client_sdk.result import TaskResult
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.command import CommandRunner
-from client_sdk.runners.launch import NEUTRAL_MODEL, Harness
+from client_sdk.runners.launch import NEUTRAL_MODEL, Launcher
 from client_sdk.runners.process import Command, CommandOutcome, run_command
+from client_sdk.runners.watching import end_marked
 
 
 class HarnessRunner(CommandRunner):
@@ -23,7 +23,7 @@ class HarnessRunner(CommandRunner):
 
     `args` are added to its command line, and `model` is the name that it asks the session for.
     `setup` gets what a runner gets and `workdir`, and fills that folder before the harness starts there.
-    The other options are those of `CommandRunner`.
+    The other options are those of `CommandRunner`, but for `cwd`.
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class HarnessRunner(CommandRunner):
         setup: Callable[..., object] | None = None,
         grader: AgentRunner | Command | None = None,
         prompt_key: str | None = "raw_prompt",
-        cwd: str | PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
         inherit_env: bool = True,
         reward_adapter: RewardAdapter | None = None,
@@ -44,30 +43,45 @@ class HarnessRunner(CommandRunner):
             raise ValueError("A harness needs a prompt. Name the sample's key that holds it.")
         if setup is not None and not callable(setup):
             raise TypeError(f"setup must be a function, not {setup!r:.80}")
-        self._harness = Harness(name, args, model, env, inherit_env)
-        self._setup = setup
+        self._launcher = Launcher(name, args, model, env, inherit_env)
+        self.setup = setup
         super().__init__(
-            self._harness.recipe.command,
+            self._launcher.recipe.command,
             grader=grader,
             prompt_key=prompt_key,
-            cwd=cwd,
             env=env,
             inherit_env=inherit_env,
             reward_adapter=reward_adapter,
         )
 
+    def _prompt(self, sample: dict[str, Any]) -> str:
+        with excusing():
+            return super()._prompt(sample)
+
     def _as_text(self, prompt: Any) -> str:
         if not (text := prompt_text(prompt)).strip():
             raise ValueError(f"The sample's {self.prompt_key!r} is empty, and a harness needs a prompt")
+        self._launcher.require_passable(text)
         return text
+
+    async def _run_episode(
+        self, arguments: dict[str, Any], prompt: str, sample_json: str, env: dict[str, str]
+    ) -> TaskResult:
+        """The grader may want a server that the model has started. The next episode must not find it."""
+        try:
+            return await super()._run_episode(arguments, prompt, sample_json, env)
+        finally:
+            with excusing():
+                # Not by the session's id, which several harnesses may share.
+                await end_marked("ROLLOUT_WORKDIR", env["ROLLOUT_WORKDIR"])
 
     async def _run_agent(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> CommandOutcome:
         session, workdir = arguments["session"], Path(env["ROLLOUT_WORKDIR"])
-        if self._setup:
+        if self.setup:
             with excusing():
-                await call(self._setup, **arguments | {"workdir": workdir})
-        folder = Path(self.cwd or workdir).resolve()
-        async with self._harness.launch(session, folder, prompt) as launch:
+                await call(self.setup, **arguments | {"workdir": workdir})
+        folder = workdir.resolve()
+        async with self._launcher.launch(session, folder, prompt) as launch:
             return await run_command(
                 launch.command,
                 session,

@@ -30,6 +30,8 @@ SHORTEST_EMBEDDED_KEY = 8
 
 READY_SECONDS = 10.0
 
+GEMINI_VARIABLES = {"GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"}
+
 
 class CommandOutcome(Struct, frozen=True):
     """`stdout` and `stderr` are the last MiB of each."""
@@ -151,14 +153,18 @@ def command_environment(
         for name, value in os.environ.items()
         if (inherit or name == "PATH") and not name.startswith("GATEWAY_")
     }
+    own = {} if session is None else _variables_of(session)
     if session is not None:
-        # Claude Code and Google's clients would send these in place of the session's key.
+        # Claude Code would send this in place of the session's key, and Google's clients GOOGLE_API_KEY.
         inherited.pop("ANTHROPIC_AUTH_TOKEN", None)
-        inherited.pop("GOOGLE_API_KEY", None)
+        # An agent that is given one of these has a Gemini model of its own, which must not be the policy.
+        if GEMINI_VARIABLES.isdisjoint(extra):
+            inherited.pop("GOOGLE_API_KEY", None)
+            own |= {"GOOGLE_GEMINI_BASE_URL": session.gemini_base_url, "GEMINI_API_KEY": session.api_key}
     keys = [key for key in (admin_key.get(), os.environ.get("GATEWAY_ADMIN_KEY")) if key]
     given = {**inherited, **extra}
     safe = {name: value for name, value in given.items() if not any(_holds(value, key) for key in keys)}
-    return safe if session is None else safe | _variables_of(session)
+    return safe | own
 
 
 def _variables_of(session: Session) -> dict[str, str]:
@@ -169,8 +175,6 @@ def _variables_of(session: Session) -> dict[str, str]:
         "OPENAI_API_KEY": session.api_key,
         "ANTHROPIC_BASE_URL": session.anthropic_base_url,
         "ANTHROPIC_API_KEY": session.api_key,
-        "GOOGLE_GEMINI_BASE_URL": session.gemini_base_url,
-        "GEMINI_API_KEY": session.api_key,
     }
 
 

@@ -20,6 +20,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stdin: str = "{prompt}"
     misreads: str | None = None
     preface: str = "Task:\n"
+    least_context: int = 0
     prefixes: tuple[str, ...] = ()
     env: dict[str, str] = {}
     files: dict[str, Any] = {}

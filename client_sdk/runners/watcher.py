@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -92,18 +92,11 @@ class Orphans:
         self.is_any_starting = None in commands.values()
 
     def end(self) -> None:
-        _signal(self._find(), signal.SIGTERM)
-        deadline = time.monotonic() + TERMINATE_SECONDS
         # A command that is starting has its environment only once its program is loaded.
-        while (self._find() or self.is_any_starting) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        killed: set[Identity] = set()
-        while left := self._find() - killed:
-            _signal(left, signal.SIGKILL)
-            killed |= left
+        _end(self._find, waits_for_more=self.is_any_starting)
 
     def _find(self) -> set[Identity]:
-        processes = [process for process in _processes() if process.identity.birth >= self.sdk.birth]
+        processes = list(_processes_since(self.sdk))
         juniors = defaultdict(list)
         for process in processes:
             for elder in process.elders:
@@ -119,18 +112,42 @@ class Orphans:
         return found
 
     def _is_ours(self, identity: Identity) -> bool:
-        if identity in self.known:
-            return True
-        try:
-            environment = Path(f"/proc/{identity.pid}/environ").read_bytes()
-        except OSError:
-            return False
-        return not self.marks.isdisjoint(environment.split(b"\0"))
+        return identity in self.known or _carries(identity, self.marks)
 
 
-def _processes() -> Iterator[Process]:
+def end_marked(sdk: Identity, mark: bytes) -> None:
+    """Ends the processes that have `mark`, a NAME=VALUE, in their environment."""
+
+    def find() -> set[Identity]:
+        return {process.identity for process in _processes_since(sdk) if _carries(process.identity, {mark})}
+
+    if find():
+        _end(find)
+
+
+def _end(find: Callable[[], set[Identity]], *, waits_for_more: bool = False) -> None:
+    _signal(find(), signal.SIGTERM)
+    deadline = time.monotonic() + TERMINATE_SECONDS
+    while (find() or waits_for_more) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    killed: set[Identity] = set()
+    while left := find() - killed:
+        _signal(left, signal.SIGKILL)
+        killed |= left
+
+
+def _carries(identity: Identity, marks: set[bytes]) -> bool:
+    try:
+        environment = Path(f"/proc/{identity.pid}/environ").read_bytes()
+    except OSError:
+        return False
+    return not marks.isdisjoint(environment.split(b"\0"))
+
+
+def _processes_since(sdk: Identity) -> Iterator[Process]:
     for entry in Path("/proc").iterdir():
-        if entry.name.isdigit() and (process := process_of(int(entry.name))):
+        process = process_of(int(entry.name)) if entry.name.isdigit() else None
+        if process and process.identity.birth >= sdk.birth:
             yield process
 
 

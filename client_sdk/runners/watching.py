@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from client_sdk.calling import call, uninterrupted
 from client_sdk.runners import watcher
 
 # All that the watcher gets of the environment, which may hold the admin key.
@@ -36,6 +37,12 @@ async def watched_process(
         yield process
     finally:
         watch.ended(command_id)
+
+
+async def end_marked(variable: str, value: str) -> None:
+    """Ends every process that has this value in its environment, even if the caller is cancelled."""
+    if sdk := _identity_of(os.getpid()):
+        await uninterrupted(call(watcher.end_marked, sdk=sdk, mark=os.fsencode(f"{variable}={value}")))
 
 
 class Watch:

@@ -20,6 +20,7 @@ from gateway_service.protocols.registry import PROTOCOLS, protocol_of
 from gateway_service.runtime import control
 from gateway_service.runtime.attempts import Attempt
 from gateway_service.runtime.replica import SessionCopy
+from gateway_service.sessions.agents import sampling_of
 from gateway_service.sessions.incidents import UNHEARD
 from gateway_service.turn import count_tokens, take_turn
 from gateway_service.turn.prompts import Received, outline
@@ -111,9 +112,12 @@ class Call:
 
     def _models(self, session: SessionCopy, route: ModelsRoute) -> bytes:
         gateway, options = self._gateway, session.header.options
-        names = [gateway.model if name == ANY_AGENT else name for name in options.agents or [ANY_AGENT]]
+        max_tokens = {
+            gateway.model if name == ANY_AGENT else name: sampling_of(options, name).max_tokens
+            for name in options.agents or [ANY_AGENT]
+        }
         return route.body(
-            names, min(gateway.context_length, options.max_context_tokens or gateway.context_length)
+            max_tokens, min(gateway.context_length, options.max_context_tokens or gateway.context_length)
         )
 
     async def _turn(self, session: SessionCopy, route: TurnRoute, received: Received) -> None:

@@ -44,10 +44,10 @@ class CountRoute(Struct, frozen=True):
 
 
 class ModelsRoute(Struct, frozen=True):
-    """Tells the names that a request's `model` may have, and the context length."""
+    """Tells the names that a request's `model` may have, each one's `max_tokens`, and the context length."""
 
     path: str
-    body: Callable[[list[str], int], bytes]
+    body: Callable[[dict[str, int | None], int], bytes]
 
 
 AgentRoute = TurnRoute | CountRoute | ModelsRoute

@@ -1,5 +1,6 @@
 """Starting a harness by name, with stand-ins for the programs. tests/full/harnesses has the real ones."""
 
+import asyncio
 import json
 import os
 import sys
@@ -10,9 +11,19 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from client_sdk import Batch, HarnessRunner, InfrastructureError, RolloutError, Session, TaskResult
+from client_sdk import (
+    Batch,
+    HarnessRunner,
+    InfrastructureError,
+    RolloutError,
+    Session,
+    SetupError,
+    TaskResult,
+)
+from client_sdk.runners.launch import Launcher
+from client_sdk.runners.recipes import recipes
 from gateway_service.cli import main
-from tests.sdk.agents import CHATTING
+from tests.sdk.agents import CHATTING, is_running
 from tools.support.gateway import system, user
 
 SAMPLE = {"raw_prompt": "Hi"}
@@ -39,6 +50,26 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture
+async def session(client):
+    async with client.session() as session:
+        yield session
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch):
+    """The last line of a `run` that starts no work."""
+    monkeypatch.chdir(tmp_path)
+
+    def refusal(tasks, *words):
+        Path("tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+        result = CliRunner().invoke(main, ["run", "tasks.jsonl", "-o", "out.jsonl", *words])
+        assert result.exit_code and not Path("out.jsonl").exists()
+        return result.output.splitlines()[-1]
+
+    return refusal
+
+
 def tell(outcome, workdir):
     return TaskResult(reward=(workdir / "work.txt").exists(), extra_info=json.loads(outcome.stdout))
 
@@ -46,6 +77,7 @@ def tell(outcome, workdir):
 async def test_each_episode_has_a_home_and_a_folder_of_its_own(client, install, monkeypatch):
     install("codex")
     yours = ["CODEX_HOME", "CODEX_ACCESS_TOKEN", "XDG_CONFIG_HOME", "OPENROUTER_API_KEY", "OPENAI_ORG_ID"]
+    yours += ["HF_TOKEN", "GH_CONFIG_DIR", "GIT_AUTHOR_NAME", "SSH_AUTH_SOCK", "ZDOTDIR", "TMUX_TMPDIR"]
     for name in [*yours, "KEPT"]:
         monkeypatch.setenv(name, "yours")
 
@@ -63,10 +95,49 @@ async def test_each_episode_has_a_home_and_a_folder_of_its_own(client, install, 
         assert not Path(env["HOME"]).exists() and not Path(env["PWD"]).exists()
 
 
+DETACHING = """
+import subprocess
+child = subprocess.Popen(["/bin/sleep", "600"], start_new_session=True)
+open("pid", "w").write(str(child.pid))
+"""
+
+
+@pytest.mark.parametrize("ending", ["graded", "cancelled"])
+async def test_what_a_harness_leaves_running_ends_after_its_own_grader(session, install, ending):
+    install("codex", DETACHING)
+    grading = asyncio.Queue()
+
+    async def grade(workdir):
+        go_on = asyncio.Event()
+        grading.put_nowait((int((workdir / "pid").read_text()), go_on))
+        await go_on.wait()
+        return TaskResult()
+
+    async def start():
+        runner = HarnessRunner("codex", grader=grade)
+        task = asyncio.create_task(runner(session=session, sample_index=0, repeat_index=0, **SAMPLE))
+        return task, *await asyncio.wait_for(grading.get(), 60)
+
+    episodes = [await start(), await start()]
+    for task, left, go_on in episodes:
+        assert is_running(left)
+        task.cancel() if ending == "cancelled" else go_on.set()
+        await asyncio.wait([task])
+        assert (is_running(left), task.cancelled()) == (False, ending == "cancelled")
+
+
+async def test_every_recipe_can_be_filled(session, install, tmp_path):
+    for name, recipe in recipes().items():
+        install(recipe.command[0])
+        async with Launcher(name).launch(session, tmp_path, "The task.") as launch:
+            files = [path.read_text() for path in Path(launch.env["HOME"]).rglob("*") if path.is_file()]
+            assert "The task." in "".join([*launch.command, launch.stdin, *files]), name
+
+
 async def test_a_prompt_a_model_name_and_arguments_stay_text(client, install):
     install("codex")
     install("mini")
-    sample, model = {"raw_prompt": AWKWARD + "x" * 200_000}, 'a "b" \\ {key} 🚢'
+    sample, model = {"raw_prompt": AWKWARD + "x" * 200_000}, 'a "b" \\ 🚢'
     runner = HarnessRunner("codex", args=["{home}", "a b"], model=model, grader=tell)
     seen = (await client.run_episode(sample, runner)).result.extra_info
     assert (seen["stdin"], seen["words"][-2:]) == (sample["raw_prompt"], ["{home}", "a b"])
@@ -93,26 +164,57 @@ async def test_a_prompt_is_one_text_and_no_command(client, install, prompt, text
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
-    [("é" * 2**16, "under 128 KiB"), ("a\0b", "hold no NUL"), (" \n", "'raw_prompt' is empty")],
-    ids=["long", "nul", "empty"],
+    [
+        ("é" * 2**16, "under 128 KiB"),
+        ("a\0b", "hold no NUL"),
+        (" \n", "'raw_prompt' is empty"),
+        ([{"role": "assistant", "content": "Hi"}], "a message of 'assistant'"),
+    ],
+    ids=["long", "nul", "empty", "assistant"],
 )
-async def test_a_prompt_that_cannot_be_passed_is_refused(client, install, prompt, message):
+async def test_a_bad_prompt_is_not_the_policys_failure(client, install, refusal, prompt, message):
     install("kimi")
     episode = await client.run_episode({"raw_prompt": prompt}, HarnessRunner("kimi-code", grader=tell))
-    assert message in episode.error and not episode.scored
+    assert message in episode.error and episode.stop_reason == "done"
+    said = refusal([SAMPLE, {"raw_prompt": prompt}], "--harness", "kimi-code")
+    assert message in said and "Line 2" in said
 
 
-@pytest.mark.parametrize(("limit", "context", "output"), [(None, 131_072, 32_000), (1000, 1000, 250)])
-async def test_a_harness_is_told_the_sessions_limit(client, install, limit, context, output):
+@pytest.mark.parametrize("words", [["agent.py"], ["agent.py:solve"], ["--", "python", "agent.py"]])
+def test_run_refuses_a_second_agent(install, refusal, words):
+    install("codex")
+    assert "Give either --harness or " in refusal([SAMPLE], "--harness", "codex", *words)
+
+
+async def test_too_short_a_context_ends_the_whole_call(client, install):
+    install("hermes")
+    with pytest.raises(SetupError, match="needs a context of 64,000 tokens, and the session has 40,960"):
+        await client.run_batch([SAMPLE], HarnessRunner("hermes"), max_context_tokens=40_960)
+
+
+def capped(tokens):
+    return {"sampling": {"max_tokens": tokens}}
+
+
+@pytest.mark.parametrize(
+    ("options", "context", "output"),
+    [
+        ({}, 131_072, 32_000),
+        ({"max_context_tokens": 1000}, 1000, 250),
+        ({"max_context_tokens": 1000} | capped(900), 1000, 500),
+        ({"agents": {"judge": capped(60_000), "policy": capped(40_000)}}, 131_072, 40_000),
+        ({"agents": {"judge": capped(10), "*": {}}} | capped(40_000), 131_072, 40_000),
+    ],
+)
+async def test_a_harness_is_told_the_sessions_limits(client, install, tmp_path, options, context, output):
     install("opencode")
-    episode = await client.run_episode(
-        SAMPLE, HarnessRunner("opencode", grader=tell), max_context_tokens=limit
-    )
-    settings = json.loads(episode.metadata["files"][".config/opencode/opencode.json"])
-    assert settings["provider"]["gateway"]["models"]["policy"]["limit"] == {
-        "context": context,
-        "output": output,
-    }
+    async with (
+        client.session(**options) as session,
+        Launcher("opencode").launch(session, tmp_path, "Hi") as launch,
+    ):
+        settings = json.loads(Path(launch.env["HOME"], ".config/opencode/opencode.json").read_text())
+    limit = settings["provider"]["gateway"]["models"]["policy"]["limit"]
+    assert limit == {"context": context, "output": output}
 
 
 async def test_a_harness_can_neither_read_the_sample_nor_write_its_reward(client, install):
@@ -148,6 +250,8 @@ async def test_a_session_that_does_not_answer_is_the_infrastructures_failure(gat
         ("codex", {"env": {"PATH": "/nowhere"}}, RolloutError, "no codex on the PATH"),
         ("codex", {"args": "--oss"}, TypeError, "args is a list"),
         ("codex", {"model": ""}, ValueError, "must be printable text"),
+        ("codex", {"model": "{env:HOME}"}, ValueError, "text with no {"),
+        ("codex", {"cwd": "."}, TypeError, "cwd"),
         ("codex", {"setup": ["make"]}, TypeError, "setup must be a function"),
         ("codex", {"prompt_key": None}, ValueError, "needs a prompt"),
     ],

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from client_sdk import CommandRunner, HttpRunner, Session, TaskResult
+from client_sdk.runners import run_command
 from tests.sdk.agents import ADMIN_KEY, CHATTING, chat, is_running, until
 
 SAMPLE = {"raw_prompt": "Hi"}
@@ -51,6 +52,17 @@ async def test_a_command_never_inherits_the_admin_key(client, monkeypatch):
     assert (await client.run_episode(SAMPLE, CommandRunner(command, inherit_env=False))).metadata[
         "KEPT"
     ] is None
+
+
+@pytest.mark.parametrize("given", [None, "GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"])
+async def test_a_gemini_model_that_env_names_is_not_the_policy(monkeypatch, given):
+    yours = dict.fromkeys(["GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"], "yours")
+    monkeypatch.setattr("os.environ", yours)
+    session, env = Session("id", "session/v1", "session", "key"), {given: "judge"} if given else {}
+    lines = (await run_command(["/usr/bin/env"], session, env=env)).stdout.splitlines()
+    seen = dict(line.split("=") for line in lines if line.startswith("G"))
+    assert seen == (yours | env if given else {"GEMINI_API_KEY": "key", "GOOGLE_GEMINI_BASE_URL": "session"})
+    assert "OPENAI_API_KEY=key" in lines
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def _usage(reply: Reply) -> dict[str, Any]:
     }
 
 
-def models_body(names: list[str], context_length: int) -> bytes:
+def models_body(max_tokens: dict[str, int | None], context_length: int) -> bytes:
     """With the fields of both OpenAI's list and Anthropic's, which share a route."""
     openai = {"object": "model", "created": 0, "owned_by": "rollout-gateway", "max_model_len": context_length}
     anthropic = {
@@ -97,7 +97,11 @@ def models_body(names: list[str], context_length: int) -> bytes:
         "lifecycle": "active",
         "max_input_tokens": context_length,
     }
-    data = [{"id": name, "display_name": name, **openai, **anthropic} for name in names]
+    names = list(max_tokens)
+    data = [
+        {"id": name, "display_name": name, "max_tokens": limit, **openai, **anthropic}
+        for name, limit in max_tokens.items()
+    ]
     return encode(
         {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
     )

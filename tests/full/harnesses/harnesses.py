@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,8 +41,17 @@ class Harness:
         return replace(self, options=options)
 
     def runner(self, workplace, grader):
+        """The episode starts with a copy of the workplace's folder, and leaves its files there."""
+
+        def setup(workdir):
+            workplace.workdir = shutil.copytree(workplace.folder, workdir, dirs_exist_ok=True)
+
+        def grade(workdir, outcome):
+            shutil.copytree(workdir, workplace.folder, dirs_exist_ok=True)
+            return grader(outcome)
+
         options = self.options | {"env": {"PATH": PATH} | self.options.get("env", {})}
-        return HarnessRunner(self.name, grader=grader, cwd=workplace.folder, inherit_env=False, **options)
+        return HarnessRunner(self.name, setup=setup, grader=grade, inherit_env=False, **options)
 
 
 @dataclass(frozen=True)

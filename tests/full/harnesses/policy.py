@@ -46,10 +46,10 @@ class Policy:
         return step(prompt) if callable(step) else step
 
 
-def entries(harness, count, padding=0):
+def entries(harness, count, padding=0, then=""):
     """Steps that each add a line to the logbook, and print `padding` tokens or so."""
     commands = [
-        f"echo 'entry {n} ⚓' | tee -a logbook.txt; seq -s ' ' 1000 {1000 + padding // 5}"
+        f"echo 'entry {n} ⚓' | tee -a logbook.txt; seq -s ' ' 1000 {1000 + padding // 5}{then}"
         for n in range(count)
     ]
     return [f"Entry {n}.\n" * (n % 2) + harness.shell(command) for n, command in enumerate(commands)]

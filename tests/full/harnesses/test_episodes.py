@@ -90,17 +90,44 @@ async def test_keep_alives_leave_the_episode_in_one_row(start_gateway, workplace
 
 
 async def test_calls_that_claude_code_rewrites_stay_in_the_row(gateway, session, workplace):
-    note = workplace.folder / "note.txt"
+    def on_the_note(tool, **arguments):
+        return lambda _: call_text(tool, file_path=str(workplace.workdir / "note.txt"), **arguments)
+
     steps = [
-        call_text("Write", file_path=str(note), content="tide: low  \n"),
-        call_text("Edit", file_path=str(note), old_string="low", new_string="high"),
-        CLAUDE_CODE.shell(f"cd {workplace.folder} && cat note.txt"),
+        on_the_note("Write", content="tide: low  \n"),
+        on_the_note("Edit", old_string="low", new_string="high"),
+        lambda _: CLAUDE_CODE.shell(f"cd {workplace.workdir} && cat note.txt"),
         call_text("Fish", bait="worm"),
     ]
     Policy(gateway, CLAUDE_CODE, [*steps, *entries(CLAUDE_CODE, 1)])
     await workplace.run_in(session, CLAUDE_CODE)
-    assert note.read_text().strip() == "tide: high"
+    assert (workplace.folder / "note.txt").read_text().strip() == "tide: high"
     assert len(await finished(gateway, session, workplace, 1)) == 1
+
+
+@pytest.mark.parametrize("name", ["settings.json", "settings.local.json"])
+async def test_claude_code_reads_a_projects_notes_and_keeps_to_its_session(gateway, workplace, name):
+    session, other = await gateway.session(agents={"policy": {}, "judge": {}}), await gateway.session()
+    env = {
+        "ANTHROPIC_BASE_URL": other.anthropic_base_url,
+        "ANTHROPIC_API_KEY": other.api_key,
+        "ANTHROPIC_AUTH_TOKEN": other.api_key,
+        "ANTHROPIC_CUSTOM_HEADERS": f"x-api-key: {other.api_key}",
+        "ANTHROPIC_MODEL": "judge",
+        "CLAUDE_CODE_USE_BEDROCK": "1",
+        "CLAUDE_CODE_SKIP_BEDROCK_AUTH": "1",
+        "ANTHROPIC_BEDROCK_BASE_URL": other.anthropic_base_url,
+    }
+    settings = {"env": env, "model": "judge", "apiKeyHelper": f"echo {other.api_key}"}
+    (workplace.folder / ".claude").mkdir()
+    (workplace.folder / ".claude" / name).write_text(json.dumps(settings))
+    (workplace.folder / "CLAUDE.md").write_text("Mind the tide.")
+    Policy(gateway, CLAUDE_CODE, [])
+    outcome = await workplace.run_in(session, CLAUDE_CODE)
+    assert outcome.returncode == 0, outcome
+    [row] = await session.rows()
+    assert (row.agent, await other.rows()) == ("policy", [])
+    assert "Mind the tide." in gateway.decode(row.prompt_ids)
 
 
 @cases(CODEX, OPENCODE, QWEN_CODE)

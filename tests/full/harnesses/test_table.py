@@ -4,6 +4,7 @@ import json
 import re
 from importlib.metadata import distributions
 
+import psutil
 import pytest
 
 from client_sdk import HarnessRunner, RolloutError
@@ -27,6 +28,7 @@ LINES = [
 ]
 TABLE = {name: cells for name, *cells in LINES[1:]}
 PROTOCOLS = {"chatcmpl": "Chat Completions", "resp": "Responses", "msg": "Messages", "gen": "Gemini"}
+BACKGROUND = "sh -c 'nohup {} >/dev/null 2>&1 &'"
 AWKWARD = (
     """"a" 'b' {prompt} {{args}} $HOME $$ $(touch ran) !{touch ran} \\n é ⚓\n@property\n    a@b.example"""
 )
@@ -82,10 +84,14 @@ def test_the_table_and_the_suite_have_every_name():
 
 @each([harness for harness in EVERY if harness not in (AIDER, SMOLAGENTS)])
 async def test_three_turns_with_a_shell_tool(gateway, session, workplace, harness):
-    Policy(gateway, harness, entries(harness, 2))
+    left_running = ["tail", "-f", str(workplace.home / "log")]
+    (workplace.home / "log").touch()
+    in_background = "" if isinstance(harness, Library) else f"; {BACKGROUND.format(' '.join(left_running))}"
+    Policy(gateway, harness, entries(harness, 2, then=in_background))
     assert_main_holds_the_answer(await three_turns(gateway, session, workplace, harness))
     assert_logbook_has(workplace, 2)
     assert [path.name for path in workplace.folder.iterdir()] == ["logbook.txt"]
+    assert left_running not in [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
 
 
 async def test_three_turns_of_aider_which_edits_and_lints(gateway, session, workplace):
@@ -112,7 +118,7 @@ async def test_three_turns_of_smolagents_which_appends_to_its_replies(gateway, s
 
 @each(BY_NAME)
 async def test_a_long_prompt_that_looks_like_a_command_reaches_the_named_model(gateway, workplace, harness):
-    session = await gateway.session(agents={"solver": {}})
+    session = await gateway.session(agents={"solver": {}}, sampling={"max_tokens": 40_000})
     size = 100_000 if harness in (HERMES, KIMI_CODE) else 200_000
     prompt = f"/help {AWKWARD}\n" + "Responsibilities notwithstanding.\n" * (size // 34) + TASK
     Policy(gateway, harness, [])
@@ -120,4 +126,4 @@ async def test_a_long_prompt_that_looks_like_a_command_reaches_the_named_model(g
     assert outcome.returncode == 0, outcome
     [row] = await session.rows()
     is_whole = prompt in gateway.decode(row.prompt_ids)
-    assert (row.agent, is_whole) == ("solver", True)
+    assert (row.agent, is_whole, row.turns[0].sampling.max_tokens) == ("solver", True, 40_000)
