@@ -54,6 +54,8 @@ def record(
         terminal.say(f"Saved. To look at it: rollout-gateway show {shlex.quote(str(out))}")
     else:
         terminal.say(f"Nothing was saved. {episode.error}", "red")
+        if harness and not command and not sys.stdin.isatty():
+            terminal.say("With no terminal, a harness needs its own words for a prompt, after --.")
     return int(episode.metadata.get("exit_status") or episode.status != "ok")
 
 

@@ -9,7 +9,7 @@ from client_sdk.formats.tables import SEPARATORS
 from client_sdk.formats.tasks import located_tasks
 from client_sdk.layouts import SOURCES, with_names
 from client_sdk.rewards import extra_info_of
-from client_sdk.runners import HttpRunner
+from client_sdk.runners import HarborRunner, HttpRunner
 from client_sdk.runners.base import Runners, require_sample
 from client_sdk.runners.needs import check_prompt, required_keys
 
@@ -21,7 +21,13 @@ def read_tasks(path: Path, runner: Runners, *, has_scorer: bool) -> list[dict[st
     for where, task in located_tasks(path, as_json):
         given = _given(task, where, required, has_scorer)
         keys = f"Its keys are {list(task)}."
+        if isinstance(runner, HarborRunner) and "task" in required and "task" not in given:
+            raise FormatError(
+                f"{where} has no 'task'. Harbor needs a folder of tasks, or the path of one there. {keys}"
+            )
         if prompt_key is not None and given.get(prompt_key) is None:
+            if path.is_dir():
+                raise FormatError(f"{path} holds Harbor's tasks. Run them with --harbor-agent.")
             raise FormatError(
                 f"{where} has no {prompt_key!r}. Name the key of its prompt with --prompt-key. {keys}"
             )

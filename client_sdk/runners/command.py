@@ -51,6 +51,10 @@ class CommandRunner:
         reward_adapter: RewardAdapter | None = None,
     ) -> None:
         self.command = require_command(command)
+        if isinstance(grader, str):
+            raise TypeError(
+                f'A grader is a function, or a list such as ["python", "grade.py"], not {grader!r:.80}'
+            )
         self.grader = grader if grader is None or callable(grader) else require_command(grader)
         self.prompt_key = prompt_key
         self.cwd = cwd
@@ -84,7 +88,7 @@ class CommandRunner:
         # An agent that crashed has failed, whatever becomes of its grader.
         with excusing(outcome.returncode == 0):
             if outcome.returncode != 0:
-                return await _noting_crash(grading, outcome, arguments)
+                return await _noting_crash(grading, outcome.returncode, arguments, *self._words_of(outcome))
             return await grading
 
     async def _run_agent(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> CommandOutcome:
@@ -110,6 +114,11 @@ class CommandRunner:
         if result is None:
             raise RuntimeError("The grader wrote no result to $ROLLOUT_RESULT_FILE")
         return result
+
+    def _words_of(self, crashed: CommandOutcome) -> tuple[str, str]:
+        """What to save of its output, and what to add to the warning."""
+        output = last_words(crashed)
+        return output, printable(output.rpartition("\n")[2][:200])
 
     def _prompt(self, sample: dict[str, Any]) -> str:
         if self.prompt_key is None:
@@ -156,17 +165,15 @@ def crash_of(result: TaskResult | None) -> str | None:
 
 
 async def _noting_crash(
-    grading: Awaitable[TaskResult], outcome: CommandOutcome, arguments: dict[str, Any]
+    grading: Awaitable[TaskResult], status: int, arguments: dict[str, Any], output: str, hint: str
 ) -> TaskResult:
     """A reward of 0 alone would not tell a broken agent from a weak policy."""
-    status = outcome.returncode
-    output = last_words(outcome)
     logger.warning(
         "The agent of sample %d, repeat %d exited with status %d, and is graded all the same. %s",
         arguments["sample_index"],
         arguments["repeat_index"],
         status,
-        printable(output.rpartition("\n")[2][:200]),
+        hint,
     )
     try:
         result = await grading

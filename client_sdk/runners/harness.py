@@ -1,5 +1,6 @@
 """A ready-made agent program, started by its name."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from client_sdk.result import TaskResult
 from client_sdk.runners.base import AgentRunner
 from client_sdk.runners.command import CommandRunner
 from client_sdk.runners.launch import NEUTRAL_MODEL, Launcher
-from client_sdk.runners.process import Command, CommandOutcome, run_command
+from client_sdk.runners.process import Command, CommandOutcome, exit_message, run_command
 from client_sdk.runners.watching import end_marked
+
+TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class HarnessRunner(CommandRunner):
@@ -64,6 +67,9 @@ class HarnessRunner(CommandRunner):
         self._launcher.require_passable(text)
         return text
 
+    def _words_of(self, crashed: CommandOutcome) -> tuple[str, str]:
+        return _last_words(crashed), "Its output is in the episode's agent_output, which `show` prints."
+
     async def _run_episode(
         self, arguments: dict[str, Any], prompt: str, sample_json: str, env: dict[str, str]
     ) -> TaskResult:
@@ -93,5 +99,13 @@ class HarnessRunner(CommandRunner):
 
     async def _run_ungraded(self, arguments: dict[str, Any], prompt: str, env: dict[str, str]) -> TaskResult:
         """With no sample file or result file: the model would read the answer, and write its own reward."""
-        (await self._run_agent(arguments, prompt, env)).check("harness")
+        outcome = await self._run_agent(arguments, prompt, env)
+        if outcome.returncode != 0:
+            raise RuntimeError(exit_message("harness", outcome.returncode, _last_words(outcome)))
         return TaskResult()
+
+
+def _last_words(outcome: CommandOutcome) -> str:
+    """Harnesses give the cause on either stream, and seldom on its last line."""
+    ends = [TERMINAL_CODE.sub("", text).strip()[-1000:] for text in (outcome.stdout, outcome.stderr)]
+    return "\n".join(filter(None, ends))

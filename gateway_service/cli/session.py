@@ -11,8 +11,19 @@ from gateway_service.cli.client_options import client_options, one_line_errors, 
 from gateway_service.cli.harness_options import harness_options
 
 
+class SessionCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(
+                f"{error.format_message()} The agent's own options go after --.", ctx
+            ) from None
+
+
 @click.command(
     "session",
+    cls=SessionCommand,
     short_help="Record one run of any agent's command.",
     context_settings={"allow_interspersed_args": False},
 )

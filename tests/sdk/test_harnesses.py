@@ -226,6 +226,20 @@ async def test_a_harness_can_neither_read_the_sample_nor_write_its_reward(client
     assert "The harness exited with status 1\n['ROLLOUT_PROMPT_FILE']" in episode.error
 
 
+async def test_a_crash_keeps_both_streams_without_their_colours(client, install):
+    install("codex", r"print('\x1b[31mOut of turns\x1b[0m'); sys.exit('Unknown model')")
+    episode = await client.run_episode(SAMPLE, HarnessRunner("codex", grader=lambda: TaskResult(reward=0)))
+    assert episode.metadata["agent_output"] == "Out of turns\nUnknown model"
+
+
+def test_run_names_the_flag_for_harbors_tasks(install, tmp_path):
+    install("codex")
+    for name in ("task.toml", "instruction.md"):
+        (tmp_path / name).touch()
+    result = CliRunner().invoke(main, ["run", str(tmp_path), "--harness", "codex"])
+    assert result.exit_code and "Run them with --harbor-agent." in result.output
+
+
 async def test_a_grading_command_stays_in_your_folder_and_home(client, install):
     install("codex")
     code = """import json, os
@@ -251,6 +265,7 @@ async def test_a_session_that_does_not_answer_is_the_infrastructures_failure(gat
         ("codex", {"args": "--oss"}, TypeError, "args is a list"),
         ("codex", {"model": ""}, ValueError, "must be printable text"),
         ("codex", {"model": "{env:HOME}"}, ValueError, "text with no {"),
+        ("codex", {"grader": "grade.py:grade"}, TypeError, "A grader is a function"),
         ("codex", {"cwd": "."}, TypeError, "cwd"),
         ("codex", {"setup": ["make"]}, TypeError, "setup must be a function"),
         ("codex", {"prompt_key": None}, ValueError, "needs a prompt"),
@@ -279,6 +294,7 @@ async def test_session_passes_words_on_to_a_harness_in_your_folder(install, cli,
         ([], "Give a command after --, or a --harness."),
         (["--harness-model", "solver", "true"], "--harness-model needs a --harness."),
         (["--harness", "codex"], "Run: npm install -g @openai/codex"),
+        (["--harness", "codex", "-p", "Hi"], "own options go after --."),
         (["--harness", "kodex"], "Choose from: "),
     ],
 )

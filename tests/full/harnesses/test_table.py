@@ -11,6 +11,7 @@ from client_sdk import HarnessRunner, RolloutError
 from tests.full.harnesses.harnesses import (
     AIDER,
     BY_NAME,
+    CLINE,
     EVERY,
     HERMES,
     INSTALLED,
@@ -126,4 +127,14 @@ async def test_a_long_prompt_that_looks_like_a_command_reaches_the_named_model(g
     assert outcome.returncode == 0, outcome
     [row] = await session.rows()
     is_whole = prompt in gateway.decode(row.prompt_ids)
-    assert (row.agent, is_whole, row.turns[0].sampling.max_tokens) == ("solver", True, 40_000)
+    assert (row.agent, is_whole) == ("solver", True)
+    assert row.turns[0].sampling.max_tokens == (32_000 if harness is CLINE else 40_000)
+
+
+@each([harness for harness in BY_NAME if harness is not AIDER])
+async def test_a_harness_gives_up_at_max_turns(gateway, workplace, harness):
+    session = await gateway.session(max_turns=1)
+    Policy(gateway, harness, entries(harness, 2))
+    await workplace.run_in(session, harness)
+    assert_logbook_has(workplace, 1)
+    assert 1 <= await gateway.metric('gateway_errors_total{code="max_turns_exceeded"}') <= 5
