@@ -55,6 +55,8 @@ def _quoted_cell(separators: str) -> str:
 
 
 def _table(text: str, separator: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    if separator != "\t":
+        text = _without_typed_spaces(text, separator)
     quoted = list(re.finditer(_quoted_cell(separator), text))
     # Of the same length, so that a place in one is that in the other.
     masked = re.sub(_quoted_cell(separator), lambda cell: "_" * len(cell[0]), text)
@@ -69,6 +71,15 @@ def _table(text: str, separator: str, path: Path) -> Iterator[tuple[str, dict[st
     _check_shape(header, body, path)
     columns = _columns(header, body, path).items()
     return ((f"Line {line} of {path}", {name: cells[i] for name, i in columns}) for line, cells in body)
+
+
+def _without_typed_spaces(text: str, separator: str) -> str:
+    """Where every separator has just one space after it, as in `a, b`, none of them belongs to a cell."""
+    quoted = rf'(?:(?<![^\r\n])|(?<={separator} ))"[^"]*+(?:""[^"]*+)*+"(?![^{separator}\r\n])'
+    cells_and_gaps = re.compile(rf"{quoted}|({separator} ++|{separator}(?=[^\r\n]))")
+    if any(found[1] not in (None, f"{separator} ") for found in cells_and_gaps.finditer(text)):
+        return text
+    return cells_and_gaps.sub(lambda found: separator if found[1] else found[0], text)
 
 
 def _check_spaces(text: str, masked: str, separator: str, path: Path) -> None:
