@@ -1,5 +1,6 @@
 """A row's large values: images and routed experts. They are stored and sent once each, by digest."""
 
+from base64 import b64encode
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Annotated, Literal
@@ -36,6 +37,10 @@ class RowImage(ImageSpan, frozen=True):
 
     def __repr__(self) -> str:
         return f"<{self.media_type} of {len(self.data)} bytes at {self.start}:{self.end}>"
+
+
+def data_url(image: RowImage) -> str:
+    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
 
 
 class ExpertsShape(Struct, frozen=True):

@@ -49,6 +49,8 @@ def runner_reward(result: TaskResult, adapter: RewardAdapter | None) -> Reward:
 
 def require_scorer(scorer: Scorer) -> None:
     """A decorator may supply more, so only the outermost signature counts."""
+    if not callable(scorer):
+        raise TypeError(f"scorer must be a function, not {scorer!r:.80}")
     try:
         signature = inspect.signature(scorer, follow_wrapped=False)
     except ValueError:

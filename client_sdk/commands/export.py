@@ -48,7 +48,7 @@ def export(
 def _refuse_to_replace_a_batch(out: Path) -> None:
     if out.is_file():
         with out.open("rb") as file:
-            if b'{"format_version":' in file.read(64):
+            if jsonl.LINE_OPENING in file.read(64):
                 raise RolloutError(
                     f"{out} is a saved batch, which an export would replace. Name another file."
                 )
@@ -70,7 +70,7 @@ class _Export:
         self._blobs = BlobsOnDisk(file)
         self._groups: dict[str, list[_Entry]] = defaultdict(list)
         self._without_advantages: set[str] = set()
-        self._torn = self._recomputed = ""
+        self._torn = ""
         self._graded = any(episode.scored for _, _, episode in self._episodes())
         self._selection = Selection(wanted, graded=self._graded)
         self._survey()
@@ -80,11 +80,6 @@ class _Export:
         for name, entries in self._groups.items():
             if any(entry.lacks_advantage for entry in entries):
                 self._without_advantages.add(name)
-        if self._without_advantages:
-            self._recomputed = (
-                f"The batch lacks the advantages of {counted(len(self._without_advantages), 'group')}, "
-                "so they are rewards minus the group's mean."
-            )
 
     def records(self) -> Iterator[Record]:
         for name, entries in self._groups.items():
@@ -105,7 +100,13 @@ class _Export:
         lines = [f"Wrote {counted(sum(counts), 'row')} from {episodes} to {out}.", self._selection.account()]
         if not self._graded:
             lines.append("No episode has a reward, so the file has no rewards or advantages.")
-        return [line for line in (*lines, self._torn, self._recomputed, *self._dataset.notes()) if line]
+        lines.append(self._torn)
+        if self._without_advantages:
+            lines.append(
+                f"The batch lacks the advantages of {counted(len(self._without_advantages), 'group')}, "
+                "so they are rewards minus the group's mean."
+            )
+        return [line for line in (*lines, *self._dataset.notes()) if line]
 
     def _survey(self) -> None:
         for index, (where, offset, episode) in enumerate(self._episodes()):

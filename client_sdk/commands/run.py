@@ -16,7 +16,6 @@ from client_sdk.commands.tasks import read_tasks
 from client_sdk.episode import failed_unscored
 from client_sdk.errors import BatchFailed
 from client_sdk.formats.values import counted
-from client_sdk.rewards import require_scorer
 from client_sdk.runners.base import require_runners
 from client_sdk.running.options import Plan
 from client_sdk.summary import summarize
@@ -38,8 +37,6 @@ class TaskRun:
         if ":" in options["advantage"]:
             loaded["advantage"] = loader.instance(options["advantage"])
         self._plan = Plan.of(options | loaded)
-        if self._plan.scorer:
-            require_scorer(self._plan.scorer)
         self._tasks = read_tasks(tasks_file, self._runner, has_scorer=bool(self._plan.scorer))
 
     def run(self, gateway: GatewayClient, out: Path, n: int, concurrency: int) -> int:

@@ -12,18 +12,12 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
+from client_sdk.blobs import data_url
 from client_sdk.earnings import rewarded_rows
 from client_sdk.episode import Episode
 from client_sdk.export.arrays import arrays_of
 from client_sdk.export.extras import Extras, Omittable, without
-from client_sdk.export.messages import (
-    arguments_of,
-    caveats_of,
-    check_messages,
-    data_url,
-    messages_of,
-    spelled,
-)
+from client_sdk.export.messages import arguments_of, caveats_of, check_messages, messages_of, spelled
 from client_sdk.export.rows import Limits, TrainingRow, training_rows
 from client_sdk.export.selection import Kept, Selection
 from client_sdk.records import Trajectory

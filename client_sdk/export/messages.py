@@ -1,7 +1,6 @@
 """Conversations as chat templates take them, for supervised training."""
 
 import logging
-from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -10,7 +9,7 @@ from typing import Any, Literal, Unpack
 import msgspec
 from msgspec import Struct
 
-from client_sdk.blobs import RowImage
+from client_sdk.blobs import RowImage, data_url
 from client_sdk.export.rows import Episodes, episodes_of
 from client_sdk.export.selection import Filter, FilterKeywords, Selection, is_cut_off
 from client_sdk.formats.values import counted
@@ -98,10 +97,6 @@ def caveats_of(row: Trajectory) -> Iterator[str]:
 
 def spelled(caveats: Counter[str]) -> list[str]:
     return [f"In {counted(count, 'row')}: {caveat}." for caveat, count in caveats.items()]
-
-
-def data_url(image: RowImage) -> str:
-    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
 
 
 def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,6 @@ class Kept(Struct, frozen=True):
     index: int
     """In its episode's `trajectories`."""
     row: Trajectory
-    reward: float | None
 
 
 class Selection:
@@ -63,11 +62,10 @@ class Selection:
         rewards = {id(row): reward for row, reward in rewarded_rows(episode)}
         kept = []
         for index, row in enumerate(episode.trajectories):
-            reward = rewards.get(id(row))
-            if reason := self._reason_against(row, reward, episode):
+            if reason := self._reason_against(row, rewards.get(id(row)), episode):
                 self.leave_out(reason)
             else:
-                kept.append(Kept(index, row, reward))
+                kept.append(Kept(index, row))
         return kept
 
     def leave_out(self, reason: str) -> None:

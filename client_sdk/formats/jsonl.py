@@ -27,6 +27,7 @@ TEXT_VERSION = 1
 FORMAT_VERSION = 2
 """Of a line with more than ids, masks and logprobs, which a reader of the first would drop in silence."""
 BOM = b"\xef\xbb\xbf"
+LINE_OPENING = b'{"format_version":'
 
 # Left out where they have no value, so that a line that lacked them is saved again as it was.
 OPTIONAL_FIELDS = frozenset(
@@ -168,10 +169,9 @@ def lines_of(file: BinaryIO) -> Iterator[tuple[str, int, bytes]]:
 
 def is_torn(line: bytes) -> bool:
     """Whether this is the last line of a file whose writer was killed in the middle of it."""
-    opening = b'{"format_version":'
-    if line.endswith(b"\n") or not (line.startswith(opening) or opening.startswith(line)):
+    if line.endswith(b"\n") or not (line.startswith(LINE_OPENING) or LINE_OPENING.startswith(line)):
         return False
-    if re.search(rb"}\s*" + re.escape(opening), line):
+    if re.search(rb"}\s*" + re.escape(LINE_OPENING), line):
         # Episodes that no newline parts: taking them for one torn line would lose them all.
         return False
     try:

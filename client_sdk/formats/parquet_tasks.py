@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from client_sdk.errors import FormatError
+from client_sdk.formats.tables import require_distinct
 from client_sdk.optional import extra, needing
 
 MAGIC = b"PAR1"
@@ -23,8 +23,7 @@ def parquet_rows(data: bytes, path: Path, as_json: bool) -> Iterator[tuple[str, 
     number = 0
     for batch in _batches(data, path):
         names = [name for name in batch.schema.names if not UNNAMED_INDEX.fullmatch(name)]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise FormatError(f"{path} has two columns named {repeated[0]!r:.80}. Rename one.")
+        require_distinct(names, str(path))
         columns = {name: _values(batch[name], name, number, path, as_json) for name in names}
         for cells in zip(*columns.values(), strict=True):
             number += 1

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import StringIO
 from pathlib import Path
 from threading import Lock
@@ -14,6 +14,7 @@ from client_sdk.formats.values import counted
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 ANY_SEPARATOR = ",;\t"
+QUOTED = '"[^"]*+(?:""[^"]*+)*+"'
 ROW_NUMBER = re.compile("0?|[1-9][0-9]*")
 QUOTING = (
     'Put "quotes" around a cell that holds a separator, a line break or a quote, and double each quote in it.'
@@ -51,20 +52,19 @@ def _first_line(text: str) -> str:
 
 
 def _quoted_cell(separators: str) -> str:
-    return rf'(?<![^{separators}\r\n])"[^"]*+(?:""[^"]*+)*+"(?![^{separators}\r\n])'
+    return rf"(?<![^{separators}\r\n]){QUOTED}(?![^{separators}\r\n])"
 
 
 def _table(text: str, separator: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    quoting: int = csv.QUOTE_MINIMAL
     if separator != "\t":
         text = _without_typed_spaces(text, separator)
-    quoted = list(re.finditer(_quoted_cell(separator), text))
-    # Of the same length, so that a place in one is that in the other.
-    masked = re.sub(_quoted_cell(separator), lambda cell: "_" * len(cell[0]), text)
-    if separator != "\t":
-        _check_spaces(text, masked, separator, path)
-    elif quoted:
-        _check_quotes(text, masked, quoted, path)
-    rows = _read(text, separator, csv.QUOTE_MINIMAL if quoted or separator != "\t" else csv.QUOTE_NONE, path)
+        _check_spaces(text, separator, path)
+    elif quoted := list(re.finditer(_quoted_cell(separator), text)):
+        _check_quotes(text, quoted, path)
+    else:
+        quoting = csv.QUOTE_NONE
+    rows = _read(text, separator, quoting, path)
     if not rows:
         return iter(())
     header, *body = rows
@@ -73,17 +73,23 @@ def _table(text: str, separator: str, path: Path) -> Iterator[tuple[str, dict[st
     return ((f"Line {line} of {path}", {name: cells[i] for name, i in columns}) for line, cells in body)
 
 
+def _masked(text: str, separator: str) -> str:
+    """With the quoted cells blanked out to the same length, so that a place in one is that in the other."""
+    return re.sub(_quoted_cell(separator), lambda cell: "_" * len(cell[0]), text)
+
+
 def _without_typed_spaces(text: str, separator: str) -> str:
     """Where every separator has just one space after it, as in `a, b`, none of them belongs to a cell."""
-    quoted = rf'(?:(?<![^\r\n])|(?<={separator} ))"[^"]*+(?:""[^"]*+)*+"(?![^{separator}\r\n])'
+    quoted = rf"(?:(?<![^\r\n])|(?<={separator} )){QUOTED}(?![^{separator}\r\n])"
     cells_and_gaps = re.compile(rf"{quoted}|({separator} ++|{separator}(?=[^\r\n]))")
     if any(found[1] not in (None, f"{separator} ") for found in cells_and_gaps.finditer(text)):
         return text
     return cells_and_gaps.sub(lambda found: separator if found[1] else found[0], text)
 
 
-def _check_spaces(text: str, masked: str, separator: str, path: Path) -> None:
+def _check_spaces(text: str, separator: str, path: Path) -> None:
     """In `a, b` as people type it the space is not part of the cell, and in what programs write it is."""
+    masked = _masked(text, separator)
     header = _first_line(masked)
     pattern = re.compile(f"{separator} " if f"{separator} " in header else f'{separator} +"')
     if space := pattern.search(masked, masked.index(header) + len(header)):
@@ -93,8 +99,9 @@ def _check_spaces(text: str, masked: str, separator: str, path: Path) -> None:
         )
 
 
-def _check_quotes(text: str, masked: str, quoted: list[re.Match[str]], path: Path) -> None:
+def _check_quotes(text: str, quoted: list[re.Match[str]], path: Path) -> None:
     """People type quotes in TSV as text, so they are taken off only if a program could have put them all."""
+    masked = _masked(text, "\t")
     # Some programs quote every text, and all quote an empty cell that is alone on its line.
     quotes_all = _first_line(text).startswith('"')
     plain = re.compile(r'"[^",;\t\r\n]*"' if "\t" in masked else r'"[^",;\t\r\n]+"')
@@ -151,12 +158,16 @@ def _names(row: Row) -> list[str]:
     return [cell.removeprefix("\ufeff").strip() for cell in row.cells]
 
 
+def require_distinct(names: Iterable[str], where: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise FormatError(f"{where} has two columns named {repeated[0]!r:.80}. Rename one.")
+
+
 def _columns(header: Row, body: list[Row], path: Path) -> dict[str, int]:
     """The place of each name. pandas and R give none to the first column, their index."""
     names = _names(header)
     where = f"Line {header.line} of {path}"
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise FormatError(f"{where} has two columns named {repeated[0]!r:.80}. Rename one.")
+    require_distinct(filter(None, names), where)
     for index, name in enumerate(names):
         if name or index == 0:
             continue

@@ -118,7 +118,7 @@ class CommandRunner:
     def _words_of(self, crashed: CommandOutcome) -> tuple[str, str]:
         """What to save of its output, and what to add to the warning."""
         output = last_words(crashed)
-        return output, printable(output.rpartition("\n")[2][:200])
+        return output, last_line(output)
 
     def _prompt(self, sample: dict[str, Any]) -> str:
         if self.prompt_key is None:
@@ -156,6 +156,15 @@ class CommandRunner:
         )
 
 
+def last_line(output: str) -> str:
+    return printable(output.rpartition("\n")[2][:200])
+
+
+def crash_info(status: int, output: str) -> dict[str, Any]:
+    """For a result's `extra_info`, where `crash_of` finds it."""
+    return {"agent_exit_status": status, "agent_output": output}
+
+
 def crash_of(result: TaskResult | None) -> str | None:
     """How a graded command ended, if not with status 0."""
     if result is None or "agent_exit_status" not in result.extra_info:
@@ -180,8 +189,7 @@ async def _noting_crash(
     except Exception as error:
         error.add_note(f"Before that: {exit_message('agent', status, output)}")
         raise
-    crash = {"agent_exit_status": status, "agent_output": output}
-    return structs.replace(result, extra_info=result.extra_info | crash)
+    return structs.replace(result, extra_info=result.extra_info | crash_info(status, output))
 
 
 def _sample_json(arguments: dict[str, Any]) -> str:

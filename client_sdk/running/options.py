@@ -19,7 +19,7 @@ from client_sdk.records import (
     SessionRequest,
 )
 from client_sdk.result import finite
-from client_sdk.rewards import Scorer, from_numpy
+from client_sdk.rewards import Scorer, from_numpy, require_scorer
 from client_sdk.runners.base import each_domain
 
 Select = Literal["main", "used", "all"]
@@ -87,8 +87,8 @@ class Plan(Struct, frozen=True, kw_only=True):
             if (reward := getattr(self, name)) is not None:
                 structs.force_setattr(self, name, finite(reward, name))
         require_advantage(self.advantage)
-        if self.scorer is not None and not callable(self.scorer):
-            raise TypeError(f"scorer must be a function, not {self.scorer!r:.80}")
+        if self.scorer is not None:
+            require_scorer(self.scorer)
         for adapter in each_domain(self.reward_adapter):
             if isinstance(adapter, type):
                 raise TypeError(f"reward_adapter must be an object, not a class. Write {adapter.__name__}().")

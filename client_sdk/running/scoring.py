@@ -13,7 +13,6 @@ from client_sdk.calling import describe, supervised
 from client_sdk.columns import as_fields, columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import is_excused
-from client_sdk.formats.values import printable
 from client_sdk.layouts import for_scorer
 from client_sdk.records import SessionRows, Trajectory
 from client_sdk.result import TaskResult, finite
@@ -23,6 +22,7 @@ from client_sdk.runners.needs import required_keys
 from client_sdk.running.endings import Ending, fail
 from client_sdk.running.options import Plan, kinds_of
 from client_sdk.running.references import result_mistake
+from client_sdk.warning import WarnOnce
 
 OPTIONS = {
     "context_overflow": "limit_reward",
@@ -38,11 +38,11 @@ class Scoring:
     """That of one call, which gives each of its warnings once."""
 
     def __init__(self, runners: Runners, plan: Plan) -> None:
-        if plan.scorer:
-            rewards.require_scorer(plan.scorer)
         self._runners = runners
         self._plan = plan
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce(logger)
+        own_scorer = None if plan.scorer is rewards.compute_score else plan.scorer
+        self._needs_ground_truth = "ground_truth" in required_keys(own_scorer)
 
     async def settle(self, episode: Episode, ending: Ending) -> None:
         if ending.rows is not None:
@@ -139,8 +139,7 @@ class Scoring:
                 )
 
     def _warn_of(self, episode: Episode) -> None:
-        scorer = None if self._plan.scorer is rewards.compute_score else self._plan.scorer
-        if "ground_truth" in required_keys(scorer) and "ground_truth" not in for_scorer(episode.sample):
+        if self._needs_ground_truth and "ground_truth" not in for_scorer(episode.sample):
             self._warn_once(
                 "In %s, the scorer gets None for ground_truth. If one of the sample's keys, %s, "
                 "holds the answer, rename it to ground_truth.",
@@ -171,11 +170,6 @@ class Scoring:
                 _name_of(episode),
                 OPTIONS[episode.stop_reason],
             )
-
-    def _warn_once(self, template: str, *values: object) -> None:
-        if template not in self._warned:
-            self._warned.add(template)
-            logger.warning("%s This is said only once.", printable(template % values))
 
 
 def _has_reward(episode: Episode, score: float | None) -> bool:

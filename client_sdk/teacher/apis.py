@@ -1,11 +1,10 @@
 """How each kind of engine is asked for the logprobs of given tokens, and what its answer must show."""
 
-from base64 import b64encode
 from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
-from client_sdk.blobs import RowImage
+from client_sdk.blobs import RowImage, data_url
 from client_sdk.errors import RolloutError
 from client_sdk.records import Trajectory
 from client_sdk.teacher.link import Interrupted, Link
@@ -41,7 +40,7 @@ class Question(Struct, frozen=True):
         return ids + self.ids[start:]
 
     def image_urls(self) -> list[str]:
-        return [f"data:{image.media_type};base64,{b64encode(image.data).decode()}" for image in self.images]
+        return list(map(data_url, self.images))
 
     def confirm_prompt(self, length: int, ids: list[int] | None) -> None:
         if length != len(self.ids):

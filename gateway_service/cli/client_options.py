@@ -121,3 +121,9 @@ def one_line_errors(*kinds: type[Exception]) -> Iterator[None]:
         raise
     except expected as error:
         raise click.ClickException(printable(str(error))) from None
+
+
+def require_companion(options: dict[str, Any], flag: str, needed: str) -> None:
+    given, companion = (options[name.removeprefix("--").replace("-", "_")] for name in (flag, needed))
+    if given is not None and companion is None:
+        raise click.UsageError(f"{flag} needs a {needed}.")

@@ -9,16 +9,12 @@ from gateway_service.cli.client_options import (
     client_options,
     one_line_errors,
     optional_json_object,
+    require_companion,
     withhold_admin_key,
 )
 from gateway_service.cli.harness_options import harness_options
 
 FILE = click.Path(dir_okay=False, path_type=Path)
-NEEDS = {
-    "--harness-model": "--harness",
-    "--harbor-env": "--harbor-agent",
-    "--harbor-config": "--harbor-agent",
-}
 
 
 @click.command("run", short_help="Run an agent on a file of tasks, and save its trajectories.")
@@ -131,15 +127,11 @@ def command(
 
 
 def _require_one_agent(words: tuple[str, ...], options: dict[str, Any]) -> None:
-    for flag, needed in NEEDS.items():
-        if options[_name_of(flag)] is not None and options[_name_of(needed)] is None:
-            raise click.UsageError(f"{flag} needs a {needed}.")
+    require_companion(options, "--harness-model", "--harness")
+    require_companion(options, "--harbor-env", "--harbor-agent")
+    require_companion(options, "--harbor-config", "--harbor-agent")
     has_other = bool(words) or options["harness"] is not None
     if options["harbor_agent"] is not None and has_other:
         raise click.UsageError("--harbor-agent is the agent, so give no other AGENT and no --harness.")
     if options["harbor_agent"] is None and not has_other:
         raise click.UsageError("Give an AGENT, a --harness, or for Harbor tasks a --harbor-agent.")
-
-
-def _name_of(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")

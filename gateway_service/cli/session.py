@@ -7,7 +7,12 @@ from typing import Any
 
 import click
 
-from gateway_service.cli.client_options import client_options, one_line_errors, require_writable
+from gateway_service.cli.client_options import (
+    client_options,
+    one_line_errors,
+    require_companion,
+    require_writable,
+)
 from gateway_service.cli.harness_options import harness_options
 
 
@@ -57,11 +62,9 @@ def command(
     from client_sdk import GatewayClient
     from client_sdk.commands.session import record
 
-    if options["harness"] is None:
-        if not agent:
-            raise click.UsageError("Give a command after --, or a --harness.")
-        if options["harness_model"] is not None:
-            raise click.UsageError("--harness-model needs a --harness.")
+    if options["harness"] is None and not agent:
+        raise click.UsageError("Give a command after --, or a --harness.")
+    require_companion(options, "--harness-model", "--harness")
     out = out or Path(f"session-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens

@@ -12,10 +12,10 @@ from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.models.trial.config import AgentConfig
 
 from client_sdk.records import Session
+from client_sdk.runners.launch import NEUTRAL_MODEL
 from client_sdk.runners.process import command_environment
 
 KEY_NAME = "ROLLOUT_SESSION_KEY"
-MODEL = "policy"
 
 # Harbor's name for each protocol, the preferred first, and the provider that starts its model names.
 PROTOCOLS = {
@@ -85,7 +85,7 @@ class Agent:
             "anthropic": session.anthropic_base_url,
             "gemini": session.gemini_base_url,
         }
-        model = self._config.model_name or MODEL
+        model = self._config.model_name or NEUTRAL_MODEL
         fields = dict(self._config) | {
             "model_name": model if model.startswith(f"{provider}/") else f"{provider}/{model}",
             "base_url": urls[provider],

@@ -11,9 +11,9 @@ from harbor.trial.trial import Trial
 
 from client_sdk.calling import OutOfTime
 from client_sdk.errors import InfrastructureError, SetupError
-from client_sdk.formats.values import printable
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
+from client_sdk.runners.command import crash_info, last_line
 from client_sdk.runners.faults import is_infrastructure
 from client_sdk.runners.harbor.probes import is_slow_command
 
@@ -43,13 +43,13 @@ def result_of(trial: Trial, agent_errors: list[Exception], session: Session) -> 
             is_command = is_slow_command(trial.agent_environment, error)
             raise OutOfTime(f"{'A command of the agent ran out of time' if is_command else error}. {logs}")
         if _is_outage(error, session):
-            raise InfrastructureError(f"The agent was cut off. {described(error)}\n{logs}")
+            raise cut_off(trial, error)
     rewards = _rewards(trial.result, agent_errors, logs)
     extra_info: dict[str, Any] = {"trial_dir": str(trial.paths.trial_dir)}
     if agent_errors:
-        extra_info |= _crash(agent_errors[-1])
-        cause = printable(extra_info["agent_output"].rpartition("\n")[2][:200])
-        logger.warning("The agent failed, and is graded all the same. %s %s", cause, logs)
+        output = _described(agent_errors[-1])
+        extra_info |= crash_info(_exit_status(agent_errors[-1]), output)
+        logger.warning("The agent failed, and is graded all the same. %s %s", last_line(output), logs)
     name = next(iter(rewards)) if len(rewards) == 1 else "reward"
     try:
         return TaskResult(reward=rewards.pop(name, None), metrics=rewards, extra_info=extra_info)
@@ -83,15 +83,19 @@ def _is_outage(error: Exception, session: Session) -> bool:
     return is_infrastructure(error, session) or (policy is not None and not policy.should_grade)
 
 
-def _crash(error: Exception) -> dict[str, Any]:
-    """As `CommandRunner` notes one. An agent that is no command gets Python's own status for an error."""
+def _exit_status(error: Exception) -> int:
+    """An agent that is no command gets Python's own status for an error."""
     status = re.match(r"Command failed \(exit (-?\d+)\)", str(error))
-    return {"agent_exit_status": int(status[1]) if status else 1, "agent_output": described(error)}
+    return int(status[1]) if status else 1
 
 
 def logs_of(trial: Trial) -> str:
     return f"Harbor's logs are in {trial.paths.trial_dir}"
 
 
-def described(error: Exception) -> str:
+def cut_off(trial: Trial, error: Exception) -> InfrastructureError:
+    return InfrastructureError(f"The agent was cut off. {_described(error)}\n{logs_of(trial)}")
+
+
+def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-2000:]}"

@@ -11,7 +11,7 @@ from harbor.trial.trial import Trial
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import InfrastructureError, RolloutError
 from client_sdk.runners.harbor import probes
-from client_sdk.runners.harbor.outcomes import described, logs_of
+from client_sdk.runners.harbor.outcomes import cut_off, logs_of
 from client_sdk.runners.harbor.sandboxes import Sandboxes
 
 Check = Callable[[], Awaitable[RolloutError | None]]
@@ -80,7 +80,7 @@ class RunningTrial:
         if isinstance(error, Exception) and error is not self._unrelated_error:
             self.agent_errors.append(error)
             if await probes.has_caused(sandbox, error):
-                self._end_with(InfrastructureError(f"The agent was cut off. {described(error)}\n{logs}"))
+                self._end_with(cut_off(self._trial, error))
             if fault := await self._after_error():
                 self._end_with(fault)
 

@@ -22,6 +22,7 @@ from client_sdk.runners.harbor.agents import Agent
 from client_sdk.runners.harbor.outcomes import GRADING, VerifierFailed, result_of
 from client_sdk.runners.harbor.running import RunningTrial
 from client_sdk.runners.process import outage_of
+from client_sdk.warning import WarnOnce
 
 # Not a runner's own, since Ray pickles those.
 _preflight = threading.Lock()
@@ -40,7 +41,7 @@ class Trials:
         self._failed_preflights: list[str] = []
         self._reached: set[str] = set()
         self._announced_variables: set[str] = set()
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce(logger)
 
     async def run(self, task: str | PathLike[str], session: Session) -> TaskResult:
         await self._require_setup(session)
@@ -153,11 +154,6 @@ class Trials:
                 "adapter can make a reward of them.",
                 list(result.metrics),
             )
-
-    def _warn_once(self, template: str, value: object) -> None:
-        if template not in self._warned:
-            self._warned.add(template)
-            logger.warning("%s This is said only once.", printable(template % (value,)))
 
 
 def _trial_name(task: Path, session: Session) -> str:
