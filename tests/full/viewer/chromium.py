@@ -28,8 +28,14 @@ async def press(page, *keys):
         await page.keyboard.press(key)
 
 
+async def visit(page, url):
+    """Loads the page anew. A `goto` that changes only the fragment can lose to the page's own URL update."""
+    await page.goto("about:blank")
+    await page.goto(url)
+
+
 async def follow(page, fragment):
-    await page.goto(f"{page.url.partition('#')[0]}#{fragment}")
+    await page.evaluate("(fragment) => { location.hash = fragment; }", fragment)
 
 
 def column(page, number):

@@ -2,7 +2,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import WINDOW, chromium
+from tests.full.viewer.chromium import WINDOW, chromium, visit
 from tests.full.viewer.story import record_batch
 
 expect.set_options(timeout=30_000)
@@ -35,7 +35,7 @@ async def page(browser):
 def show(page, tmp_path):
     async def show(batch, fragment="", **options):
         save_html(batch, tmp_path / "page.html", **options)
-        await page.goto(f"{(tmp_path / 'page.html').as_uri()}#{fragment}")
+        await visit(page, f"{(tmp_path / 'page.html').as_uri()}#{fragment}")
         await expect(page.locator(".bar nav")).to_be_visible()
 
     return show

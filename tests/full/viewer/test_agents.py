@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch, TaskResult
-from tests.full.viewer.chromium import column, follow, press
+from tests.full.viewer.chromium import column, follow, press, visit
 from tests.released.files import BATCH
 from tests.viewer.batches import MARKUP
 from tests.viewer.dialogue import AGENTS, ANSWER, WISH, ask, booking, endings, record
@@ -103,7 +103,7 @@ async def test_other_text_appended_to_a_reply(page, gateway, session):
     for added in ("END one", "END two"):
         gateway.say("Done.")
         await session.chat([user("Hi"), assistant(f"Run it {added}"), user("More")])
-    await page.goto(f"{gateway.url}/ui#session={session.session_id}")
+    await visit(page, f"{gateway.url}/ui#session={session.session_id}")
     await expect(page.locator(".fork-card h3")).to_have_text("The agent added other text to a reply")
     await expect(page.locator(".fork-card").locator("del, ins")).to_have_text(["one", "two"])
 
@@ -113,8 +113,7 @@ async def test_a_live_session_can_be_matched_to_its_batch(page, show, start_gate
 
     async def play(agent, repeat):
         await ask(agent, "solver", ANSWER, user(WISH))
-        await page.goto(f"{agent.gateway.url}/ui#filter=repeat={repeat}")
-        await page.reload()
+        await visit(page, f"{agent.gateway.url}/ui#filter=repeat={repeat}")
         await expect(column(page, 1)).to_have_text([agent.session_id])
         cells = await page.locator("a.tr").get_by_role("cell").all_text_contents()
         await press(page, "Enter")
@@ -136,7 +135,7 @@ async def test_a_live_session_shows_its_incidents_and_limit(page, gateway):
     session = await gateway.session(max_turns=1)
     await ask(session, "policy", ANSWER, user(WISH))
     assert (await session.ask([user("More?")])).status == 400
-    await page.goto(f"{gateway.url}/ui#session={session.session_id}")
+    await visit(page, f"{gateway.url}/ui#session={session.session_id}")
     await expect(fact(page, "Session", "limit")).to_have_text("max_turns")
     await expect(fact(page, "Session", "incidents")).to_contain_text("max_turns")
 

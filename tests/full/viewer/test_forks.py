@@ -1,7 +1,7 @@
 from playwright.async_api import expect
 
 from client_sdk import Batch
-from tests.full.viewer.chromium import press
+from tests.full.viewer.chromium import press, visit
 from tests.full.viewer.story import TOOLS
 from tests.viewer.batches import episode
 from tools.support.gateway import assistant, user
@@ -12,7 +12,7 @@ async def fork_of(page, session, *requests):
     for reply, messages, parameters in requests:
         session.gateway.say(reply)
         await session.chat(messages, **parameters)
-    await page.goto(f"{session.gateway.url}/ui#session={session.session_id}")
+    await visit(page, f"{session.gateway.url}/ui#session={session.session_id}")
     return page.locator(".fork-card")
 
 

@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from tests.engines.teacher import gateway_of, shown
 from tests.engines.test_local_engine import serving
 from tests.engines.tiny_vision import make_vision_model
-from tests.full.viewer.chromium import follow, press
+from tests.full.viewer.chromium import follow, press, visit
 from tests.viewer.batches import MARKUP, batch_with, long_row, row_with_images, screenshot, with_every_extra
 from tools.support.gateway import user
 
@@ -81,7 +81,7 @@ async def test_a_live_session_shows_its_images_and_the_one_that_it_forked_at(pag
         session = await gateway.session(sampling={"max_tokens": 3, "temperature": 0})
         await session.chat([user(shown("Look.", [BLUE, RED]))])
         await session.chat([user(shown("Look.", [BLUE, GREEN]))])
-        await page.goto(f"{gateway.url}/ui#session={session.session_id}&token=0")
+        await visit(page, f"{gateway.url}/ui#session={session.session_id}&token=0")
         await assert_shows(page.get_by_label("Tokens"), BLUE, GREEN)
         await expect(page.get_by_label("Tokens")).not_to_contain_text("image_pad")
         await page.locator(".places button").click()

@@ -4,7 +4,7 @@ from aiohttp import test_utils, web
 from playwright.async_api import expect
 from structlog.testing import capture_logs
 
-from tests.full.viewer.chromium import column, follow, press
+from tests.full.viewer.chromium import column, follow, press, visit
 from tests.viewer.batches import MARKUP
 from tools.support.gateway import user
 
@@ -39,7 +39,7 @@ async def test_the_key_opens_a_deep_link_under_a_prefix_and_is_in_no_url_or_log(
         gateway.say("Confidential")
         await session.chat([user("Hi")])
         with capture_logs() as logs:
-            await page.goto(f"{root}/ui/#session={session.session_id}")
+            await visit(page, f"{root}/ui/#session={session.session_id}")
             await enter(page, "ключ")
             await expect(page.get_by_role("alert")).to_contain_text("outside ASCII")
             await enter(page, session.api_key)
@@ -61,7 +61,7 @@ async def test_the_list_has_every_page_of_sessions_with_the_newest_first(page, s
         for number in range(2001):
             await gateway.session(session_id=f"s{number}", metadata={"note": MARKUP})
         await gateway.request("POST", "/sessions/s7/abort")
-        await page.goto(f"{gateway.url}/ui")
+        await visit(page, f"{gateway.url}/ui")
         await expect(page.locator(".count")).to_have_text("2,001 sessions")
         await expect(column(page, 1).first).to_have_text("s2000")
         await expect(column(page, 8).first).to_have_text(f"note: {MARKUP}")
@@ -71,7 +71,7 @@ async def test_the_list_has_every_page_of_sessions_with_the_newest_first(page, s
 
 async def test_a_session_is_watched_and_never_closed(page, gateway, session):
     await page.clock.install()
-    await page.goto(f"{gateway.url}/ui#session={session.session_id}")
+    await visit(page, f"{gateway.url}/ui#session={session.session_id}")
     await expect(page.locator(".empty")).to_contain_text("No rows")
     gateway.say("Hello")
     await session.chat([user("Hi")])
@@ -88,7 +88,7 @@ async def test_a_session_is_watched_and_never_closed(page, gateway, session):
 
 async def test_failures_are_explained(page, start_gateway):
     async with start_gateway("qwen3") as gateway:
-        await page.goto(f"{gateway.url}/ui#session=absent")
+        await visit(page, f"{gateway.url}/ui#session=absent")
         message = (await gateway.request("GET", "/sessions/absent")).error["message"]
         await expect(page.get_by_role("alert")).to_have_text(message)
         await follow(page, "session=../engines")
