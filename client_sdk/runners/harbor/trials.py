@@ -17,6 +17,7 @@ from client_sdk.errors import InfrastructureError, RolloutError, SetupError
 from client_sdk.formats.values import printable
 from client_sdk.records import Session
 from client_sdk.result import TaskResult
+from client_sdk.runners.command import crash_of
 from client_sdk.runners.harbor import route, variables
 from client_sdk.runners.harbor.agents import Agent
 from client_sdk.runners.harbor.outcomes import GRADING, VerifierFailed, result_of
@@ -145,7 +146,7 @@ class Trials:
 
     def _warn_of(self, trial: Trial, result: TaskResult) -> None:
         failure = trial.result.exception_info
-        if failure and "agent_exit_status" not in result.extra_info:
+        if failure and crash_of(result) is None:
             cause = printable(failure.exception_message[:200])
             logger.warning("The sandbox of %s may not have stopped: %s", trial.paths.trial_dir, cause)
         if result.reward is None:
