@@ -17,7 +17,7 @@ from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import GatewayError, InvalidRequest, StartupError
 from gateway_service.protocols import openai_chat
 from gateway_service.protocols.base import Writer
-from gateway_service.runtime import control
+from gateway_service.runtime import control, finalizing
 from gateway_service.runtime.attempts import Attempt, Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.settings import Settings
@@ -119,7 +119,7 @@ async def _record(
             await take_turn(
                 gateway, session, openai_chat.TURN, agent.ask(question), agent, Attempt(Claim(session_id))
             )
-        finalized = await control.finalize(gateway, session_id)
+        finalized = await finalizing.finalize(gateway, session_id)
         return [row.unpack(finalized.blobs) for row in finalized.trajectories]
 
 

@@ -26,7 +26,7 @@ from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL
-from gateway_service.runtime import control
+from gateway_service.runtime import control, finalizing
 from gateway_service.runtime.attempts import holds_key
 from gateway_service.runtime.gateway import Gateway
 
@@ -125,14 +125,14 @@ async def _abort(request: Request, _: bytes) -> Response:
 
 
 async def _finalize(request: Request, _: bytes) -> Response:
-    rows = await control.finalize(
+    rows = await finalizing.finalize(
         gateway_of(request), request.path_params["session_id"], _final_turn(request)
     )
     return await _send_rows(request, rows)
 
 
 async def _rows(request: Request, _: bytes) -> Response:
-    rows = await control.rows(gateway_of(request), request.path_params["session_id"], _final_turn(request))
+    rows = await finalizing.rows(gateway_of(request), request.path_params["session_id"], _final_turn(request))
     return await _send_rows(request, rows)
 
 
@@ -150,7 +150,7 @@ async def _send_rows(request: Request, rows: SessionRows) -> Response:
 
     encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
     tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
-    large = tokens > control.LARGE_ROWS_TOKENS or bool(rows.blobs)
+    large = tokens > finalizing.LARGE_ROWS_TOKENS or bool(rows.blobs)
     return await gateway_of(request).compute(encode, large=large)
 
 

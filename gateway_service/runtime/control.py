@@ -8,12 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from client_sdk.records import (
-    BEYOND_TEXT_SCHEMA_VERSION,
-    SCHEMA_VERSION,
-    PackedRow,
     SessionOptions,
     SessionPage,
-    SessionRows,
     SessionSummary,
     Status,
 )
@@ -24,14 +20,9 @@ from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.recording import check_recording
 from gateway_service.runtime.replica import SessionCopy
-from gateway_service.sessions.incidents import Incidents, decode_incident
-from gateway_service.sessions.leaves import asked_again, sort_leaves
-from gateway_service.sessions.rows import build_rows
 from gateway_service.sessions.turns import Header, decode_header, encode_header, format_for
 
 KEY_PREFIX = "rg-"
-LARGE_ROWS_TOKENS = 200_000
-LARGE_SESSION_BYTES = 4 * 2**20
 
 
 async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
@@ -94,23 +85,12 @@ async def open_for_agent(gateway: Gateway, claim: Claim) -> SessionCopy:
 
 
 async def abort(gateway: Gateway, session_id: str) -> None:
-    await _close(gateway, session_id, "aborted")
+    await close(gateway, session_id, "aborted")
     gateway.watch.call_off(session_id, partial(SessionClosed, "aborted"))
     gateway.sessions.forget(session_id)
 
 
-async def finalize(gateway: Gateway, session_id: str, final_turn: str | None = None) -> SessionRows:
-    first_time = await _close(gateway, session_id, "finalized")
-    await gateway.watch.settle(session_id)
-    gateway.sessions.forget(session_id)
-    result = await rows(gateway, session_id, final_turn)
-    if first_time:
-        for reason, count in result.dropped.items():
-            gateway.metrics.dropped_tokens.labels(reason).inc(count)
-    return result
-
-
-async def _close(gateway: Gateway, session_id: str, status: Status) -> bool:
+async def close(gateway: Gateway, session_id: str, status: Status) -> bool:
     """Whether this call was the one to close it."""
     before = await gateway.store.close(session_id, status)
     if before == "active":
@@ -118,46 +98,6 @@ async def _close(gateway: Gateway, session_id: str, status: Status) -> bool:
     elif before != status:
         raise SessionClosed(before)
     return before == "active"
-
-
-async def rows(gateway: Gateway, session_id: str, final_turn: str | None = None) -> SessionRows:
-    """From the store, never from a copy: what is trained on does not depend on which replica is asked."""
-    stored = await gateway.store.incidents(session_id)
-    tail = await gateway.store.read(session_id, b"")
-    large = sum(map(len, tail.entries)) > LARGE_SESSION_BYTES
-    session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
-    large = large or session.tree.row_tokens > LARGE_ROWS_TOKENS
-    unsent = await gateway.receipts.missing(session_id, asked_again(session.tree))
-    result = await gateway.compute(lambda: _rows_of(session, stored, unsent, final_turn), large=large)
-    if session.tree.blobs:
-        result.blobs = await gateway.store.blobs(session_id, sorted(session.tree.blobs))
-    return result
-
-
-def _rows_of(
-    session: SessionCopy, stored_incidents: Sequence[bytes], unsent: set[str], final_turn: str | None
-) -> SessionRows:
-    tree, header = session.tree, session.header
-    incidents = Incidents(tree, header.options, list(map(decode_incident, stored_incidents)))
-    standing = incidents.standing()
-    if final_turn and header.turn_id_tag in final_turn and incidents.is_lost(final_turn):
-        standing.setdefault("store", 1)
-    leaves = sort_leaves(tree, header.options, incidents.replaced_turns() | unsent, final_turn)
-    built, dropped = build_rows(tree, leaves.kinds)
-    return SessionRows(
-        BEYOND_TEXT_SCHEMA_VERSION if any(map(_is_beyond_text, built)) else SCHEMA_VERSION,
-        session.id,
-        header.model,
-        built,
-        dropped,
-        standing,
-        incidents.limit(),
-        leaves.main_guessed,
-    )
-
-
-def _is_beyond_text(row: PackedRow) -> bool:
-    return bool(row.columns or row.images or row.routed_experts or row.stray_placeholder)
 
 
 async def delete(gateway: Gateway, session_id: str) -> None:
