@@ -159,7 +159,7 @@ class Call:
     async def _check_still_open(self, session: SessionCopy) -> None:
         """This renews the session's time to live too. A store that is away now may be back for the commit."""
         with suppress(Unavailable):
-            status = (await self._gateway.store.read(session.id, session.log_head)).status
+            status = await self._gateway.store.status(session.id)
             if status != "active":
                 raise SessionClosed(status)
 

@@ -1,23 +1,24 @@
 """A replica's copies of sessions. Turns never change, so a copy can be behind but never wrong."""
 
 import asyncio
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from client_sdk.blobs import Blobs
 from client_sdk.records import METADATA_KEY, Status
-from gateway_service.errors import UnknownSession
+from gateway_service.errors import GatewayError, Unavailable, UnknownSession
+from gateway_service.runtime.attempts import holds_key
+from gateway_service.runtime.retention import Retention
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Header, Turn, decode_header, decode_turn, encode_turn
-from gateway_service.stores.base import Entry, HistoryLost, Store, Tail
+from gateway_service.stores.base import Entry, Store, Tail
 
 # What a copy takes in memory, beyond the bytes that it was decoded from.
 SESSION_OVERHEAD = 4096
@@ -25,6 +26,8 @@ TURN_OVERHEAD = 3072
 JSON_BYTES_PER_ID = 8
 MAX_EPISODE_BYTES = 256
 MAX_SEEN_BYTES = 16 * 2**20
+# So much of a log is read and decoded at once, which takes a few milliseconds.
+PAGE_BYTES = 2**20
 
 
 @dataclass(eq=False)
@@ -39,6 +42,8 @@ class SessionCopy:
     seen_bytes: int = 0
     has_incidents: bool = False
     """In the store, when it was last opened."""
+    expected: list[Turn] = field(default_factory=list)
+    """Turns that the store is known to have taken, and that reading on should bring."""
 
     @classmethod
     def from_whole(cls, session_id: str, tail: Tail) -> "SessionCopy":
@@ -66,10 +71,15 @@ class SessionCopy:
             self.add(decode_turn(entry), len(entry))
 
     def add(self, turn: Turn, stored_bytes: int) -> None:
-        # Requests that run side by side can bring the same turn.
+        # A page that fails to decode half way is read again.
         if turn.id not in self.tree.turns:
             self.tree.add(turn)
             self.turn_bytes += stored_bytes + TURN_OVERHEAD
+
+    def take_missing(self, count: int) -> list[Turn]:
+        """Those of the first `count` expected turns that have not come. None of them is expected again."""
+        due, self.expected = self.expected[:count], self.expected[count:]
+        return [turn for turn in due if turn.id not in self.tree.turns]
 
     def note_seen(self, new_bytes: int) -> None:
         self.seen_bytes += new_bytes
@@ -77,17 +87,29 @@ class SessionCopy:
             self.seen, self.seen_bytes = {}, 0
 
 
-class _Kept(NamedTuple):
-    session: SessionCopy
-    size: int
-    until: float
+Admit = Callable[[Header, Status], None]
+
+
+@dataclass
+class _Line:
+    """The requests that wait for one session. One at a time reads, for all who came before it began to."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    waiting: int = 0
+    reads_begun: int = 0
+    # The rest is of the last read that ended.
+    read_number: int = 0
+    session: SessionCopy | None = None
+    status: Status = "active"
+    has_more: bool = False
+    failure: Unavailable | None = None
+
+    def accepts(self, keys: Sequence[str] | None) -> bool:
+        return keys is None or (self.session is not None and holds_key(keys, self.session.header.api_key))
 
 
 class SessionCache:
-    """Keeps the copies that were used last, up to a number of bytes.
-
-    Idle ones go too, since only one replica hears of a session's end.
-    """
+    """Gives all of a session's requests one copy, also where there is no room to keep it after them."""
 
     def __init__(
         self,
@@ -96,37 +118,22 @@ class SessionCache:
         idle_seconds: float = 600,
         on_lost: Callable[[str, Turn], None] = lambda session_id, turn: None,
     ) -> None:
-        """`on_lost` is told of each turn that a copy has and the store no longer does."""
+        """`on_lost` is told of each turn that this replica knows and the store no longer does."""
         self._on_lost = on_lost
         self._store = store
-        self._max_bytes, self._idle_seconds = max_bytes, idle_seconds
-        self._copies: OrderedDict[str, _Kept] = OrderedDict()
-        self._next_sweep: asyncio.TimerHandle | None = None
-        self.bytes = 0
+        self._copies: WeakValueDictionary[str, SessionCopy] = WeakValueDictionary()
+        self._retention = Retention(max_bytes, idle_seconds)
+        self._lines: dict[str, _Line] = {}
 
-    async def open(
-        self, session_id: str, admit: Callable[[Header, Status], None], keys: Sequence[str] | None = None
-    ) -> SessionCopy:
-        """The session as the store has it now. `admit` may refuse it before its turns are decoded."""
-        kept = self._copies.get(session_id)
-        # A turn that joins the copy from here on may be later than what is read.
-        known_turns = len(kept.session.tree.turns) if kept else 0
-        tail = await self._store.read(session_id, kept.session.log_head if kept else b"", keys)
-        if tail.header is not None:
-            admit(decode_header(tail.header), tail.status)
-            session = SessionCopy.from_whole(session_id, tail)
-            if kept and kept.session.header.api_key == session.header.api_key:
-                for turn in islice(kept.session.tree.turns.values(), known_turns):
-                    if turn.id not in session.tree.turns:
-                        self._on_lost(session_id, turn)
-        else:
-            assert kept
-            session = kept.session
-            admit(session.header, tail.status)
-            session.add_stored(tail.entries)
-            session.log_head = tail.log_head
-        session.has_incidents = tail.has_incidents
-        self._keep(session)
+    @property
+    def bytes(self) -> int:
+        return self._retention.bytes
+
+    async def open(self, session_id: str, admit: Admit, keys: Sequence[str] | None = None) -> SessionCopy:
+        """The session as the store has it now. `admit` may refuse it before more than a page is read."""
+        session = await self._catch_up(session_id, admit, keys)
+        self._retention.note_request(session_id)
+        self._offer(session)
         return session
 
     def ids(self) -> list[str]:
@@ -136,14 +143,17 @@ class SessionCache:
         """Sees whether the store still has all that the copy has."""
         if session_id in self._copies:
             try:
-                await self.open(session_id, lambda header, status: None)
+                await self._catch_up(session_id)
             except UnknownSession:
                 self.forget(session_id)
 
     async def commit(
         self, session: SessionCopy, turn: Turn, limit: int | None = None, blobs: Blobs | None = None
     ) -> None:
-        """`blobs` are those that the turn names. No copy keeps them."""
+        """`blobs` are those that the turn names. No copy keeps them.
+
+        The copy then has the log up to that turn, unless the store failed just after it took the turn.
+        """
         new_blobs = {name: blob for name, blob in (blobs or {}).items() if name not in session.tree.blobs}
         if new_blobs:
             turn = replace(turn, blob_bytes=turn.blob_bytes + sum(map(len, new_blobs.values())))
@@ -156,36 +166,90 @@ class SessionCache:
             limit=limit,
             blobs=new_blobs,
         )
-        try:
-            log_head, between = await self._store.append(
-                session.id, session.header.api_key, session.log_head, entry
-            )
-        except HistoryLost:
-            # The next read then gives the whole log, which shows what is missing.
-            session.log_head = b""
-            raise
-        session.add_stored(between)
-        session.add(turn, len(entry.data))
-        session.log_head = log_head
-        self._keep(session)
+        secret, known_head = session.header.api_key, session.log_head
+        log_head, between = await self._store.append(session.id, secret, known_head, entry)
+        current = self._copies.setdefault(session.id, session)
+        # A read that is under way goes on from the copy as it was, so nothing else may add to it.
+        if between is not None and current.log_head == known_head and session.id not in self._lines:
+            current.add_stored(between)
+            current.add(turn, len(entry.data))
+            current.log_head = log_head
+            self._offer(current)
+        elif current.header.api_key == secret:
+            current.expected.append(turn)
+            self._offer(current)
+            # The turn is stored, so its reply is due whatever becomes of this read.
+            with suppress(GatewayError):
+                await self._catch_up(session.id)
 
     def forget(self, session_id: str) -> None:
-        if kept := self._copies.pop(session_id, None):
-            self.bytes -= kept.size
+        self._copies.pop(session_id, None)
+        self._retention.forget(session_id)
 
-    def _keep(self, session: SessionCopy) -> None:
-        self.forget(session.id)
-        if (size := session.size) <= self._max_bytes:
-            self._copies[session.id] = _Kept(session, size, time.monotonic() + self._idle_seconds)
-            self.bytes += size
-        while self.bytes > self._max_bytes:
-            self.forget(next(iter(self._copies)))
-        if self._next_sweep is None:
-            self._sweep()
+    def _offer(self, session: SessionCopy) -> None:
+        self._retention.offer(session.id, session, session.size)
 
-    def _sweep(self) -> None:
-        now, self._next_sweep = time.monotonic(), None
-        for kept in list(takewhile(lambda kept: kept.until <= now, self._copies.values())):
-            self.forget(kept.session.id)
-        if self._copies:
-            self._next_sweep = asyncio.get_running_loop().call_later(self._idle_seconds / 10, self._sweep)
+    async def _catch_up(
+        self, session_id: str, admit: Admit = lambda header, status: None, keys: Sequence[str] | None = None
+    ) -> SessionCopy:
+        with self._line_for(session_id) as line:
+            earlier_reads = line.reads_begun
+            if line.waiting > 1 and not line.accepts(keys):
+                # A wrong key is refused here, where it keeps nobody waiting.
+                await self._store.status(session_id, keys)
+            async with line.lock:
+                if line.read_number > earlier_reads and line.failure:
+                    raise line.failure
+                if line.read_number <= earlier_reads or not line.accepts(keys):
+                    await self._read_page(session_id, line, keys)
+                while True:
+                    assert line.session
+                    admit(line.session.header, line.status)
+                    if not line.has_more:
+                        return line.session
+                    # The memory store never waits, and other sessions' turns go on between the pages.
+                    await asyncio.sleep(0)
+                    await self._read_page(session_id, line, keys)
+
+    @contextmanager
+    def _line_for(self, session_id: str) -> Iterator[_Line]:
+        if (line := self._lines.get(session_id)) is None:
+            line = self._lines[session_id] = _Line(session=self._copies.get(session_id))
+        line.waiting += 1
+        try:
+            yield line
+        finally:
+            line.waiting -= 1
+            if not line.waiting:
+                del self._lines[session_id]
+                # Its traceback leads back to the line, which would hold the copy until a collection.
+                line.failure = None
+
+    async def _read_page(self, session_id: str, line: _Line, keys: Sequence[str] | None) -> None:
+        session = self._copies.get(session_id)
+        # A turn that is expected from here on may be later than what is read.
+        due = len(session.expected) if session else 0
+        line.reads_begun += 1
+        try:
+            tail = await self._store.read(session_id, session.log_head if session else b"", keys, PAGE_BYTES)
+        except Unavailable as error:
+            line.read_number, line.failure = line.reads_begun, error
+            raise
+        if tail.header is None:
+            assert session
+            session.add_stored(tail.entries)
+            session.log_head = tail.log_head
+        else:
+            former, session = self._copies.get(session_id), SessionCopy.from_whole(session_id, tail)
+            self._copies[session_id] = session
+            if former and former.header.api_key == session.header.api_key:
+                session.expected = [*former.tree.turns.values(), *former.expected]
+                due += len(former.tree.turns)
+        if not tail.has_more:
+            for turn in session.take_missing(due):
+                self._on_lost(session_id, turn)
+        session.has_incidents = tail.has_incidents
+        line.read_number, line.failure = line.reads_begun, None
+        line.session, line.status, line.has_more = session, tail.status, tail.has_more
+        if session_id in self._retention and (tail.entries or tail.header):
+            self._offer(session)

@@ -8,6 +8,9 @@ from msgspec import Struct
 from client_sdk.records import Status
 from gateway_service.errors import StoreUnavailable
 
+# A commit brings back no more entries than this, since many commits at once would each bring the same.
+MAX_BETWEEN = 2
+
 
 class Entry(Struct, frozen=True, kw_only=True):
     id: str
@@ -33,6 +36,8 @@ class Tail(Struct, frozen=True):
     header: bytes | None
     entries: Sequence[bytes]
     has_incidents: bool
+    has_more: bool = False
+    """The log goes on past `log_head`."""
 
 
 class Counts(Struct, frozen=True):
@@ -55,15 +60,28 @@ class Store(Protocol):
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         """Whether the id was free. `secret` tells this session from a later one with its id."""
 
-    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
-        """Counts as activity. If `keys` are given and none is the secret, it only raises `WrongKey`."""
+    async def read(
+        self,
+        session_id: str,
+        log_head: bytes,
+        keys: Sequence[str] | None = None,
+        page_bytes: int | None = None,
+    ) -> Tail:
+        """Counts as activity. If `keys` are given and none is the secret, it only raises `WrongKey`.
+
+        It stops after the entry with which it reaches `page_bytes`.
+        """
+
+    async def status(self, session_id: str, keys: Sequence[str] | None = None) -> Status:
+        """A read that gives nothing else."""
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
-    ) -> tuple[bytes, Sequence[bytes]]:
+    ) -> tuple[bytes, Sequence[bytes] | None]:
         """Stores an entry once, if the session is still open and the store has its log up to `log_head`.
 
-        Gives the head of the log up to that entry, and the entries between the two heads.
+        Gives the head of the log up to that entry, and the entries between the two heads. Those are None
+        if there are more than `MAX_BETWEEN`.
         """
 
     async def blobs(self, session_id: str, digests: Sequence[str]) -> dict[str, bytes]: ...

@@ -1,6 +1,7 @@
 """Sessions in one process, for a gateway with no Redis."""
 
 import asyncio
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hmac import compare_digest
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession, WrongKey
-from gateway_service.stores.base import Counts, Entry, Tail
+from gateway_service.stores.base import MAX_BETWEEN, Counts, Entry, Tail
 
 
 @dataclass
@@ -46,19 +47,33 @@ class MemoryStore:
         self._touch(session_id)
         return True
 
-    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
+    async def read(
+        self,
+        session_id: str,
+        log_head: bytes,
+        keys: Sequence[str] | None = None,
+        page_bytes: int | None = None,
+    ) -> Tail:
+        status, record = await self.status(session_id, keys), self._find(session_id)
+        start = record.position(log_head)
+        header = record.header if start is None else None
+        end, room, entries = start or 0, page_bytes or math.inf, []
+        while end < len(record.log) and room > 0:
+            entries.append(data := record.log[end].data)
+            end, room = end + 1, room - len(data)
+        return Tail(
+            status, record.log_head(end), header, entries, bool(record.incidents), end < len(record.log)
+        )
+
+    async def status(self, session_id: str, keys: Sequence[str] | None = None) -> Status:
         secret = self._find(session_id).secret.encode()
         if keys is not None and not any(compare_digest(key.encode(), secret) for key in keys):
             raise WrongKey
-        record = self._touch(session_id)
-        start = record.position(log_head)
-        header = record.header if start is None else None
-        entries = [entry.data for entry in record.log[start:]]
-        return Tail(record.status, record.log_head(len(record.log)), header, entries, bool(record.incidents))
+        return self._touch(session_id).status
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
-    ) -> tuple[bytes, Sequence[bytes]]:
+    ) -> tuple[bytes, Sequence[bytes] | None]:
         if self._find(session_id).secret != secret:
             raise UnknownSession
         record = self._touch(session_id)
@@ -72,8 +87,10 @@ class MemoryStore:
             record.blobs.update(entry.blobs)
             record.log.append(replace(entry, blobs={}))
             record.positions[entry.id] = len(record.log)
-        end = record.positions[entry.id]
-        return record.log_head(end), [other.data for other in record.log[record.position(log_head) : end - 1]]
+        start, end = record.position(log_head) or 0, record.positions[entry.id]
+        if end - 1 - start > MAX_BETWEEN:
+            return record.log_head(end), None
+        return record.log_head(end), [other.data for other in record.log[start : end - 1]]
 
     async def blobs(self, session_id: str, digests: Sequence[str]) -> dict[str, bytes]:
         stored = self._find(session_id).blobs

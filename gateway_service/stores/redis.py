@@ -99,6 +99,7 @@ class RedisStore:
         self._create, self._read, self._append, self._close = map(
             self._client.register_script, (scripts.CREATE, scripts.READ, scripts.APPEND, scripts.CLOSE)
         )
+        self._status = self._client.register_script(scripts.STATUS)
         self._set_incidents = self._client.register_script(scripts.SET_INCIDENTS)
         self._incidents = self._client.register_script(scripts.INCIDENTS)
         self._add_receipts = self._client.register_script(scripts.ADD_RECEIPTS)
@@ -111,19 +112,34 @@ class RedisStore:
             raise StoreUnavailable(FULL)
         return bool(outcome == b"created")
 
-    async def read(self, session_id: str, log_head: bytes, keys: Sequence[str] | None = None) -> Tail:
-        proof = [] if keys is None else [" ".join(sha1(key.encode()).hexdigest() for key in keys)]
-        status, *tail = await self._run(self._read, session_id, [log_head, *proof])
+    async def read(
+        self,
+        session_id: str,
+        log_head: bytes,
+        keys: Sequence[str] | None = None,
+        page_bytes: int | None = None,
+    ) -> Tail:
+        status, tail = await self._open(self._read, session_id, keys, log_head, page_bytes or 0)
+        log_head, has_incidents, has_more, header, *entries = tail
+        return Tail(status, log_head, header or None, entries, bool(has_incidents), bool(has_more))
+
+    async def status(self, session_id: str, keys: Sequence[str] | None = None) -> Status:
+        return (await self._open(self._status, session_id, keys))[0]
+
+    async def _open(
+        self, script: Any, session_id: str, keys: Sequence[str] | None, *arguments: object
+    ) -> tuple[Status, list[Any]]:
+        proof = "any" if keys is None else " ".join(sha1(key.encode()).hexdigest() for key in keys)
+        status, *rest = await self._run(script, session_id, [proof, *arguments])
         if status == b"unknown":
             raise UnknownSession
         if status == b"wrong key":
             raise WrongKey
-        log_head, has_incidents, header, *entries = tail
-        return Tail(status.decode(), log_head, header or None, entries, bool(has_incidents))
+        return status.decode(), rest
 
     async def append(
         self, session_id: str, secret: str, log_head: bytes, entry: Entry
-    ) -> tuple[bytes, Sequence[bytes]]:
+    ) -> tuple[bytes, Sequence[bytes] | None]:
         facts = [entry.id, entry.parent_id or "", entry.data, entry.context_tokens, entry.sampled_tokens]
         outcome, *tail = await self._insist(
             self._append,
@@ -132,6 +148,8 @@ class RedisStore:
         )
         if outcome == b"stored":
             return tail[0], tail[1:]
+        if outcome == b"stored far on":
+            return tail[0], None
         if outcome == b"unknown":
             raise UnknownSession
         if outcome == b"limit":

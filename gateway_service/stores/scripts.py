@@ -18,6 +18,8 @@ A session is one hash, so that it expires, moves between shards and is freed as 
 No script has `no-writes`, so a primary that has been replaced refuses them all, and is never believed.
 """
 
+from gateway_service.stores.base import MAX_BETWEEN
+
 # New sessions stop short of the memory limit, which leaves the rest to those under way.
 CREATE = """#!lua
 local key, secret, header, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
@@ -35,32 +37,59 @@ return 'created'
 
 # Renewing the time to live is a write, and under `appendfsync always` an fsync, so most reads skip it.
 # Keys come as digests, so that the time of a comparison tells nothing of the secret.
-READ = """#!lua flags=allow-oom
-local key = KEYS[1]
-local status, secret, mark, turns, ttl, incidents, start =
-  unpack(redis.call('HMGET', key, 'status', 'secret', 'mark', 'turns', 'ttl', 'incidents', '@' .. ARGV[1]))
+_ADMIT = """
 if not status then return {'unknown'} end
-if ARGV[2] and not string.find(ARGV[2], redis.sha1hex(secret), 1, true) then return {'wrong key'} end
+if ARGV[1] ~= 'any' and not string.find(ARGV[1], redis.sha1hex(secret), 1, true) then return {'wrong key'} end
 if redis.call('PTTL', key) < ttl * 990 then redis.call('EXPIRE', key, ttl) end
-local tail = {status, mark, incidents and 1 or 0, start and '' or redis.call('HGET', key, 'header')}
-for position = (start or 0) + 1, tonumber(turns) do tail[#tail + 1] = redis.call('HGET', key, position) end
+"""
+
+# A page can end short of the log's end. Its head is then `<head of the whole log>-<entries still to read>`.
+_SPLIT_HEAD = """
+local known, unread = string.match(ARGV[2], '^(%x*)%-?(%d*)')
+unread = tonumber(unread) or 0
+"""
+
+STATUS = f"""#!lua flags=allow-oom
+local key = KEYS[1]
+local status, secret, ttl = unpack(redis.call('HMGET', key, 'status', 'secret', 'ttl'))
+{_ADMIT}
+return {{status}}
+"""
+
+READ = f"""#!lua flags=allow-oom
+local key, page = KEYS[1], tonumber(ARGV[3])
+{_SPLIT_HEAD}
+local status, secret, mark, turns, ttl, incidents, start =
+  unpack(redis.call('HMGET', key, 'status', 'secret', 'mark', 'turns', 'ttl', 'incidents', '@' .. known))
+{_ADMIT}
+local header = start and '' or redis.call('HGET', key, 'header')
+local tail, size = {{status, mark, incidents and 1 or 0, 0, header}}, 0
+for position = start and start - unread + 1 or 1, tonumber(turns) do
+  if page > 0 and size >= page then
+    tail[2], tail[4] = mark .. '-' .. (turns - position + 1), 1
+    break
+  end
+  tail[#tail + 1] = redis.call('HGET', key, position)
+  size = size + #tail[#tail]
+end
 return tail
 """
 
-APPEND = """#!lua
+APPEND = f"""#!lua
 local key, id, parent = KEYS[1], 't:' .. ARGV[3], 'p:' .. ARGV[4]
+{_SPLIT_HEAD}
 local secret, status, mark, turns, context, sampled, forks, ttl, start, stored, forked, has_parent =
   unpack(redis.call('HMGET', key, 'secret', 'status', 'mark', 'turns', 'context', 'sampled', 'forks', 'ttl',
-    '@' .. ARGV[2], id, parent, 't:' .. ARGV[4]))
-if secret ~= ARGV[1] then return {'unknown'} end
-if not start or (ARGV[4] ~= '' and not has_parent) then return {'lost'} end
+    '@' .. known, id, parent, 't:' .. ARGV[4]))
+if secret ~= ARGV[1] then return {{'unknown'}} end
+if not start or (ARGV[4] ~= '' and not has_parent) then return {{'lost'}} end
 if stored then
   mark, turns = stored, redis.call('HGET', key, '@' .. stored)
 elseif status ~= 'active' then
-  return {status}
+  return {{status}}
 else
   if ARGV[8] ~= '0' then
-    if tonumber(redis.call('HGET', key, 'limited') or 0) >= tonumber(ARGV[8]) then return {'limit'} end
+    if tonumber(redis.call('HGET', key, 'limited') or 0) >= tonumber(ARGV[8]) then return {{'limit'}} end
     redis.call('HINCRBY', key, 'limited', 1)
   end
   for at = 9, #ARGV, 2 do redis.call('HSETNX', key, 'b:' .. ARGV[at], ARGV[at + 1]) end
@@ -70,7 +99,9 @@ else
     'context', context + ARGV[6], 'sampled', sampled + ARGV[7], 'forks', forks + (forked and 1 or 0))
   redis.call('EXPIRE', key, ttl)
 end
-local tail = {'stored', mark}
+start = start - unread
+if turns - 1 - start > {MAX_BETWEEN} then return {{'stored far on', mark}} end
+local tail = {{'stored', mark}}
 for position = start + 1, turns - 1 do tail[#tail + 1] = redis.call('HGET', key, position) end
 return tail
 """

@@ -89,7 +89,8 @@ def report(
         metrics.parse_failures.inc()
     for note in turn.notes:
         metrics.notes.labels(note).inc()
-    if fork := explain_fork(session.tree, turn):
+    fork = explain_fork(session.tree, turn) if turn.id in session.tree.turns else None
+    if fork:
         metrics.forks.labels(fork.cause).inc()
     log.info(
         "turn",

@@ -19,9 +19,10 @@ async def test_copies_stay_within_their_bytes_and_go_when_idle(gateway, redis_ur
     async with open_redis(redis_url) as store:
         cache = SessionCache(store, 100_000, idle_seconds=1)
         opened = partial(cache.open, admit=lambda *_: None)
-        copies = [await opened(session.session_id) for session in sessions]
+        for session in sessions:
+            await opened(session.session_id)
         assert 0 < cache.bytes <= 100_000
-        assert await opened(sessions[0].session_id) is not copies[0]
+        assert sessions[0].session_id not in cache.ids()
         async with asyncio.timeout(30):
             while cache.bytes:
                 await asyncio.sleep(0.05)

@@ -50,6 +50,29 @@ class StoreContract:
                 entries,
             )
 
+    async def test_pages_give_each_entry_once_while_the_log_grows(self, store, name, start):
+        for turn in "abcde":
+            await store.append(name, "secret", start, entry(turn))
+        first = await store.read(name, b"", page_bytes=3)
+        assert (first.header, list(first.entries), first.has_more) == (b"header", [b"\0a", b"\0b"], True)
+        second = await store.read(name, first.log_head, page_bytes=1)
+        assert (second.header, list(second.entries), second.has_more) == (None, [b"\0c"], True)
+        end, between = await store.append(name, "secret", second.log_head, entry("f"))
+        assert list(between) == [b"\0d", b"\0e"]
+        last = await store.read(name, second.log_head, page_bytes=6)
+        assert (list(last.entries), last.log_head, last.has_more) == ([b"\0d", b"\0e", b"\0f"], end, False)
+
+    async def test_a_commit_far_past_the_head_brings_nothing_back(self, store, name, start):
+        answers = [await store.append(name, "secret", start, entry(turn)) for turn in "abcd"]
+        assert answers[-1] == ((await store.read(name, b"")).log_head, None)
+
+    async def test_the_status_alone_is_checked_like_a_read(self, store, name):
+        with pytest.raises(Unauthorized):
+            await store.status(name, ["wrong"])
+        assert await store.status(name, ["wrong", "secret"]) == "active"
+        await store.close(name, "aborted")
+        assert await store.status(name) == "aborted"
+
     async def test_a_repeated_commit_is_stored_once_even_after_closing(self, store, name, start):
         first, _ = await store.append(name, "secret", start, entry("a"))
         await store.append(name, "secret", start, entry("b"))
@@ -106,7 +129,12 @@ class StoreContract:
             assert (await store.read(name, start)).has_incidents == bool(incident)
 
     async def test_an_unknown_session_is_named_so(self, store):
-        for call in (store.read("no", b""), store.counts("no"), store.close("no", "aborted")):
+        for call in (
+            store.read("no", b""),
+            store.status("no"),
+            store.counts("no"),
+            store.close("no", "aborted"),
+        ):
             with pytest.raises(UnknownSession):
                 await call
 
