@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
-from client_sdk.records import Session, SessionPage, SessionSummary, Trajectory, Vocabulary
+from client_sdk.records import Select, Session, SessionPage, SessionSummary, Trajectory, Vocabulary
 from client_sdk.runners.base import Runners, Sample, require_sample, require_several
 from client_sdk.running.backlog import Backlog
 from client_sdk.running.buffer import Buffer
@@ -18,7 +18,6 @@ from client_sdk.running.loop import background_loop
 from client_sdk.running.options import (
     EpisodeOptions,
     Plan,
-    Select,
     SessionKeywords,
     kinds_of,
     require_count,

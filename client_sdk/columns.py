@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 ID_DTYPE = "<i4"
+ID_BYTES = 4
 _LENGTH_BYTES = 4
 
 

@@ -26,12 +26,17 @@ FAULT_HEADER = "x-rollout-fault"
 
 Status = Literal["active", "finalized", "aborted"]
 Kind = Literal["main", "branch", "superseded", "frozen"]
+Select = Literal["main", "used", "all"]
 FinishReason = Literal["stop", "tool_calls", "length"]
 ForkCause = Literal[
     "repeat", "agent", "tools", "template_kwargs", "system_prompt", "reply", "message", "template"
 ]
 Recordable = Literal["routed_experts", "sampling_mask"]
 Limit = Literal["context_overflow", "max_turns"]
+
+KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded", "frozen")}
+UNSELECTED = "unselected"
+"""The reason for which the tokens of the rows that `select` leaves out are dropped."""
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import msgspec
 
 from client_sdk.records import SessionRows, Trajectory
+from client_sdk.rows.tree import RowTree
 from gateway_service.http.admin import OPERATIONS
 from gateway_service.http.agent import agent_routes
 
@@ -29,8 +30,13 @@ class Error(msgspec.Struct):
     error: Problem
 
 
+def reference(shape):
+    return {"$ref": f"#/components/schemas/{shape.__name__}"}
+
+
 def content(shape):
-    return {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{shape.__name__}"}}}}
+    schema = {"anyOf": [reference(shape), reference(RowTree)]} if shape is SessionRows else reference(shape)
+    return {"content": {"application/json": {"schema": schema}}}
 
 
 def path_parameters(path):
@@ -62,7 +68,7 @@ def session_keys(route):
 def describe():
     shapes = [shape for item in OPERATIONS for shape in (item.body, item.query, item.answer) if shape]
     _, schemas = msgspec.json.schema_components(
-        [*shapes, Trajectory, Error], ref_template="#/components/schemas/{name}"
+        [*shapes, RowTree, Trajectory, Error], ref_template="#/components/schemas/{name}"
     )
     # In JSON a row's arrays are lists, as in the SDK's own type.
     schemas[SessionRows.__name__]["properties"]["trajectories"]["items"]["$ref"] = (

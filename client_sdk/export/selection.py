@@ -9,8 +9,8 @@ from msgspec import Struct
 from client_sdk.earnings import rewarded_rows
 from client_sdk.episode import Episode
 from client_sdk.formats.values import counted
-from client_sdk.records import Trajectory
-from client_sdk.running.options import Select, kinds_of
+from client_sdk.records import Select, Trajectory
+from client_sdk.running.options import kinds_of
 
 
 class FilterKeywords(TypedDict, total=False):

@@ -11,20 +11,18 @@ from client_sdk.adapters import RewardAdapter
 from client_sdk.advantages import require_advantage
 from client_sdk.episode import Advantage, Episode
 from client_sdk.records import (
+    KINDS,
     METADATA_KEY,
     NEUTRAL_SAMPLING,
     Recordable,
     Sampling,
+    Select,
     SessionOptions,
     SessionRequest,
 )
 from client_sdk.result import finite
 from client_sdk.rewards import Scorer, from_numpy, require_scorer
 from client_sdk.runners.base import each_domain
-
-Select = Literal["main", "used", "all"]
-
-KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded", "frozen")}
 
 
 class SessionKeywords(TypedDict, total=False):

@@ -3,12 +3,14 @@
 import base64
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import msgspec
 
 from client_sdk.records import Sampling, SessionOptions, Trajectory
+from client_sdk.rows.building import rows_in
 from gateway_service.check.findings import Finding
 from gateway_service.codec import Codec
 from gateway_service.core.conversation import Event, Reply, Started
@@ -119,8 +121,9 @@ async def _record(
             await take_turn(
                 gateway, session, openai_chat.TURN, agent.ask(question), agent, Attempt(Claim(session_id))
             )
-        finalized = await finalizing.finalize(gateway, session_id)
-        return [row.unpack(finalized.blobs) for row in finalized.trajectories]
+        async with finalizing.finalize(gateway, session_id) as outcome:
+            blobs = await gateway.store.blobs(session_id, list(chain(*outcome.blob_batches)))
+            return [row.packed().unpack(blobs) for row in rows_in(outcome.tree)]
 
 
 class _Scored(NamedTuple):

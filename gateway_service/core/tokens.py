@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from client_sdk.columns import COLUMNS
+from client_sdk.columns import ID_BYTES as ID_BYTES
 from gateway_service.errors import EngineFault
 
-ID_BYTES = 4
 TOP_LOGPROBS = "top_logprobs"
 """Each item lists `(id, logprob)`. It is for the agent alone: only the columns in `COLUMNS` are stored."""
 UNCUT_LOGPROBS = "uncut_logprobs"

@@ -1,17 +1,18 @@
 """The control routes, for trainers and operators."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 import msgspec
 import structlog
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from client_sdk.records import (
-    PackedRow,
+    Select,
     Session,
     SessionPage,
     SessionRequest,
@@ -20,11 +21,11 @@ from client_sdk.records import (
     Vocabulary,
 )
 from gateway_service.core.decoding import convert, decode
-from gateway_service.core.tokens import ID_BYTES
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
 from gateway_service.errors import Conflict, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body
+from gateway_service.http.rows import Form, RowsAnswer
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL
 from gateway_service.runtime import control, finalizing
 from gateway_service.runtime.attempts import holds_key
@@ -32,8 +33,6 @@ from gateway_service.runtime.gateway import Gateway
 
 log = structlog.get_logger()
 
-MSGPACK = "application/msgpack"
-RARE_FIELDS = ("blobs", "columns", "images", "routed_experts", "stray_placeholder")
 MAX_BODY_BYTES = 256 * 2**10
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
@@ -46,6 +45,8 @@ class PageQuery(Struct, forbid_unknown_fields=True):
 
 class RowsQuery(Struct):
     final_turn: str | None = None
+    select: Select = "all"
+    form: Form = "rows"
 
 
 class EngineAddress(Struct, forbid_unknown_fields=True):
@@ -125,41 +126,19 @@ async def _abort(request: Request, _: bytes) -> Response:
 
 
 async def _finalize(request: Request, _: bytes) -> Response:
-    rows = await finalizing.finalize(
-        gateway_of(request), request.path_params["session_id"], _final_turn(request)
-    )
-    return await _send_rows(request, rows)
+    return _answer_with_rows(request, finalizing.finalize)
 
 
 async def _rows(request: Request, _: bytes) -> Response:
-    rows = await finalizing.rows(gateway_of(request), request.path_params["session_id"], _final_turn(request))
-    return await _send_rows(request, rows)
+    return _answer_with_rows(request, finalizing.rows)
 
 
-def _final_turn(request: Request) -> str | None:
-    return convert(dict(request.query_params), RowsQuery).final_turn
-
-
-async def _send_rows(request: Request, rows: SessionRows) -> Response:
-    def as_msgpack() -> Response:
-        return Response(msgspec.msgpack.encode(rows), media_type=MSGPACK)
-
-    def as_json() -> Response:
-        unpacked = list(map(_row_json, rows.trajectories))
-        return _json(_without_rare(structs.asdict(rows)) | {"trajectories": unpacked})
-
-    encode = as_msgpack if "msgpack" in request.headers.get("accept", "") else as_json
-    tokens = sum(len(row.prompt_ids) + len(row.response_ids) for row in rows.trajectories) // ID_BYTES
-    large = tokens > finalizing.LARGE_ROWS_TOKENS or bool(rows.blobs)
-    return await gateway_of(request).compute(encode, large=large)
-
-
-def _row_json(row: PackedRow) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(_without_rare(structs.asdict(row) | row.arrays())))
-
-
-def _without_rare(fields: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value or name not in RARE_FIELDS}
+def _answer_with_rows(
+    request: Request, take: Callable[..., AbstractAsyncContextManager[finalizing.Outcome]]
+) -> Response:
+    query = convert(dict(request.query_params), RowsQuery)
+    opening = take(gateway_of(request), request.path_params["session_id"], query.final_turn, query.select)
+    return RowsAnswer(request, opening, query.form)
 
 
 async def _vocabulary(request: Request, _: bytes) -> Response:

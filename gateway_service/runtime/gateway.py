@@ -20,6 +20,7 @@ from gateway_service.errors import StartupError
 from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.receipts import Receipts
 from gateway_service.runtime.replica import SessionCache
+from gateway_service.runtime.room import Room
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.runtime.watch import Watch
 from gateway_service.settings import Settings
@@ -53,6 +54,7 @@ class Gateway:
         )
         self.receipts = Receipts(self.store)
         self.watch = Watch(self.store, self.sessions, self.engines, self.incidents, self.receipts)
+        self.room = Room()
         self.metrics = Metrics()
         self.engines.on_failure = self.metrics.engine_failures.inc
 

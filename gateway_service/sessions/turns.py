@@ -6,7 +6,6 @@ import msgspec
 from msgspec import Struct, field
 
 from client_sdk.blobs import ImageSpan, StoredExperts
-from client_sdk.columns import LOGPROBS, MASK, Column
 from client_sdk.records import FinishReason, Sampling, SessionOptions, VersionSpan
 from gateway_service.core.conversation import DIGEST_BYTES, Message, digest
 from gateway_service.core.images import added_tokens
@@ -111,11 +110,6 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def sampled_tokens(self) -> int:
         return len(self.sampled) // ID_BYTES
-
-    def packed(self, column: Column) -> bytes:
-        if column is MASK:
-            return b"\1" * self.sampled_tokens
-        return self.logprobs if column is LOGPROBS else self.columns[column.name]
 
 
 def split_digests(joined: bytes) -> list[bytes]:

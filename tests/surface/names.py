@@ -10,6 +10,7 @@ from client_sdk.blobs import ImageSpan, RowImage, StoredExperts
 from client_sdk.client import Plan
 from client_sdk.export.rows import Limits
 from client_sdk.records import PackedRow
+from client_sdk.rows.tree import Leaf, Repeat, RowTree, TreeTurn, TurnOutline
 
 PACKAGES = ["client_sdk", "client_sdk.export", "client_sdk.runners", "client_sdk.viewer"]
 NAMES = {
@@ -38,8 +39,9 @@ def facts():
             yield f"name {module}.{name} is defined in {value.__module__}"
             describe = _class if inspect.isclass(value) else _function
             yield from describe(f"name {value.__module__}.{name}", value)
-    # Only their fields are public: the keys of a row in msgpack, and the attributes of a row's images.
-    for struct in (PackedRow, ImageSpan, StoredExperts, RowImage):
+    # Only their fields are public: the keys of finalize's answers, and the attributes of a row's images.
+    in_a_tree = RowTree, TreeTurn, Repeat, Leaf, TurnOutline
+    for struct in (PackedRow, *in_a_tree, ImageSpan, StoredExperts, RowImage):
         yield from _parameters(f"name {struct.__module__}.{struct.__name__}", _fields(struct))
     # These hold the defaults of the keywords that signatures take as `**options` and `**limits`.
     for field in (*msgspec.structs.fields(Plan), *msgspec.structs.fields(Limits)):
