@@ -1,6 +1,5 @@
 """A session's life: created, used by its agent, closed. Nothing here knows of HTTP."""
 
-import heapq
 import secrets
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from gateway_service.core.decoding import limit_depth
 from gateway_service.errors import Conflict, SessionClosed, UnknownSession, WrongKey
 from gateway_service.runtime.attempts import Claim
 from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.listing import page_of_ids
 from gateway_service.runtime.recording import check_recording
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.sessions.turns import Header, decode_header, encode_header, format_for
@@ -123,10 +123,10 @@ async def summary(gateway: Gateway, session_id: str) -> SessionSummary:
 
 async def page(gateway: Gateway, cursor: str, limit: int) -> SessionPage:
     """Sessions in the order of their ids."""
-    ids = heapq.nsmallest(limit + 1, (name for name in await gateway.store.session_ids() if name > cursor))
+    ids, next_cursor = await page_of_ids(gateway.store, cursor, limit)
     sessions: list[SessionSummary] = []
     # One at a time, so that a long list never takes the store's connections from the agents.
-    for session_id in ids[:limit]:
+    for session_id in ids:
         with suppress(UnknownSession):
             sessions.append(await summary(gateway, session_id))
-    return SessionPage(sessions, ids[limit - 1] if len(ids) > limit else None)
+    return SessionPage(sessions, next_cursor)

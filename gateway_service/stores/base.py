@@ -115,6 +115,16 @@ class Store(Protocol):
 
     async def session_ids(self) -> set[str]: ...
 
+    async def save_listing(self, name: str, text: bytes, ttl_seconds: int) -> None:
+        """It takes the place of any other whose name has the same first character, so that listings which
+        nobody reads to the end do not pile up. It works on a store that is full.
+        """
+
+    async def read_listing(self, name: str, offset: int, size: int, ttl_seconds: int) -> bytes:
+        """Renews its time to live. One that is not there is empty."""
+
+    async def delete_listing(self, name: str) -> None: ...
+
     async def workers(self) -> set[str]: ...
 
     async def add_worker(self, url: str) -> None: ...

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hmac import compare_digest
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,9 +36,16 @@ class _Record:
         return int(position) if secret == self.secret else None
 
 
+class _Listing(NamedTuple):
+    name: str
+    text: bytes
+    expiry: asyncio.TimerHandle
+
+
 class MemoryStore:
     def __init__(self) -> None:
         self._sessions: dict[str, _Record] = {}
+        self._listings: dict[str, _Listing] = {}
         self._workers: set[str] = set()
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
@@ -146,6 +154,21 @@ class MemoryStore:
 
     async def session_ids(self) -> set[str]:
         return set(self._sessions)
+
+    async def save_listing(self, name: str, text: bytes, ttl_seconds: int) -> None:
+        await self.delete_listing(name)
+        expiry = asyncio.get_running_loop().call_later(ttl_seconds, self._listings.pop, name[0])
+        self._listings[name[0]] = _Listing(name, text, expiry)
+
+    async def read_listing(self, name: str, offset: int, size: int, ttl_seconds: int) -> bytes:
+        if (listing := self._listings.get(name[0])) is None or listing.name != name:
+            return b""
+        await self.save_listing(name, listing.text, ttl_seconds)
+        return listing.text[offset : offset + size]
+
+    async def delete_listing(self, name: str) -> None:
+        if listing := self._listings.pop(name[0], None):
+            listing.expiry.cancel()
 
     async def workers(self) -> set[str]:
         return set(self._workers)

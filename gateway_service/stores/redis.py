@@ -34,6 +34,7 @@ from gateway_service.stores.batching import REPLACED, Batcher
 log = structlog.get_logger()
 
 SESSION_PREFIX = "rollout-gateway:session:"
+LISTING_PREFIX = "rollout-gateway:listing:"
 WORKERS_KEY = "rollout-gateway:workers"
 CONNECTIONS = 64
 BLOBS_AT_ONCE = 8
@@ -105,6 +106,8 @@ class RedisStore:
         self._add_receipts = self._client.register_script(scripts.ADD_RECEIPTS)
         self._receipts = self._client.register_script(scripts.RECEIPTS)
         self._counts = self._client.register_script(scripts.COUNTS)
+        self._save_listing = self._client.register_script(scripts.SAVE_LISTING)
+        self._read_listing = self._client.register_script(scripts.READ_LISTING)
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         outcome = await self._run(self._create, session_id, [secret, header, ttl_seconds])
@@ -209,6 +212,17 @@ class RedisStore:
         ids: set[str] = await self._call(scan)
         return ids
 
+    async def save_listing(self, name: str, text: bytes, ttl_seconds: int) -> None:
+        await self._call(self._save_listing, [_listing_key(name)], [name.encode() + text, ttl_seconds])
+
+    async def read_listing(self, name: str, offset: int, size: int, ttl_seconds: int) -> bytes:
+        arguments = [name, offset, size, ttl_seconds]
+        text: bytes = await self._call(self._read_listing, [_listing_key(name)], arguments)
+        return text
+
+    async def delete_listing(self, name: str) -> None:
+        await self._call(self._client.delete, _listing_key(name))
+
     async def workers(self) -> set[str]:
         return {url.decode() for url in await self._call(self._client.smembers, WORKERS_KEY)}
 
@@ -265,6 +279,10 @@ class RedisStore:
                 log.warning("redis_failed", error=f"{type(error).__name__}: {error}")
             self._failed_at = time.monotonic()
             raise RedisAway from None
+
+
+def _listing_key(name: str) -> str:
+    return LISTING_PREFIX + name[0]
 
 
 def _key(session_id: str) -> str:

@@ -157,6 +157,18 @@ COUNTS = """#!lua flags=allow-oom
 return redis.call('HMGET', KEYS[1], 'status', 'header', 'turns', 'context', 'sampled', 'forks')
 """
 
+# A listing is a string that begins with its name.
+SAVE_LISTING = """#!lua flags=allow-oom
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+"""
+
+READ_LISTING = """#!lua flags=allow-oom
+local key, name, offset, size, ttl = KEYS[1], unpack(ARGV)
+if redis.call('GETRANGE', key, 0, #name - 1) ~= name then return '' end
+redis.call('EXPIRE', key, ttl)
+return redis.call('GETRANGE', key, #name + offset, #name + offset + size - 1)
+"""
+
 IDENTITY = """#!lua flags=allow-oom
 return string.match(redis.call('INFO', 'server'), 'run_id:(%w+)')
 """

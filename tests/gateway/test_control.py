@@ -103,6 +103,38 @@ async def test_pages_hold_each_session_once(gateway):
     assert (await gateway.request("GET", "/sessions?limit=0")).error["param"] == "limit"
 
 
+async def test_a_cursor_holds_on_any_replica_on_a_full_redis_and_after_its_listing_is_gone(
+    start_gateway, own_redis
+):
+    async def page(replica, cursor):
+        answer = (await replica.request("GET", f"/sessions?limit=2&cursor={cursor}")).json
+        return "".join(summary["session_id"] for summary in answer["sessions"]), answer["next_cursor"]
+
+    async with (
+        start_gateway(redis=own_redis.url) as first,
+        start_gateway(redis=own_redis.url, engine=first.engine) as second,
+    ):
+        for name in "ihgfedcba":
+            await first.session(session_id=name)
+        with own_redis.client() as client:
+            client.config_set("maxmemory", 1)
+            pages = [("", "")]
+            for replica in (first, second, first, second, first):
+                pages.append(await page(replica, pages[-1][1]))
+            assert [ids for ids, _ in pages[1:]] == ["ab", "cd", "ef", "gh", "i"]
+            assert pages[-1][1] is None
+            assert client.info("commandstats")["cmdstat_scan"]["calls"] == 2
+            assert client.dbsize() == 9
+
+            ids, cursor = await page(second, pages[2][1])
+            assert ids == "ef"
+            [listing] = client.keys("rollout-gateway:listing:*")
+            assert client.ttl(listing) > 0
+        await first.request("DELETE", "/sessions/g")
+        for asked in (cursor, cursor, cursor + "1"):
+            assert (await page(first, asked))[0].startswith("h")
+
+
 @pytest.mark.parametrize(
     ("body", "named"),
     [

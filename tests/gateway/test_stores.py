@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from gateway_service.errors import SessionClosed, Unauthorized, UnknownSession
+from gateway_service.runtime.listing import page_of_ids
 from gateway_service.stores.base import Counts, Entry
 from gateway_service.stores.memory import MemoryStore
 from gateway_service.stores.redis import open_redis
@@ -149,6 +150,32 @@ class StoreContract:
                     await store.read(idle, b"", ["wrong"])
                 await asyncio.sleep(0.05)
         assert (await store.counts(busy)).status == "active"
+
+    @pytest.mark.parametrize("limit", [1, 3, 7, 20])
+    async def test_a_listing_scans_twice_at_most(self, store, limit, monkeypatch):
+        prefix, scans, scan = secrets.token_hex(4), [], store.session_ids
+        made = {f"{prefix}{'-' * number}".ljust(128 * (number % 3 > 0), "0") for number in range(14)}
+        for name in made:
+            await store.create(name, "secret", b"header", 600)
+        everyone = sorted(await scan())
+        monkeypatch.setattr(store, "session_ids", lambda: scans.append(1) or scan())
+        pages = [await page_of_ids(store, "", limit)]
+        while cursor := pages[-1].next_cursor:
+            pages.append(await page_of_ids(store, cursor, limit))
+        assert made <= set(everyone)
+        assert [page.ids for page in pages] == [
+            everyone[at : at + limit] for at in range(0, len(everyone), limit)
+        ]
+        assert len(scans) == min(2, len(pages))
+
+    async def test_a_listing_that_another_has_replaced_is_empty(self, store):
+        for name in ("a1", "b1", "a2"):
+            await store.save_listing(name, f"ids of {name}".encode(), 600)
+        assert [await store.read_listing(name, 4, 4, 600) for name in ("a1", "b1", "a2")] == [
+            b"",
+            b"of b",
+            b"of a",
+        ]
 
     async def test_a_sound_store_answers_a_ping(self, store):
         assert await store.ping() is None

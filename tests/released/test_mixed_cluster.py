@@ -39,6 +39,16 @@ async def test_a_released_replica_reads_all_that_todays_stores(released, current
         assert less_additions(await read(session), theirs) == theirs
 
 
+async def test_each_goes_on_from_the_others_cursor(released, current):
+    made = [(await released.session(session_id=f"zy{'-' * number}")).session_id for number in range(7)]
+    listed, cursor = [], "zx"
+    for replica in (current, current, released, current, released, released, current):
+        page = (await replica.request("GET", f"/sessions?limit=1&cursor={cursor}")).json
+        listed += [summary["session_id"] for summary in page["sessions"]]
+        cursor = page["next_cursor"]
+    assert listed == made
+
+
 async def test_a_worker_that_one_adds_is_known_to_the_other(released, current):
     async def urls(replica):
         return [worker["url"] for worker in (await replica.request("GET", "/engines")).json["engines"]]
