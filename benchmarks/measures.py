@@ -13,6 +13,7 @@ import msgspec
 from benchmarks.asynchronous import asynchronous
 from benchmarks.load import JSON, Run, run_side_by_side
 from benchmarks.screenshots import screenshots
+from benchmarks.templated import templated
 from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
 
 # Slow enough that each token crosses the network alone, as it does from a real model.
@@ -209,6 +210,7 @@ MEASURES = {
         memory,
         experts,
         screenshots,
+        templated,
         cold,
         hostile,
         asynchronous,

@@ -16,8 +16,9 @@ from client_sdk.records import METADATA_KEY, Status
 from gateway_service.errors import GatewayError, Unavailable, UnknownSession
 from gateway_service.runtime.attempts import holds_key
 from gateway_service.runtime.retention import Retention
+from gateway_service.sessions.revisions import Reviser, decode_entry
 from gateway_service.sessions.tree import Tree
-from gateway_service.sessions.turns import Header, Turn, decode_header, decode_turn, encode_turn
+from gateway_service.sessions.turns import Header, Turn, decode_header, encode_turn
 from gateway_service.stores.base import Entry, Store, Tail
 
 # What a copy takes in memory, beyond the bytes that it was decoded from.
@@ -66,9 +67,14 @@ class SessionCopy:
     def size(self) -> int:
         return SESSION_OVERHEAD + self.turn_bytes + self.seen_bytes + JSON_BYTES_PER_ID * self.tree.tokens
 
+    @cached_property
+    def reviser(self) -> Reviser | None:
+        """Any turn in the copy can be a base, since a commit is refused unless the store has all of them."""
+        return Reviser(self.tree) if self.header.takes_revisions else None
+
     def add_stored(self, entries: Iterable[bytes]) -> None:
         for entry in entries:
-            self.add(decode_turn(entry), len(entry))
+            self.add(*decode_entry(self.tree, entry))
 
     def add(self, turn: Turn, stored_bytes: int) -> None:
         # A page that fails to decode half way is read again.
@@ -160,7 +166,7 @@ class SessionCache:
         entry = Entry(
             id=turn.id,
             parent_id=turn.parent_id,
-            data=encode_turn(turn),
+            data=session.reviser.encode(turn) if session.reviser else encode_turn(turn),
             context_tokens=turn.context_tokens,
             sampled_tokens=turn.sampled_tokens,
             limit=limit,
@@ -172,7 +178,10 @@ class SessionCache:
         # A read that is under way goes on from the copy as it was, so nothing else may add to it.
         if between is not None and current.log_head == known_head and session.id not in self._lines:
             current.add_stored(between)
-            current.add(turn, len(entry.data))
+            if session.reviser:
+                current.add_stored([entry.data])
+            else:
+                current.add(turn, len(entry.data))
             current.log_head = log_head
             self._offer(current)
         elif current.header.api_key == secret:

@@ -1,6 +1,7 @@
 """Finds the recorded turn that a request goes on from."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct
@@ -49,10 +50,12 @@ def request_chain(
     tools: bytes, template_kwargs: dict[str, Any], agent: str | None, messages: Iterable[bytes]
 ) -> list[bytes]:
     """`tools` and `messages` are digests."""
-    links = [tools + digest(template_kwargs) + (agent or "").encode()]
-    for message in messages:
-        links.append(xxh3_128_digest(links[-1] + message))
-    return links
+    start = tools + digest(template_kwargs) + (agent or "").encode()
+    return list(accumulate(messages, next_link, initial=start))
+
+
+def next_link(link: bytes, message: bytes) -> bytes:
+    return xxh3_128_digest(link + message)
 
 
 def _echoed(tree: Tree, candidates: Sequence[Turn], echo: Message) -> Turn | None:

@@ -17,6 +17,7 @@ class Tree:
         self.turns_of: Counter[str | None] = Counter()
         """By agent."""
         self.tokens = 0
+        """Of the turns whose ids may be kept as JSON."""
         self.row_tokens = 0
         self.blobs: set[str] = set()
         self.blob_bytes = 0
@@ -25,7 +26,8 @@ class Tree:
 
     def add(self, turn: Turn) -> None:
         added = turn.context_tokens + turn.sampled_tokens
-        self.tokens += added
+        if not turn.shares_context:
+            self.tokens += added
         self.row_tokens += added + self.repeated_tokens(turn.parent_id)
         self._lengths[turn.id] = self._lengths[turn.parent_id] + added - turn.drops_last_id
         self.blobs.update(turn.blobs())
@@ -74,6 +76,8 @@ class Tree:
         return expanded(turn.context, turn.images, self._lengths[turn.parent_id] - turn.drops_last_id)
 
     def _json_of(self, turn: Turn) -> bytes:
-        if turn.id not in self._json:
-            self._json[turn.id] = ids_json(unpack_ids(turn.context + turn.sampled))
-        return self._json[turn.id]
+        if (spelled := self._json.get(turn.id)) is None:
+            spelled = ids_json(unpack_ids(turn.context + turn.sampled))
+            if not turn.shares_context:
+                self._json[turn.id] = spelled
+        return spelled

@@ -1,6 +1,7 @@
 """What a session stores: one header, then turns. Neither ever changes."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct, field
@@ -13,7 +14,8 @@ from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 4
+FORMAT = 5
+REVISIONS_FORMAT = 5
 
 
 class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,13 +30,20 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where it records routed experts. So all of its turns pack them alike."""
 
     @property
+    def takes_revisions(self) -> bool:
+        """Whether a turn may be stored as a revision of an earlier one."""
+        return self.format >= REVISIONS_FORMAT
+
+    @property
     def turn_id_tag(self) -> str:
         """A part of each of the session's turn ids, by which one that the store has lost is still known."""
         return digest(self.api_key).hex()[:8]
 
 
 def format_for(options: SessionOptions) -> int:
-    """The lowest whose readers honour all of these options."""
+    """The lowest whose readers honour all of these options, and can read how such a session is stored."""
+    if options.history == "template":
+        return REVISIONS_FORMAT
     if options.record:
         return 4
     if options.adapter or any(agent.adapter for agent in (options.agents or {}).values()):
@@ -50,6 +59,7 @@ class Frame(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    shares_context: ClassVar[bool] = False
     id: str
     request: bytes
     """The digest of the whole conversation that was sent."""
