@@ -52,7 +52,7 @@ def show(name, results):
                     else ""
                 )
                 cells.append(f"{figure} {value:.2f}{ratio}")
-        click.echo(f"  {target:32}{'; '.join(cells)}")
+        click.echo(f"  {target:35} {'; '.join(cells)}")
 
 
 if __name__ == "__main__":

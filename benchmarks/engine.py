@@ -40,7 +40,7 @@ class BenchmarkEngine(ScriptedEngine):
     async def plan(self, request):
         plan = await request.json()
         self.ids, self.message, self.delay = plan["ids"], plan["message"], plan["delay"]
-        self.incremental = plan["incremental"]
+        self.incremental, self.gathers = plan["incremental"], plan["gathers"]
         self.pieces = [decode([token]) for token in self.ids]
         self.timings.clear()
         return web.Response()
@@ -68,7 +68,7 @@ class BenchmarkEngine(ScriptedEngine):
     async def _generate(self, request):
         """A whole reply is as quick to give as the relay's, so that both meet the same pace."""
         asked = msgspec.json.decode(await request.read(), type=Request)
-        if asked.stream or asked.return_routed_experts or self.delay:
+        if asked.stream or asked.return_routed_experts:
             return await super().generate(request)
         prompt = bytes(asked.input_ids).replace(b" ", b"")
         entries = [(LOGPROB, token, None) for token in self.ids]

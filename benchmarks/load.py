@@ -38,7 +38,7 @@ class Agent:
         self.http, self.workload, self.target, self.number = http, workload, target, number
         self.session = uuid.uuid4().hex
         self.messages = workload.opening(number)
-        self.sent_bytes = 0
+        self.sent_bytes = self.text_events = 0
         self.latencies, self.first_token_latencies = [], []
 
     async def begin(self):
@@ -74,6 +74,7 @@ class Agent:
                         if not text:
                             self.first_token_latencies.append(time.perf_counter() - began)
                         text.append(piece)
+        self.text_events += len(text)
         return {"role": "assistant", "content": "".join(text), "tool_calls": calls}
 
 
@@ -104,11 +105,14 @@ class Run:
 
 
 async def run_side_by_side(http, workload, targets, first_session=0):
-    """The targets take each turn one after another, so that a machine's changing speed hits all alike."""
-    runs = [Run(http, workload, target, first_session) for target in targets]
+    return await take_turns([Run(http, workload, target, first_session) for target in targets])
+
+
+async def take_turns(runs):
+    """The runs take each turn one after another, so that a machine's changing speed hits all alike."""
     for run in runs:
         await run.begin()
-    for number in range(workload.turns):
+    for number in range(runs[0].workload.turns):
         for run in runs:
             await run.turn(number)
     return runs

@@ -12,30 +12,11 @@ import msgspec
 
 from benchmarks.asynchronous import asynchronous
 from benchmarks.load import JSON, Run, run_side_by_side
+from benchmarks.rounds import cost_by_turn, rounds
 from benchmarks.screenshots import screenshots
+from benchmarks.streams import cumulative, first_token, stream, swe_stream
 from benchmarks.templated import templated
 from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
-
-# Slow enough that each token crosses the network alone, as it does from a real model.
-SECONDS_A_TOKEN = 0.01
-
-
-async def rounds(stack, workload, targets, count, **plan):
-    """A warm-up that does not count, then `count` runs. Gives each target's runs."""
-    await stack.plan(workload, incremental=plan.get("incremental", True))
-    results = [await run_side_by_side(stack.http, replace(workload, turns=2), targets)]
-    await stack.plan(workload, **plan)
-    for number in range(1, count + 1):
-        results.append(await run_side_by_side(stack.http, workload, targets, number * workload.sessions))
-    for run in (run for runs in results for run in runs if run.target.store_pids):
-        await stack.collect(run)
-    return {target.name: [runs[index] for runs in results[1:]] for index, target in enumerate(targets)}
-
-
-def cost_by_turn(runs):
-    by_turn = [median(costs) for costs in zip(*(run.costs for run in runs), strict=True)]
-    store = median(fmean(run.store_costs) for run in runs)
-    return {"cpu_ms": fmean(by_turn), "redis_cpu_ms": store, "cpu_ms_by_turn": by_turn}
 
 
 async def swe(stack, targets):
@@ -50,19 +31,6 @@ async def short(stack, targets):
     return {name: cost_by_turn(runs) for name, runs in results.items()}
 
 
-async def stream(stack, targets, workload=WORKLOADS["stream"], incremental=True):
-    results = await rounds(stack, workload, targets, 1, delay=SECONDS_A_TOKEN, incremental=incremental)
-    tokens = len(workload.reply_ids())
-    return {name: {"cpu_us_a_token": 1000 * fmean(run.costs) / tokens} for name, [run] in results.items()}
-
-
-async def cumulative(stack, targets):
-    """`stream`, from an engine that repeats the whole reply in each event."""
-    return await stream(
-        stack, targets[:2], replace(WORKLOADS["stream"], sessions=4, turns=1), incremental=False
-    )
-
-
 async def latency(stack, targets):
     """One `swe` session at a time: the agent's wait, less the engine's own time."""
     figures = {}
@@ -75,14 +43,6 @@ async def latency(stack, targets):
             added += [1000 * (total - engine) for total, engine in pairs]
         figures[target.name] = {"added_ms_median": median(added), "added_ms_p99": quantiles(added, n=100)[98]}
     return figures
-
-
-async def first_token(stack, targets):
-    """The wait for a stream's first text, less the engine's time for one token."""
-    workload = replace(WORKLOADS["stream"], sessions=1, turns=20, reply_tokens=40)
-    results = await rounds(stack, workload, targets, 1, delay=SECONDS_A_TOKEN)
-    waits = {name: median(run.agents[0].first_token_latencies) for name, [run] in results.items()}
-    return {name: {"first_token_ms": 1000 * (wait - SECONDS_A_TOKEN)} for name, wait in waits.items()}
 
 
 async def footprint(stack, target, workload):
@@ -199,8 +159,9 @@ async def hostile(stack, targets):
 
 
 MEASURES = {
-    measure.__name__: measure
+    measure.__name__.replace("_stream", "-stream"): measure
     for measure in (
+        swe_stream,
         swe,
         short,
         stream,

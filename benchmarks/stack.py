@@ -33,15 +33,15 @@ class Stack:
         process = await self.cleanups.enter_async_context(_module("benchmarks.relay", port, self.engine_url))
         return Target("relay", [f"http://127.0.0.1:{port}/sessions/{{session}}/v1"], [process.pid])
 
-    async def gateway(self, name="rollout-gateway", replicas=1, folder=None):
+    async def gateway(self, name="rollout-gateway", replicas=1, folder=None, flags=()):
         model = folder or model_folder(MODEL)
-        flags = ["--model", model, "--engine", self.engine_url, "--redis", self.redis.url]
+        flags = ["--model", model, "--engine", self.engine_url, "--redis", self.redis.url, *flags]
         started = [await self.cleanups.enter_async_context(ServeProcess(*flags)) for _ in range(replicas)]
         urls = [f"{replica.url}/sessions/{{session}}/v1" for replica in started]
         pids = [replica.process.pid for replica in started]
         return Target(name, urls, pids, f"{started[0].url}/sessions", [self.redis.process.pid])
 
-    async def plan(self, workload, *, delay=0.0, incremental=True):
+    async def plan(self, workload, *, delay=0.0, incremental=True, gathers=True):
         """Tells the engine what to answer from now on."""
         text, arguments = workload.reply()
         call = {
@@ -50,7 +50,8 @@ class Stack:
             "function": {"name": "bash", "arguments": json.dumps(arguments)},
         }
         message = {"role": "assistant", "content": text} | ({"tool_calls": [call]} if arguments else {})
-        plan = {"ids": workload.reply_ids(), "message": message, "delay": delay, "incremental": incremental}
+        plan = {"ids": workload.reply_ids(), "message": message, "delay": delay}
+        plan |= {"incremental": incremental, "gathers": gathers}
         async with self.http.post(f"{self.engine_url}/plan", json=plan) as response:
             response.raise_for_status()
 

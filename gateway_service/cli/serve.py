@@ -89,7 +89,7 @@ def key(value: str) -> str:
 @setting("--max-image-pixels", "Most pixels in one image.", type=POSITIVE)
 @setting("--max-body-image-bytes", "What images may add to --max-body-bytes, as base64.", type=POSITIVE)
 @setting("--cache-bytes", "Memory for one process's copies of sessions.", type=click.IntRange(min=0))
-@setting("--stream-interval", "Tokens that an engine gathers for each event of a stream.", type=POSITIVE)
+@setting("--stream-interval", "Tokens in each event of a stream; 1 gives them one by one.", type=POSITIVE)
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)
 @setting("--keep-alive-seconds", "Time between a stream's keep-alives, and before the first.", type=SECONDS)
 @setting("--drain-seconds", "How long turns in flight may take after SIGTERM.", type=SECONDS)

@@ -62,6 +62,11 @@ class Generation(Struct, frozen=True, kw_only=True):
     sampling_mask: bool = False
     """Whether to record each token's set. Its logprob is then the one within that set."""
 
+    @property
+    def engine_interval(self) -> int:
+        """A removed worker loses the replies that fall silent, and one under a grammar cannot be resumed."""
+        return self.stream_interval if self.stream and self.json_schema is None else 1
+
 
 class Finish(Struct, frozen=True, kw_only=True):
     reason: StopReason

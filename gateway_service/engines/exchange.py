@@ -13,6 +13,10 @@ from gateway_service.engines.link import Link
 from gateway_service.engines.profile import Profile
 from gateway_service.errors import EngineFault
 
+# For an engine that sends each token alone, this turns the interval into a time.
+SECONDS_A_TOKEN = 0.01
+LONGEST_BATCH_SECONDS = 1.0
+
 
 async def generate(link: Link, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
     """Gives the same growing output after each read."""
@@ -26,7 +30,8 @@ async def generate(link: Link, profile: Profile, generation: Generation) -> Asyn
     headers["X-Request-Id"] = request_id
     with _unreadable_as_fault():
         if generation.stream:
-            async with aclosing(link.events(api.path, body, headers)) as reads:
+            batch_seconds = min((generation.stream_interval - 1) * SECONDS_A_TOKEN, LONGEST_BATCH_SECONDS)
+            async with aclosing(link.events(api.path, body, headers, batch_seconds)) as reads:
                 async for events in reads:
                     for event in events:
                         output.read(event)

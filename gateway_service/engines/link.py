@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncGenerator, Awaitable
+from contextlib import suppress
 from functools import cache
 from time import monotonic
 from typing import TypeVar
@@ -16,6 +17,7 @@ from gateway_service.errors import InvalidRequest
 T = TypeVar("T")
 
 EVENT_OPENINGS = (b"data: {", b"data:{")
+BATCH_BYTES = 2**16
 CONNECT_SECONDS = 10
 # SGLang and vLLM close an idle connection after 5 seconds.
 IDLE_SECONDS = 3
@@ -80,6 +82,20 @@ def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return sock
 
 
+async def _read_batch(content: aiohttp.StreamReader, due: float) -> bytes:
+    """The next bytes, with those that follow them before `due`."""
+    pieces = [await content.readany()]
+    if (seconds := due - monotonic()) > 0:
+        size = len(pieces[0])
+        # A stream that is cut says so again at the next read.
+        with suppress(TimeoutError, aiohttp.ClientError, OSError):
+            async with asyncio.timeout(seconds):
+                while size < BATCH_BYTES and (piece := await content.readany()):
+                    pieces.append(piece)
+                    size += len(piece)
+    return b"".join(pieces)
+
+
 class Link:
     def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
         self._client = client
@@ -103,21 +119,26 @@ class Link:
         return reply
 
     async def events(
-        self, path: str, body: bytes, headers: dict[str, str]
+        self, path: str, body: bytes, headers: dict[str, str], batch_seconds: float = 0
     ) -> AsyncGenerator[list[memoryview]]:
-        """The events of a stream, those of one network read together. Closing this hangs up."""
+        """A stream's events, in batches that far apart. The first and the last come at once.
+
+        Closing this hangs up.
+        """
         async with await self._wait(self._send(path, body, headers), stream=True) as response:
             if response.status != 200:
                 raise refusal(response.status, message_in(await self._wait(response.read(), stream=True)))
             # An event can have 100 MB of routed experts, so it grows in place and is never copied whole.
-            unfinished = bytearray()
-            while piece := await self._wait(response.content.readany(), stream=True):
+            unfinished, due = bytearray(), 0.0
+            while piece := await self._wait(_read_batch(response.content, due), stream=True):
                 first, *others = piece.split(b"\n")
                 unfinished += first
                 if others:
                     lines: list[bytes | bytearray] = [unfinished, *others[:-1]]
                     unfinished = bytearray(others[-1])
-                    yield [memoryview(line)[5:] for line in lines if line.startswith(EVENT_OPENINGS)]
+                    if events := [memoryview(line)[5:] for line in lines if line.startswith(EVENT_OPENINGS)]:
+                        due = monotonic() + batch_seconds
+                        yield events
 
     def give_up(self, reason: type[CalledOff], *, before: float, whole_replies: bool) -> None:
         """Ends the waits that began before a time. One timer for each would cost every token some CPU."""

@@ -136,9 +136,9 @@ class Progress:
         return wanted.after(self._experts).count(self._generation.prompt_tokens + len(self.tokens)) > 0
 
     def _join(self, spans: list[VersionSpan]) -> None:
-        """Each span runs up to the start of the next, since a cut stream does not tell their ends."""
-        starts = [min(self._offset + span.start, len(self.tokens)) for span in spans]
-        for span, start, end in zip(spans, starts, [*starts[1:], len(self.tokens)], strict=False):
+        """The engine's spans may cover tokens that it never sent."""
+        for span in spans:
+            start, end = (min(self._offset + at, len(self.tokens)) for at in (span.start, span.end))
             last = self._versions[-1] if self._versions else None
             if last and last.version == span.version and last.end == start:
                 self._versions[-1] = replace(last, end=end)

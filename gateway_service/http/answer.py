@@ -32,8 +32,7 @@ class Answer:
         reply = events[-1] if events and isinstance(events[-1], Reply) else None
         self.replied = reply is not None
         if self._stream:
-            await self._begin()
-            await self._write(b"".join(map(self._writer.event, events)), last=self.replied)
+            await self._write(self._opening() + b"".join(map(self._writer.event, events)), last=self.replied)
         elif reply:
             body = self._writer.whole(reply)
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -43,22 +42,19 @@ class Answer:
 
     async def keep_alive(self) -> None:
         if self._stream:
-            await self._begin()
-            await self._write(b"" if self.replied else self._writer.keep_alive())
+            await self._write(b"" if self.replied else self._opening() + self._writer.keep_alive())
 
     async def fail(self, error: GatewayError, status: int) -> None:
         await self._write(self._writer.failure(error, status), last=True)
 
-    async def _begin(self) -> None:
-        if not self.begun:
-            self.begun = True
-            first = self._writer.event(self._started)
-            headers = [(b"content-type", self._writer.stream_type), *UNBUFFERED]
-            async with self._order:
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-                await self._send({"type": "http.response.body", "body": first, "more_body": True})
+    def _opening(self) -> bytes:
+        return b"" if self.begun else self._writer.event(self._started)
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
-        if data or last:
+        is_first, self.begun = not self.begun, True
+        if is_first or data or last:
             async with self._order:
+                if is_first:
+                    headers = [(b"content-type", self._writer.stream_type), *UNBUFFERED]
+                    await self._send({"type": "http.response.start", "status": 200, "headers": headers})
                 await self._send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -10,6 +10,7 @@ import pytest
 
 from gateway_service.engines.pool import EnginePool
 from gateway_service.errors import ContextOverflow, Unavailable
+from gateway_service.settings import Settings
 from tests.engines.support import CONTEXT_LENGTH, generation, join, sample, spans
 
 # "Say hello." gets "Hello! How can I help you today?", and "Tell a long story." gets "Once upon a time, ..."
@@ -17,6 +18,8 @@ HELLO = [1, 4093, 198, 36218, 15876, 30, 2, 198, 1, 520, 9531, 198]
 HELLO_REPLY = [19556, 17, 1073, 416, 339, 724, 346, 1834, 47, 2]
 STORY = [1, 4093, 198, 31530, 253, 986, 1977, 30, 2, 198, 1, 520, 9531, 198]
 STORY_OPENING = [6403, 1980, 253, 655, 28, 665, 436, 253, 1805, 8180, 3365, 14176]
+
+INTERVAL = Settings.stream_interval
 
 streamed_and_whole = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
@@ -78,7 +81,9 @@ class EngineContract:
             assert {len(top) for top in reply.alternatives} == {2}
 
     async def test_a_stop_string_ends_with_the_token_that_completes_it(self, pool):
-        reply = await sample(pool, HELLO, temperature=0, stop=("! Ho",), stream=True)
+        reply = await sample(
+            pool, HELLO, temperature=0, stop=("! Ho",), stream=True, stream_interval=INTERVAL
+        )
         assert (reply.ids, reply.finish.reason) == (HELLO_REPLY[:3], "stop_string")
 
     async def test_the_longest_prompt_is_sampled_to_the_end_of_its_room(self, pool):
@@ -93,7 +98,8 @@ class EngineContract:
 
     @streamed_and_whole
     async def test_cancelling_stops_the_generation(self, engine, pool, stream):
-        request = asyncio.create_task(sample(pool, STORY, temperature=0, max_tokens=240, stream=stream))
+        options = {"temperature": 0, "max_tokens": 240, "stream": stream, "stream_interval": INTERVAL}
+        request = asyncio.create_task(sample(pool, STORY, **options))
         await engine.running(1)
         request.cancel()
         await self.assert_stops_early(engine, pool)
@@ -117,7 +123,8 @@ class EngineContract:
         options, old = {"temperature": 0, "max_tokens": len(STORY_OPENING)}, await engine.label()
         whole = asyncio.create_task(sample(pool, STORY, **options))
         await engine.running(1)
-        async with aclosing(pool.generate(generation(STORY, stream=True, **options))) as stream:
+        asked = generation(STORY, stream=True, stream_interval=INTERVAL, **options)
+        async with aclosing(pool.generate(asked)) as stream:
             first = await anext(stream)
             await engine.admin("/pause_generation", mode=mode)
             try:

@@ -1,6 +1,7 @@
 """The scripted engine with what SGLang's versions and flags change, written from their source."""
 
 import random
+from functools import partial
 
 from aiohttp import web
 
@@ -101,3 +102,12 @@ class UnderVerl(OlderSglang):
     def __init__(self, *, skip_tokenizer=True, **options):
         super().__init__(skip_tokenizer=skip_tokenizer, tokenize=lambda text: [7], **options)
         self.failures = {"/server_info": 10**9, "/tokenize": 10**9 * skip_tokenizer}
+
+
+SETUPS = {
+    "1.0": ScriptedSglang,
+    "0.5": OlderSglang,
+    "1.0 router": partial(ScriptedSglang, router=True),
+    "0.5 router": partial(OlderSglang, router=True),
+    "verl": UnderVerl,
+}

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ from client_sdk.columns import LOGPROBS
 from client_sdk.records import Sampling
 from gateway_service.core.tokens import TOP_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Generation
+from gateway_service.engines.pool import EnginePool
 from gateway_service.local_engine.checkpoint import checkpoint_folder
 from tools.support.models import SMOLLM2
 
@@ -28,6 +29,13 @@ STOP_ID = 2
 def real_model():
     """SmolLM2's folder, with its weights."""
     return checkpoint_folder(SMOLLM2)
+
+
+@asynccontextmanager
+async def pool_of(engine):
+    async with engine, EnginePool([engine.url]) as pool:
+        await pool.verify("Hello", [7])
+        yield pool
 
 
 def generation(prompt=(1, 3, 4), **options):

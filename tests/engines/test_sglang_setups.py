@@ -1,24 +1,14 @@
 """SGLang in each version, with each flag and behind each front that changes what the gateway must do."""
 
-from contextlib import asynccontextmanager
-from functools import partial
-
 import pytest
 
 from gateway_service.engines.pool import EnginePool
 from gateway_service.engines.sglang import profile
 from gateway_service.errors import ContextOverflow, InvalidRequest, StartupError, Unavailable, UnknownAdapter
 from tests.engines.contract import streamed_and_whole
-from tests.engines.scripted_sglang import OlderSglang, ScriptedSglang, UnderVerl
-from tests.engines.support import sample, until
+from tests.engines.scripted_sglang import SETUPS, OlderSglang, ScriptedSglang, UnderVerl
+from tests.engines.support import pool_of, sample, until
 
-SETUPS = {
-    "1.0": ScriptedSglang,
-    "0.5": OlderSglang,
-    "1.0 router": partial(ScriptedSglang, router=True),
-    "0.5 router": partial(OlderSglang, router=True),
-    "verl": UnderVerl,
-}
 DETERMINISTIC = {"enable_deterministic_inference": True}
 in_each_setup = pytest.mark.parametrize("make", SETUPS.values(), ids=SETUPS)
 
@@ -26,13 +16,6 @@ in_each_setup = pytest.mark.parametrize("make", SETUPS.values(), ids=SETUPS)
 @pytest.fixture(autouse=True)
 def ask_again_at_once(monkeypatch):
     monkeypatch.setattr(profile, "SECONDS_BEFORE_ASKING_AGAIN", (0, 0))
-
-
-@asynccontextmanager
-async def pool_of(engine):
-    async with engine, EnginePool([engine.url]) as pool:
-        await pool.verify("Hello", [7])
-        yield pool
 
 
 def eagle(algorithm, top_k, steps, drafts):
@@ -139,13 +122,6 @@ async def test_preferences_are_refused_unless_each_request_overrides_them(make):
         overridden["stop_regex"] = "."
         with pytest.raises(InvalidRequest, match="stop_regex in --preferred-sampling-params"):
             await pool.admit(engine.url)
-
-
-@pytest.mark.parametrize(("interval", "sent"), [(1, None), (8, 8)])
-async def test_a_stream_interval_is_sent_if_above_one(interval, sent):
-    async with pool_of(engine := ScriptedSglang()) as pool:
-        await sample(pool, stream=True, stream_interval=interval)
-    assert engine.log[-1].sampling.get("stream_interval") == sent
 
 
 async def test_verls_worker_is_no_router_and_gets_no_stop_string():

@@ -65,6 +65,7 @@ class Exchange:
     logprobs: list = field(default_factory=list)
     versions: list = field(default_factory=list)
     finish: dict | None = None
+    events: int = 0
     hung_up: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -110,6 +111,8 @@ class ScriptedEngine:
         self.damage = lambda meta: None
         """Changes the `meta_info` of each answer's last event."""
         self.version = "default"
+        self.gathers = False
+        """Whether it heeds `stream_interval`. Tokens before a `hold` may then stay unsent."""
         self.keep_rests = True
         """Whether a request that goes on from a cut reply gets its rest, or the next reply."""
         self.queue = deque()
@@ -316,6 +319,7 @@ class ScriptedEngine:
         if reply.status:
             return self.refusal(reply.status, reply.message, stream)
         response, sent = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), 0
+        interval = exchange.sampling.get("stream_interval", 1) if self.gathers else 1
         if stream:
             await response.prepare(request)
         while not exchange.finish:
@@ -325,9 +329,11 @@ class ScriptedEngine:
                 request.transport.abort()
                 return response
             await self._step(exchange, reply, stream)
-            if stream:
-                await response.write(b"data: %b\n\n" % self._encode(exchange, reply, sent))
-                sent = len(exchange.ids) if self.incremental else 0
+            if stream and (exchange.finish or not sent or len(exchange.ids) - sent >= interval):
+                event = self._encode(exchange, reply, sent if self.incremental else 0)
+                await response.write(b"data: %b\n\n" % event)
+                sent = len(exchange.ids)
+                exchange.events += 1
         if not stream:
             return web.Response(body=self._encode(exchange, reply, 0), content_type="application/json")
         with suppress(ConnectionError):

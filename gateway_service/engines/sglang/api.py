@@ -106,8 +106,9 @@ class _Array(Generic[T]):
 
 
 class SGLangOutput(Output):
-    def __init__(self, generation: Generation, request_id: str) -> None:
+    def __init__(self, generation: Generation, request_id: str, *, is_gathered: bool) -> None:
         super().__init__(generation, request_id)
+        self._is_gathered = is_gathered
         self._ids, self._logprobs, self._top = _Array(_IDS), _Array(_LOGPROBS), _Array(_TOP_LOGPROBS)
         self._masks, self._logprobs_in_masks = _Array(_MASKS), _Array(_LOGPROBS_IN_MASKS)
 
@@ -150,10 +151,17 @@ class SGLangOutput(Output):
             uncut = columns[LOGPROBS.name]
             columns |= {SAMPLING_MASK.name: masks, LOGPROBS.name: within, UNCUT_LOGPROBS: uncut}
         self.extend(SampledTokens(ids, columns), [entry[1] for entry in scored])
-        # The engine's own spans come with the last event, which a crash takes away.
-        label = meta.weight_version
-        if label is not None and not (self.versions and self.versions[-1].version == label):
-            self.versions.append(VersionSpan(label, known, total))
+        if meta.weight_version is not None:
+            self._label(meta.weight_version, known, total)
+
+    def _label(self, version: str, start: int, end: int) -> None:
+        """The engine's own spans come with the last event, which a crash takes away."""
+        if self.versions and self.versions[-1].version == version:
+            start = self.versions.pop().start
+        elif self.versions and self._is_gathered:
+            # The weights changed somewhere among this event's tokens.
+            start = end
+        self.versions.append(VersionSpan(version, start, end))
 
     def _end(self, finish: _FinishReason, meta: _MetaInfo) -> None:
         self.versions = meta.weight_versions or self.versions
@@ -185,9 +193,11 @@ class SGLang:
     image_advice = f"Start SGLang 1.0 or later with {TOKEN_SPACE_FLAG}, on a model that the flag covers"
     paints_background = False
 
-    def __init__(self, *, needs_seeds: bool = False) -> None:
-        """Deterministic inference gives all requests without a seed the same one, and so equal replies."""
+    def __init__(self, *, needs_seeds: bool = False, may_gather: bool = False) -> None:
         self.needs_seeds = needs_seeds
+        """Deterministic inference gives all requests without a seed the same one, and so equal replies."""
+        self.may_gather = may_gather
+        """Versions 0.5 tell only the weights at an event's end, so each token needs an event of its own."""
 
     def request(self, generation: Generation, request_id: str) -> bytes:
         sampling = sampling_values(generation.sampling, max_tokens="max_new_tokens", seed="sampling_seed")
@@ -196,8 +206,8 @@ class SGLang:
             sampling["json_schema"] = msgspec.json.encode(generation.json_schema).decode()
         if self.needs_seeds:
             sampling.setdefault("sampling_seed", secrets.randbits(31))
-        if generation.stream_interval > 1:
-            sampling["stream_interval"] = generation.stream_interval
+        if self._gathers(generation):
+            sampling["stream_interval"] = generation.engine_interval
         body = {"rid": request_id, "sampling_params": sampling, "return_logprob": True}
         body["stream"] = generation.stream
         if generation.adapter is not None:
@@ -215,7 +225,10 @@ class SGLang:
         return with_images(request, b"image_data", generation.images.files) if generation.images else request
 
     def output(self, generation: Generation, request_id: str) -> Output:
-        return SGLangOutput(generation, request_id)
+        return SGLangOutput(generation, request_id, is_gathered=self._gathers(generation))
+
+    def _gathers(self, generation: Generation) -> bool:
+        return self.may_gather and generation.engine_interval > 1
 
     def expansion_request(self, ids: Sequence[int], file: ImageFile) -> bytes:
         body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "return_prompt_token_ids": True}

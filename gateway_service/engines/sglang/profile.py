@@ -33,12 +33,15 @@ async def _read_worker(link: Link, model: ListedModel | None, settings: Settings
     if room is None or settings.speculative_adaptive:
         room = _least(room, (await trials.find_limit(link)).context_length)
     ready_path, is_deterministic = await _ready_path(link, model), settings.enable_deterministic_inference
+    is_old = (settings.version or "").startswith("0.")
+    # The embedded engine names no owner, and refuses a `stream_interval`.
+    is_embedded = model is not None and model.owned_by is None
     return Profile(
-        SGLang(needs_seeds=bool(is_deterministic)),
+        SGLang(needs_seeds=bool(is_deterministic), may_gather=not (is_old or is_embedded)),
         _info(settings, room),
         ready_path=ready_path,
         has_tokenizer=not settings.skip_tokenizer_init,
-        takes_min_p=not (is_deterministic and (settings.version or "").startswith("0.")),
+        takes_min_p=not (is_deterministic and is_old),
         adapter_remedy=None if settings.enable_lora else ENABLE_LORA,
         image_remedy=settings.image_remedy(),
         is_set_for_images=not settings.image_remedy(),
@@ -79,7 +82,7 @@ async def _read_router(link: Link, model: ListedModel | None) -> Profile:
     # Versions 0.5 ignore a seed that they do not need. From 1.0, it puts the batch on a slower sampler.
     needs_seeds = not (limit.has_new_wording and await trials.samples_at_random(link))
     return Profile(
-        SGLang(needs_seeds=needs_seeds),
+        SGLang(needs_seeds=needs_seeds, may_gather=limit.has_new_wording),
         _info(settings, _least(model.max_model_len if model else None, limit.context_length)),
         ready_path="/v1/models" if model else "/health",
         is_router=True,

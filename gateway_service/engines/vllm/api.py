@@ -167,8 +167,8 @@ class Vllm:
         sampling |= {"stop_token_ids": list(generation.stop_ids), "logprobs": generation.top_logprobs}
         # A watermark bends the choice of tokens, and their logprobs do not show it.
         sampling["watermarking"] = False
-        if generation.stream and generation.stream_interval > 1:
-            sampling["stream_interval"] = generation.stream_interval
+        if generation.engine_interval > 1:
+            sampling["stream_interval"] = generation.engine_interval
         if generation.sampling.seed is not None:
             # Each request starts its random numbers afresh, so a resumed one would draw the same again.
             sampling["seed"] += generation.sampled_before

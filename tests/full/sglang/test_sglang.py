@@ -1,15 +1,15 @@
 """SGLang with cumulative streams, its default, and with LoRA; then the same worker behind its router."""
 
 import os
-from contextlib import aclosing
 
 import pytest
 
+from gateway_service.engines.sglang.api import SGLangOutput
 from gateway_service.errors import InvalidRequest
 from tests.engines.adapter import assert_refuses_the_adapter, assert_samples_the_adapter
-from tests.engines.contract import HELLO, STORY, STORY_OPENING, EngineContract, EngineUnderTest
+from tests.engines.contract import HELLO, INTERVAL, STORY, STORY_OPENING, EngineContract, EngineUnderTest
 from tests.engines.real_model import RealModelChecks
-from tests.engines.support import generation, join, sample
+from tests.engines.support import sample
 from tests.full.install.environment import Environment, build_wheel
 from tests.full.sglang.install import NEWEST, OLDEST
 from tests.full.sglang.servers import WITH_LORA, router, sglang
@@ -43,6 +43,14 @@ class SglangChecks(EngineContract, RealModelChecks):
     async def test_an_unknown_adapter_is_refused(self, gateway):
         await assert_refuses_the_adapter(gateway, "never-loaded")
 
+    async def test_a_stream_has_fewer_events_and_loses_nothing(self, pool, version, monkeypatch):
+        read, events = SGLangOutput.read, []
+        monkeypatch.setattr(SGLangOutput, "read", lambda self, event: events.append(read(self, event)))
+        reply = await sample(pool, STORY, temperature=0, max_tokens=70, stream=True, stream_interval=INTERVAL)
+        assert len(events) == 4 if version == NEWEST else len(events) > 35
+        assert (len(reply.ids), reply.ids[:12]) == (70, STORY_OPENING)
+        assert reply.logprobs == pytest.approx(await pool.score(STORY + reply.ids, len(STORY)), abs=1e-3)
+
     async def test_a_json_schema_is_enforced(self, gateway, version):
         if version != NEWEST:
             pytest.skip("This version applies grammars only on a GPU, and exits on a CPU.")
@@ -53,14 +61,6 @@ class TestWorker(SglangChecks):
     @pytest.fixture
     def engine(self, worker, version):
         return EngineUnderTest(worker, admin_key="admin", has_version_spans=version == NEWEST)
-
-    async def test_a_stream_interval_makes_fewer_events_and_loses_nothing(self, pool):
-        asked = generation(STORY, temperature=0, max_tokens=12, stream=True, stream_interval=5)
-        async with aclosing(pool.generate(asked)) as stream:
-            chunks = [chunk async for chunk in stream]
-        assert 1 < len(chunks) <= 4
-        reply, scores = join(chunks), await pool.score(STORY + STORY_OPENING, len(STORY))
-        assert (reply.ids, reply.logprobs) == (STORY_OPENING, pytest.approx(scores, abs=1e-3))
 
 
 class TestRouter(SglangChecks):
