@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from benchmarks.asynchronous import asynchronous
+from benchmarks.game import game
 from benchmarks.load import JSON, Run, run_side_by_side
 from benchmarks.rounds import cost_by_turn, rounds
 from benchmarks.screenshots import screenshots
@@ -173,6 +174,7 @@ MEASURES = {
         screenshots,
         templated,
         cold,
+        game,
         hostile,
         asynchronous,
     )

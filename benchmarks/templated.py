@@ -1,15 +1,14 @@
 """Sessions with `history="template"`, whose model reasons at length. Each turn is rendered afresh."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import msgspec
 import psutil
 
 from benchmarks.load import cpu_seconds
+from benchmarks.peak import Peak
 from benchmarks.workloads import source_text
 from client_sdk.records import SessionRows
 from tools.support.gateway import connect, tool_result, user
@@ -65,14 +64,12 @@ async def _converse(session, turns, chars, calls):
 
 
 async def _cold_read(stack, replica, session):
-    process = Path("/proc", str(replica.pids[0]))
-    (process / "clear_refs").write_text("5")
-    before = replica.memory()
+    peak = Peak(replica.pids[0])
     async with stack.http.get(replica.urls[0].format(session=session.session_id) + "/models") as response:
         response.raise_for_status()
-    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1])
+    growth = peak.growth()
     psutil.Process(replica.pids[0]).terminate()
-    return peak - before
+    return growth
 
 
 async def _check(stack, target, session, seals):

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from client_sdk.earnings import agent_rewards, rewarded_rows
 from client_sdk.result import finite, is_scalar
+from client_sdk.rows.lazy import label_turns, recorded_turns
 
 if TYPE_CHECKING:
     from client_sdk.episode import Episode, Group
@@ -74,8 +75,7 @@ def _clear(episode: "Episode") -> None:
     episode.advantage = None
     for row in episode.trajectories:
         row.advantage = None
-        for turn in row.turns:
-            turn.advantage = None
+        label_turns(row, "advantage", {})
 
 
 def _answer(advantage: OfGroup, group: "Group") -> list[Any]:
@@ -116,9 +116,8 @@ def _assign_to_turns(episode: "Episode", values: Any) -> None:
     by_id = {turn_id: finite(values[turn_id], "An advantage") for turn_id in ids}
     episode.advantage = mean(by_id.values())
     for row, _ in rewarded_rows(episode):
-        row.advantage = mean(by_id[turn.id] for turn in row.turns)
-        for turn in row.turns:
-            turn.advantage = by_id[turn.id]
+        row.advantage = mean(by_id[turn.id] for turn in recorded_turns(row))
+        label_turns(row, "advantage", by_id)
 
 
 def _assign_to_agent(group: "Group", agent: str, advantage: OfGroup) -> None:

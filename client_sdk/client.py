@@ -69,9 +69,8 @@ class GatewayClient:
         self, session: Session | str, *, select: Select = "used", final_turn: str | None = None
     ) -> list[Trajectory]:
         """Closes the session to its agent and gives its rows, `main` first. That holds `final_turn`."""
-        kinds = kinds_of(select)
-        rows = await self._sessions.answering_rows(session, final_turn)
-        return [row.unpack(rows.blobs) for row in rows.trajectories if row.kind in kinds]
+        kinds_of(select)
+        return (await self._sessions.answering_rows(session, select, final_turn)).rows
 
     async def run_episode(
         self,

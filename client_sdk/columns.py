@@ -52,6 +52,13 @@ class Column(Struct, frozen=True):
             return packed[offsets[start] : offsets[end]]
         return packed[start * self._value_bytes : end * self._value_bytes]
 
+    def holds(self, packed: bytes, count: int) -> bool:
+        """Whether `packed` is just so many items."""
+        if not self.ragged:
+            return len(packed) == count * self._value_bytes
+        offsets = self._offsets(packed)
+        return (len(offsets) - 1, offsets[-1]) == (count, len(packed))
+
     def _offsets(self, packed: bytes) -> list[int]:
         """Where each ragged item starts, and where the last one ends."""
         offsets, value_bytes = [0], self._value_bytes

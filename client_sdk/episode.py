@@ -10,6 +10,7 @@ from client_sdk import advantages, earnings
 from client_sdk.advantages import Estimator, OfGroup, OfRewards
 from client_sdk.records import Trajectory, TurnSpan
 from client_sdk.result import TaskResult
+from client_sdk.rows.lazy import recorded_turns, turns_except
 
 EpisodeStatus = Literal["ok", "failed", "timeout"]
 StopReason = Literal["done", "context_overflow", "max_turns", "timeout", "error", "infrastructure"]
@@ -72,13 +73,13 @@ class Episode(Struct, kw_only=True):
         turns: dict[str, TurnSpan] = {}
         for row in self.trajectories:
             if row.kind != "frozen":
-                turns |= {turn.id: turn for turn in row.turns if turn.id not in turns}
+                turns |= {turn.id: turn for turn in turns_except(row, turns)}
         return list(turns.values())
 
     @property
     def weight_versions(self) -> list[str]:
         """The versions that its tokens were sampled from, oldest first."""
-        turns = (turn for row in self.trajectories for turn in row.turns)
+        turns = (turn for row in self.trajectories for turn in recorded_turns(row))
         return _oldest_first(span.version for turn in turns for span in turn.weight_versions)
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from client_sdk.blobs import Blobs, ImageSpan, PackedExperts, RowImage, StoredExperts
 from client_sdk.columns import COLUMNS, ID_DTYPE, SAMPLING_MASK, TEACHER_LOGPROBS, as_fields, columns_of
+from client_sdk.deferred import Deferred
 
 SCHEMA_VERSION = 1
 BEYOND_TEXT_SCHEMA_VERSION = 2
@@ -207,6 +208,12 @@ class RecordedTurn(_NamedTurnFields):
     seconds: float | None = None
     cached_tokens: int | None = None
 
+    def for_a_row(self) -> "TurnSpan":
+        """A copy that no other row shares."""
+        turn = TurnSpan(**structs.asdict(self))
+        turn.weight_versions = list(self.weight_versions)
+        return turn
+
 
 class TurnSpan(RecordedTurn):
     """A turn as the SDK holds it, with what it earned."""
@@ -240,6 +247,12 @@ class Trajectory(Struct, kw_only=True, dict=True):
     advantage: float | None = None
 
     if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            if type(value) is Deferred:
+                super().__setattr__(name, value := value.keep())
+            return value
 
         def __setattr__(self, name: str, value: object) -> None:
             """Its dict is only for `sampling_mask`. No export would read any other name that is set there."""
@@ -300,7 +313,9 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
         fields, blobs = structs.asdict(self) | self.arrays(), blobs or {}
         fields["images"] = [image.filled(blobs) for image in self.images]
         fields["packed_experts"] = (experts := fields.pop("routed_experts")) and experts.filled(blobs)
-        fields["turns"] = [TurnSpan(**structs.asdict(turn)) for turn in self.turns]
+        fields["turns"] = [turn.for_a_row() for turn in self.turns]
+        # A deep copy, since rows that are built from one tree share their messages.
+        fields["messages"] = msgspec.to_builtins(self.messages)
         return Trajectory(**fields)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from client_sdk.earnings import Signal, are_mixed, signals
 from client_sdk.episode import Episode, StopReason
+from client_sdk.rows.lazy import recorded_turns, token_count, trained_count
 
 COUNTS = (
     *("episodes", "ok", "failed", "timeout", "scored", "unfinished", "retries"),
@@ -55,10 +56,10 @@ def summarize(episodes: Iterable[Episode]) -> dict[str, float]:
 def _counts(episode: Episode) -> dict[str, int]:
     rows = episode.trajectories
     # Rows share the turns before a fork.
-    turns = {turn.id: turn for row in rows for turn in row.turns}.values()
+    turns = {turn.id: turn for row in rows for turn in recorded_turns(row)}.values()
     strays = [row for row in rows if row.stray_placeholder]
     # No export holds those rows.
-    lost = sum(sum(row.response_mask) for row in strays)
+    lost = sum(map(trained_count, strays))
     return {
         "episodes": 1,
         episode.status: 1,
@@ -69,8 +70,8 @@ def _counts(episode: Episode) -> dict[str, int]:
         "turns": len(turns),
         "forks": sum(turn.fork is not None for turn in turns),
         "truncations": sum(turn.finish_reason == "length" for turn in turns),
-        "tokens/total": sum(len(row.prompt_ids) + len(row.response_ids) for row in rows),
-        "tokens/trained": sum(sum(row.response_mask) for row in rows) - lost if episode.scored else 0,
+        "tokens/total": sum(map(token_count, rows)),
+        "tokens/trained": sum(map(trained_count, rows)) - lost if episode.scored else 0,
         "tokens/dropped": sum(episode.dropped.values()) + lost,
         "main_guessed": episode.main_guessed,
         "malformed_calls": sum("malformed_call" in turn.notes for turn in turns),

@@ -17,6 +17,7 @@ from client_sdk.columns import SAMPLING_MASK
 from client_sdk.episode import Episode
 from client_sdk.formats.values import counted, printable
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
+from client_sdk.rows.lazy import recorded_turns
 from client_sdk.runners.command import crash_of
 from client_sdk.thumbnails import thumbnail
 
@@ -225,7 +226,7 @@ def _number(value: float | None, sign: str = "") -> str:
 
 
 def _cells(episode: Episode) -> list[str]:
-    turns = {turn.id for row in episode.trajectories for turn in row.turns}
+    turns = {turn.id for row in episode.trajectories for turn in recorded_turns(row)}
     return [
         str(episode.sample_index),
         episode.status,

@@ -50,11 +50,9 @@ def _offered(episode: Episode, own: set[str], main_only: bool) -> list[Choice]:
     offered = [
         Choice(row, reward, row.agent if row.agent in own else None, row_index=places[id(row)])
         for row, reward in rewarded_rows(episode)
-        if row.response_ids
+        if (row.kind == "main" or not main_only) and row.response_ids
     ]
-    if main_only:
-        return [one for one in offered if one.row.kind == "main"][-1:]
-    return offered
+    return offered[-1:] if main_only else offered
 
 
 def _fitted(

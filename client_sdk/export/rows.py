@@ -19,6 +19,7 @@ from client_sdk.export.choice import Baseline, choose
 from client_sdk.export.extras import Extras, Omittable, cut, name_of, refuse, without
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory
+from client_sdk.rows.lazy import trained_count
 from client_sdk.running.options import require_count
 
 Episodes = Batch | Group | Iterable[Episode]
@@ -234,7 +235,7 @@ def _is_truncated(row: Trajectory) -> bool:
 
 
 def _trained(rows: list[Trajectory]) -> int:
-    return sum(row.response_mask.count(1) for row in rows if row.kind != "frozen")
+    return sum(trained_count(row) for row in rows if row.kind != "frozen")
 
 
 def _warn_of_left_out(rows: list[TrainingRow], main_only: bool) -> None:

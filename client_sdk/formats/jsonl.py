@@ -22,6 +22,7 @@ from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.result import is_scalar
 from client_sdk.rewards import RESERVED_KEYS
+from client_sdk.rows.lazy import built_copy, peek
 
 TEXT_VERSION = 1
 FORMAT_VERSION = 2
@@ -66,7 +67,7 @@ def used_vocabulary(episodes: Iterable[Episode], vocabulary: Vocabulary) -> Voca
     ids: set[int] = set()
     for episode in episodes:
         for row in episode.trajectories:
-            ids.update(row.prompt_ids, row.response_ids)
+            ids.update(peek(row, "prompt_ids"), peek(row, "response_ids"))
     pieces = {token: vocabulary.pieces[token] for token in sorted(ids) if token in vocabulary.pieces}
     return Vocabulary(pieces, sorted(ids.intersection(vocabulary.special_ids)))
 
@@ -87,7 +88,7 @@ def encode_line(episode: Episode, vocabulary: Vocabulary, written: Container[str
     fields |= {name: to_jsonable(fields[name]) for name in ("sample", "metadata", "error")}
     if episode.earlier_attempts:
         fields["earlier_attempts"] = [to_jsonable(structs.asdict(one)) for one in episode.earlier_attempts]
-    fields["trajectories"] = [_row_fields(row, blobs) for row in episode.trajectories]
+    fields["trajectories"] = [_encoded_row(built_copy(row), blobs) for row in episode.trajectories]
     if episode.result is not None:
         # The metadata is what passed the limits on `extra_info`.
         extra_info = {key: value for key, value in fields["metadata"].items() if key not in RESERVED_KEYS}
@@ -101,19 +102,20 @@ def encode_line(episode: Episode, vocabulary: Vocabulary, written: Container[str
 
 
 def _version_of(episode: Episode) -> int:
-    rows = episode.trajectories
-    if any(row.columns or row.images or row.packed_experts or row.stray_placeholder for row in rows):
+    beyond_text = "columns", "images", "packed_experts", "stray_placeholder"
+    if any(peek(row, name) for row in episode.trajectories for name in beyond_text):
         return FORMAT_VERSION
     return TEXT_VERSION
 
 
-def _row_fields(row: Trajectory, blobs: LineBlobs) -> dict[str, Any]:
+def _encoded_row(row: Trajectory, blobs: LineBlobs) -> msgspec.Raw:
     fields = _fields(structs.replace(row, **blobs.named(row)), OPTIONAL_ROW_FIELDS)
     if row.tools is None:
         del fields["tools"]
     if row.packed_experts:
         fields["routed_experts"] = fields.pop("packed_experts")
-    return fields | {"turns": [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]}
+    fields["turns"] = [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]
+    return msgspec.Raw(msgspec.json.encode(fields, enc_hook=to_jsonable))
 
 
 def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:

@@ -31,8 +31,11 @@ class Answer(msgspec.Struct, frozen=True):
         try:
             value: T = codec.decode(self.body, type=kind)
         except msgspec.DecodeError as error:
-            raise GatewayRefusal(f"{self.url} does not answer {self.request} as a gateway: {error}") from None
+            raise self.refusal(error) from None
         return value
+
+    def refusal(self, fault: Exception) -> GatewayRefusal:
+        return GatewayRefusal(f"{self.url} does not answer {self.request} as a gateway: {fault}")
 
 
 class Control:

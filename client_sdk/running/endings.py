@@ -8,15 +8,16 @@ from client_sdk.calling import OutOfTime
 from client_sdk.episode import Episode, StopReason
 from client_sdk.errors import is_excused
 from client_sdk.formats.values import counted
-from client_sdk.records import INFRASTRUCTURE_CAUSES, Session, SessionRows
+from client_sdk.records import INFRASTRUCTURE_CAUSES, Session
 from client_sdk.runners.faults import is_infrastructure
+from client_sdk.running.finalized import Finalized
 
 
 class Ending(Struct):
     error: Exception | None = None
     """What ended the runner, or the attempt."""
-    rows: SessionRows | None = None
-    """All of the session's. None if they could not be had."""
+    rows: Finalized | None = None
+    """None if they could not be had."""
     session: Session | None = None
 
     @property
@@ -48,11 +49,10 @@ class Ending(Struct):
         if self.rows is None:
             return None
         intervals = set()
-        for row in self.rows.trajectories:
-            for turn in row.turns:
-                if turn.began_at is None or turn.seconds is None:
-                    return None
-                intervals.add((turn.began_at, turn.began_at + turn.seconds))
+        for turn in self.rows.turns.values():
+            if turn.began_at is None or turn.seconds is None:
+                return None
+            intervals.add((turn.began_at, turn.began_at + turn.seconds))
         total, reached = 0.0, -math.inf
         for start, end in sorted(intervals):
             total += max(0.0, end - max(start, reached))

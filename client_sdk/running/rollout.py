@@ -10,7 +10,7 @@ from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
 from client_sdk.errors import GatewayRefusal, InfrastructureError, SetupError, excuse
 from client_sdk.layouts import with_names
-from client_sdk.records import Session, SessionRows
+from client_sdk.records import Session
 from client_sdk.result import require_result
 from client_sdk.runners import process
 from client_sdk.runners.base import Runners, own_copy, require_runners, runner_for
@@ -18,6 +18,7 @@ from client_sdk.runners.faults import used_another_loop
 from client_sdk.runners.needs import required_keys
 from client_sdk.running.backoff import Backoff
 from client_sdk.running.endings import Ending, fail
+from client_sdk.running.finalized import Finalized
 from client_sdk.running.options import Plan
 from client_sdk.running.scoring import Scoring
 from client_sdk.running.sessions import Sessions
@@ -135,15 +136,16 @@ class Rollout:
             process.admin_key.reset(token)
         return None
 
-    async def _take_rows(self, episode: Episode) -> SessionRows | None:
+    async def _take_rows(self, episode: Episode) -> Finalized | None:
         final_turn = episode.result.final_turn if episode.result else None
         try:
-            rows = await self.sessions.rows_of(episode.session_id, final_turn)
+            rows = await self.sessions.rows_of(episode.session_id, self.plan.select, final_turn)
         except GatewayRefusal as error:
             if error.status == 404:
                 raise InfrastructureError(f"The session was lost. {error}") from None
             fail(episode, str(error))
             return None
+        episode.trajectories = rows.rows
         episode.model = rows.model
         episode.dropped = rows.dropped
         episode.incidents = rows.incidents

@@ -5,22 +5,21 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import structs
-
 from client_sdk import rewards
 from client_sdk.adapters import RewardAdapter
 from client_sdk.calling import describe, supervised
-from client_sdk.columns import as_fields, columns_of
 from client_sdk.episode import Episode
 from client_sdk.errors import is_excused
 from client_sdk.layouts import for_scorer
-from client_sdk.records import SessionRows, Trajectory
+from client_sdk.records import Trajectory
 from client_sdk.result import TaskResult, finite
+from client_sdk.rows.lazy import label_turns, peek, trained_count, untrained
 from client_sdk.runners.base import Runners, own_copy, runner_for
 from client_sdk.runners.command import crash_of
 from client_sdk.runners.needs import required_keys
 from client_sdk.running.endings import Ending, fail
-from client_sdk.running.options import Plan, kinds_of
+from client_sdk.running.finalized import Finalized
+from client_sdk.running.options import Plan
 from client_sdk.running.references import result_mistake
 from client_sdk.warning import WarnOnce
 
@@ -45,21 +44,12 @@ class Scoring:
         self._needs_ground_truth = "ground_truth" in required_keys(own_scorer)
 
     async def settle(self, episode: Episode, ending: Ending) -> None:
-        if ending.rows is not None:
-            self._select_rows(episode, ending.rows)
-            if episode.stop_reason != "infrastructure":
-                await self._score(episode, ending.rows, ending.error)
-                self._warn_of(episode)
+        if ending.rows is not None and episode.stop_reason != "infrastructure":
+            await self._score(episode, ending.rows, ending.error)
+            self._warn_of(episode)
         self._label_rows(episode)
 
-    def _select_rows(self, episode: Episode, rows: SessionRows) -> None:
-        for row in rows.trajectories:
-            if row.kind in kinds_of(self._plan.select):
-                episode.trajectories.append(row.unpack(rows.blobs))
-            else:
-                _count_dropped(episode, "unselected", row.response_mask.count(1))
-
-    async def _score(self, episode: Episode, rows: SessionRows, error: Exception | None) -> None:
+    async def _score(self, episode: Episode, rows: Finalized, error: Exception | None) -> None:
         if episode.main is None:
             _fail_for_no_answer(episode, rows)
         elif episode.result is None:
@@ -75,7 +65,7 @@ class Scoring:
             await self._score_result(episode, episode.result, episode.main, rows)
 
     async def _score_result(
-        self, episode: Episode, result: TaskResult, main: Trajectory, rows: SessionRows
+        self, episode: Episode, result: TaskResult, main: Trajectory, rows: Finalized
     ) -> None:
         step, score = "reward adapter", result.reward
         try:
@@ -98,7 +88,7 @@ class Scoring:
         episode.reward_metrics = reward.metrics
         episode.reward_components = reward.components
 
-    def _score_ungraded(self, episode: Episode, rows: SessionRows, score: float | None) -> None:
+    def _score_ungraded(self, episode: Episode, rows: Finalized, score: float | None) -> None:
         """Grading often fails for want of an answer, and that must be no way out of the policy's failure."""
         if not _has_reward(episode, score):
             _share_out(episode, TaskResult(), rows, self._option_reward(episode))
@@ -155,7 +145,7 @@ class Scoring:
             )
         named = episode.result.agent_rewards if episode.result else {}
         for row in episode.trajectories:
-            if row.agent in named and any(turn.reward for turn in row.turns):
+            if row.agent in named and any(turn.reward for turn in peek(row, "turns")):
                 self._warn_once(
                     "In %s, the agent %r has turn rewards, which are not added to its entry in agent_rewards "
                     "but to the episode's reward. If it is to earn them, add them to that entry.",
@@ -178,7 +168,7 @@ def _has_reward(episode: Episode, score: float | None) -> bool:
     return score is not None or any(row.agent in named for row in _trained_rows(episode))
 
 
-def _share_out(episode: Episode, result: TaskResult, rows: SessionRows, base: float | None) -> None:
+def _share_out(episode: Episode, result: TaskResult, rows: Finalized, base: float | None) -> None:
     score, own, shared = base, result.agent_rewards, base
     if result.turn_rewards:
         score = finite(sum(result.turn_rewards.values(), base or 0.0), "The episode's reward")
@@ -188,22 +178,20 @@ def _share_out(episode: Episode, result: TaskResult, rows: SessionRows, base: fl
             shared = score
     if episode.result and episode.result.turn_rewards:
         episode.base_reward = base
-    trained = _trained_rows(episode)
+    trained, turn_rewards = _trained_rows(episode), dict(result.turn_rewards)
     for row in trained:
         row.reward_score = own.get(row.agent or "", shared)
-        for turn in row.turns:
-            turn.reward = result.turn_rewards.get(turn.id)
+        label_turns(row, "reward", turn_rewards)
     if score is None:
         # The main row comes first.
         score = next((row.reward_score for row in trained if row.reward_score is not None), None)
     episode.reward_score = score
 
 
-def _turn_rewards_by_agent(result: TaskResult, rows: SessionRows) -> dict[str, float]:
-    agents = {turn.id: row.agent or "" for row in rows.trajectories for turn in row.turns}
+def _turn_rewards_by_agent(result: TaskResult, rows: Finalized) -> dict[str, float]:
     sums: dict[str, float] = {}
     for turn_id, reward in result.turn_rewards.items():
-        agent = agents[turn_id]
+        agent = rows.turns[turn_id].agent or ""
         sums[agent] = finite(sums.get(agent, 0.0) + reward, f"The reward of {agent!r}")
     return sums
 
@@ -212,14 +200,14 @@ def _trained_rows(episode: Episode) -> list[Trajectory]:
     return [row for row in episode.trajectories if row.kind != "frozen"]
 
 
-def _fail_for_no_answer(episode: Episode, rows: SessionRows) -> None:
+def _fail_for_no_answer(episode: Episode, rows: Finalized) -> None:
     if episode.status != "ok":
         return
     crash = crash_of(episode.result)
     if crash and episode.stop_reason == "done":
         episode.stop_reason = "error"
-    if rows.trajectories:
-        names = sorted({row.agent or "" for row in rows.trajectories})
+    if rows.turns:
+        names = sorted({turn.agent or "" for turn in rows.turns.values()})
         fail(
             episode,
             f"Only frozen agents got a reply ({names}), so there is no main row. {crash or ''}".strip(),
@@ -233,13 +221,8 @@ def _fail_for_no_answer(episode: Episode, rows: SessionRows) -> None:
 
 def _stop_training(episode: Episode, index: int, reason: str) -> None:
     row = episode.trajectories[index]
-    _count_dropped(episode, reason, sum(row.response_mask))
-    columns = {column: column.blank(len(items)) for column, items in columns_of(row).items()}
-    episode.trajectories[index] = structs.replace(row, **as_fields(columns))
-
-
-def _count_dropped(episode: Episode, reason: str, tokens: int) -> None:
-    episode.dropped = dict(Counter(episode.dropped) + Counter({reason: tokens}))
+    episode.dropped = dict(Counter(episode.dropped) + Counter({reason: trained_count(row)}))
+    episode.trajectories[index] = untrained(row)
 
 
 def _name_of(episode: Episode) -> str:

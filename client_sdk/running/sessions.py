@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager
 from urllib.parse import quote
 from uuid import uuid4
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from client_sdk.calling import uninterrupted
-from client_sdk.errors import GatewayRefusal, RolloutError
-from client_sdk.records import BEYOND_TEXT_SCHEMA_VERSION, Session, SessionOptions, SessionRows
+from client_sdk.errors import RolloutError
+from client_sdk.records import Select, Session, SessionOptions
 from client_sdk.result import require_name
 from client_sdk.running.control import MSGPACK, Control
+from client_sdk.running.finalized import Finalized, read_finalized
 from client_sdk.running.references import final_turn_mistake
 
 CLEANUP_RETRY_SECONDS = 3.0
@@ -55,21 +56,23 @@ class Sessions:
                 id_is_ours = options.session_id is None
                 await uninterrupted(_discard(self.control, session_id, creating, id_is_ours))
 
-    async def rows_of(self, session: Session | str, final_turn: str | None = None) -> SessionRows:
+    async def rows_of(self, session: Session | str, select: Select, final_turn: str | None) -> Finalized:
         self._finalize_failed.discard(_id_of(session))
         try:
-            return await _finalize(self.control, session, final_turn)
+            return await _finalize(self.control, session, select, final_turn)
         except RolloutError as error:
             if getattr(error, "code", None) not in NO_ROWS:
                 self._finalize_failed.add(_id_of(session))
             raise
 
-    async def answering_rows(self, session: Session | str, final_turn: str | None) -> SessionRows:
+    async def answering_rows(
+        self, session: Session | str, select: Select, final_turn: str | None
+    ) -> Finalized:
         """Raises, and keeps the session, unless the main row holds `final_turn`."""
         if final_turn is None:
-            return await self.rows_of(session)
+            return await self.rows_of(session, select, None)
         try:
-            rows = await self.rows_of(session, require_name(final_turn, "final_turn"))
+            rows = await self.rows_of(session, select, require_name(final_turn, "final_turn"))
             if mistake := final_turn_mistake(rows, final_turn):
                 raise ValueError(mistake)
         except (TypeError, ValueError):
@@ -82,18 +85,12 @@ def _id_of(session: Session | str) -> str:
     return session if isinstance(session, str) else session.session_id
 
 
-class _Stamp(Struct):
-    schema_version: int
-
-
-async def _finalize(control: Control, session: Session | str, final_turn: str | None) -> SessionRows:
-    params = None if final_turn is None else {"final_turn": final_turn}
+async def _finalize(
+    control: Control, session: Session | str, select: Select, final_turn: str | None
+) -> Finalized:
+    params = {"form": "tree", "select": select} | ({} if final_turn is None else {"final_turn": final_turn})
     answer = await control.send("POST", f"{path_of(session)}/finalize", params=params, accept=MSGPACK)
-    # First, since rows of a later version may have any shape.
-    version = answer.decode(_Stamp).schema_version
-    if version > BEYOND_TEXT_SCHEMA_VERSION:
-        raise GatewayRefusal(f"The gateway sends rows of version {version}. Upgrade this SDK.")
-    return answer.decode(SessionRows)
+    return read_finalized(answer, select)
 
 
 async def _discard(

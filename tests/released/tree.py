@@ -22,12 +22,16 @@ RELEASE = "4ad536e"
 PACKAGES = ["client_sdk", "gateway_service"]
 
 
+def released_tree(commit=RELEASE):
+    return _extracted(commit)
+
+
 @cache
-def released_tree():
-    command = ["git", "archive", RELEASE, *PACKAGES]
+def _extracted(commit):
+    command = ["git", "archive", commit, *PACKAGES]
     archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
     assert not archive.returncode, (
-        f"These tests need the commit {RELEASE}. In a shallow clone, run: git fetch --unshallow\n"
+        f"These tests need the commit {commit}. In a shallow clone, run: git fetch --unshallow\n"
         f"{archive.stderr.decode()}"
     )
     folder = Path(tempfile.mkdtemp(prefix="released-"))
@@ -36,9 +40,9 @@ def released_tree():
     return folder
 
 
-def released_variables():
+def released_variables(commit=RELEASE):
     """Without the second, Python would put the working folder first, and find today's packages in it."""
-    return {"PYTHONPATH": str(released_tree()), "PYTHONSAFEPATH": "1"}
+    return {"PYTHONPATH": str(released_tree(commit)), "PYTHONSAFEPATH": "1"}
 
 
 async def released_python(*arguments):
@@ -51,10 +55,10 @@ async def released_python(*arguments):
 
 
 @asynccontextmanager
-async def released_replica(engine, *flags, model="smollm2"):
+async def released_replica(engine, *flags, model="smollm2", commit=RELEASE):
     """`flags` are those of `serve`, and `model` names the tokenizer for the test's own use."""
     async with (
-        ServeProcess("--engine", engine.url, *flags, env=released_variables()) as process,
+        ServeProcess("--engine", engine.url, *flags, env=released_variables(commit)) as process,
         connect(process.url, engine, model) as replica,
     ):
         yield replica
