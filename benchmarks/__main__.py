@@ -7,6 +7,7 @@ import uvloop
 from benchmarks.load import Target
 from benchmarks.measures import MEASURES
 from benchmarks.stack import start_stack
+from gateway_service.runtime.serving import allow_open_files
 
 
 @click.command()
@@ -24,6 +25,7 @@ def main(measures, peer, engine_port, out):
     """Measure the gateway beside a bare relay (Linux only). With no MEASURES, all of them."""
     peers = [Target(name, [url], [pid], create_url or None) for name, url, pid, create_url in peer]
     results = {}
+    allow_open_files()
     for name in measures or MEASURES:
         results[name] = uvloop.run(measure(name, peers, engine_port))
         show(name, results[name])

@@ -70,6 +70,11 @@ class BenchmarkEngine(ScriptedEngine):
         asked = msgspec.json.decode(await request.read(), type=Request)
         if asked.stream or asked.return_routed_experts:
             return await super().generate(request)
+        self._running[id(request)] = request
+        try:
+            await self._unpaused.wait()
+        finally:
+            del self._running[id(request)]
         prompt = bytes(asked.input_ids).replace(b" ", b"")
         entries = [(LOGPROB, token, None) for token in self.ids]
         entries[0] = (seal(prompt), self.ids[0], None)

@@ -17,6 +17,7 @@ from benchmarks.rounds import cost_by_turn, rounds
 from benchmarks.screenshots import screenshots
 from benchmarks.streams import cumulative, first_token, stream, swe_stream
 from benchmarks.templated import templated
+from benchmarks.waiting import waiting
 from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
 
 
@@ -175,6 +176,7 @@ MEASURES = {
         templated,
         cold,
         game,
+        waiting,
         hostile,
         asynchronous,
     )

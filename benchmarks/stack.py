@@ -59,6 +59,10 @@ class Stack:
         async with self.http.get(f"{self.engine_url}/timings") as response:
             return await response.json()
 
+    async def engine_requests(self):
+        async with self.http.get(f"{self.engine_url}/v1/loads") as response:
+            return (await response.json())["loads"][0]["num_running_reqs"]
+
     def stored_bytes(self):
         with self.redis.client() as client:
             return sum(client.memory_usage(key, samples=0) for key in client.scan_iter())

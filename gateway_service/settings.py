@@ -25,6 +25,7 @@ class Settings:
 
     max_body_bytes: int = 32 * 2**20
     max_requests: int = 4096
+    max_in_flight_bytes: int = 2**31
     max_session_turns: int = 4096
     max_session_tokens: int = 16_000_000
     max_session_blob_bytes: int = 2**30

@@ -81,6 +81,7 @@ def key(value: str) -> str:
 @setting("--replace-images/--no-replace-images", "Swap each image for a short note, in place of a 400.")
 @setting("--max-body-bytes", "Largest request body of an agent.", type=POSITIVE)
 @setting("--max-requests", "Most agent requests in flight in one process.", type=POSITIVE)
+@setting("--max-in-flight-bytes", "Memory for those requests and their sessions.", type=POSITIVE)
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
 @setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
 @setting("--max-session-blob-bytes", "Most bytes of a session's images, experts and masks.", type=POSITIVE)

@@ -9,7 +9,7 @@ import msgspec
 from gateway_service.core.images import ImageFile
 from gateway_service.engines.base import Generation, Output
 from gateway_service.engines.failures import Interrupted
-from gateway_service.engines.link import Link
+from gateway_service.engines.link import Link, SentOnce
 from gateway_service.engines.profile import Profile
 from gateway_service.errors import EngineFault
 
@@ -24,7 +24,7 @@ async def generate(link: Link, profile: Profile, generation: Generation) -> Asyn
     api, session = profile.api, generation.session_id
     # An abort by id also takes ids that start with it, and lingers: so each is new, and of one length.
     request_id = os.urandom(16).hex()
-    body, output = api.request(generation, request_id), api.output(generation, request_id)
+    body, output = SentOnce(api.request(generation, request_id)), api.output(generation, request_id)
     headers = {"X-SMG-Routing-Key": session, "x-session-id": session} if session else {}
     # vLLM answers under this id if there is one, and a proxy on the way would make one up.
     headers["X-Request-Id"] = request_id

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TypeVar
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from gateway_service.engines.failures import Interrupted, WorkerFailure, message_in, refusal
@@ -96,6 +97,17 @@ async def _read_batch(content: aiohttp.StreamReader, due: float) -> bytes:
     return b"".join(pieces)
 
 
+class SentOnce(aiohttp.BytesPayload):
+    """A body that is let go when it is written, since its answer may take minutes."""
+
+    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
+        await super().write_with_length(writer, content_length)
+        self._value = b""
+
+
+Body = bytes | SentOnce
+
+
 class Link:
     def __init__(self, url: str, client: aiohttp.ClientSession) -> None:
         self._client = client
@@ -104,22 +116,22 @@ class Link:
         self._called_off: dict[asyncio.Timeout, type[CalledOff]] = {}
 
     async def call(
-        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+        self, path: str, body: Body | None = None, headers: dict[str, str] | None = None
     ) -> tuple[int, bytes]:
         return await self._wait(self._call(path, body, headers), stream=False)
 
-    async def call_apart(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+    async def call_apart(self, path: str, body: Body | None = None) -> tuple[int, bytes]:
         """For a route that may crash: uvicorn would then drop the connection under our next request."""
         return await self.call(path, body, {"Connection": "close"})
 
-    async def fetch(self, path: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
+    async def fetch(self, path: str, body: Body, headers: dict[str, str] | None = None) -> bytes:
         status, reply = await self.call(path, body, headers)
         if status != 200:
             raise refusal(status, message_in(reply))
         return reply
 
     async def events(
-        self, path: str, body: bytes, headers: dict[str, str], batch_seconds: float = 0
+        self, path: str, body: Body, headers: dict[str, str], batch_seconds: float = 0
     ) -> AsyncGenerator[list[memoryview]]:
         """A stream's events, in batches that far apart. The first and the last come at once.
 
@@ -147,12 +159,12 @@ class Link:
                 self._called_off[timeout] = reason
                 timeout.reschedule(0)
 
-    async def _call(self, path: str, body: bytes | None, headers: dict[str, str] | None) -> tuple[int, bytes]:
+    async def _call(self, path: str, body: Body | None, headers: dict[str, str] | None) -> tuple[int, bytes]:
         async with await self._send(path, body, headers) as response:
             return response.status, await response.read()
 
     async def _send(
-        self, path: str, body: bytes | None, headers: dict[str, str] | None
+        self, path: str, body: Body | None, headers: dict[str, str] | None
     ) -> aiohttp.ClientResponse:
         method = "GET" if body is None else "POST"
         url = self._url_of(path)

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 from client_sdk.records import ANY_AGENT, INFRASTRUCTURE_CAUSES
 from gateway_service.errors import EngineBusy, GatewayError, SessionClosed, Unavailable
 from gateway_service.http.answer import Answer
-from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body, report
-from gateway_service.http.load import Load
+from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body, report, stated_size
+from gateway_service.http.load import Charge, Load
 from gateway_service.protocols.base import AgentRoute, CountRoute, ModelsRoute, TurnRoute, WireProtocol
 from gateway_service.protocols.registry import PROTOCOLS, protocol_of
 from gateway_service.runtime import control
@@ -81,34 +81,36 @@ class Call:
     async def serve(self) -> Response | None:
         """None where the answer has been sent."""
         try:
-            with self._load.request(self._session_id):
+            with self._load.request(self._session_id) as charge:
                 if isinstance(self._route, TurnRoute):
                     with self._gateway.watch.over(self._attempt):
-                        return await self._admit()
-                return await self._admit()
+                        return await self._admit(charge)
+                return await self._admit(charge)
         except Exception as error:
             await self._record(error)
             raise
 
-    async def _admit(self) -> Response | None:
+    async def _admit(self, charge: Charge) -> Response | None:
         gateway, request, route = self._gateway, self._request, self._route
+        limit = gateway.body_limit
+        # Before its session is read, or a crowd that is refused would still take the memory.
+        charge.expect(size if (size := stated_size(request)) <= limit else 0)
         with self._attempt.waiting_for_store():
             session = await control.open_for_agent(gateway, self._attempt.claim)
         self._attempt.known_turns = len(session.tree.turns)
         request.scope["session_id"] = session.id
-        limit = gateway.body_limit
-        with self._load.share(session.id) as charge:
-            received = Received(await read_body(request, limit, charge), _url_params(request))
-            if isinstance(route, TurnRoute):
-                await self._turn(session, route, received)
-                return None
-            if isinstance(route, CountRoute):
-                body = route.body(await count_tokens(gateway, session, route, received))
-            else:
-                body = self._models(session, route)
-            if session.has_incidents or gateway.incidents.has_unwritten(session.id):
-                gateway.incidents.withdraw(self._attempt.claim, route.path)
-            return Response(body, media_type=JSON)
+        charge.hold_copy(session.size)
+        received = Received(await read_body(request, limit, charge.read), _url_params(request))
+        if isinstance(route, TurnRoute):
+            await self._turn(session, route, received)
+            return None
+        if isinstance(route, CountRoute):
+            body = route.body(await count_tokens(gateway, session, route, received))
+        else:
+            body = self._models(session, route)
+        if session.has_incidents or gateway.incidents.has_unwritten(session.id):
+            gateway.incidents.withdraw(self._attempt.claim, route.path)
+        return Response(body, media_type=JSON)
 
     def _models(self, session: SessionCopy, route: ModelsRoute) -> bytes:
         gateway, options = self._gateway, session.header.options

@@ -22,7 +22,8 @@ from gateway_service.runtime.gateway import Gateway
 def create_app(gateway: Gateway) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[dict[str, object]]:
-        yield {"gateway": gateway, "load": Load(gateway.settings.max_requests)}
+        settings = gateway.settings
+        yield {"gateway": gateway, "load": Load(settings.max_requests, settings.max_in_flight_bytes)}
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
     return Starlette(

@@ -40,6 +40,11 @@ def gateway_of(request: Request) -> Gateway:
     return gateway
 
 
+def stated_size(request: Request) -> int:
+    headers = request.headers
+    return 0 if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+
+
 async def read_body(request: Request, limit: int, charge: Callable[[int], None] = lambda size: None) -> bytes:
     """`charge` may refuse it. It is told the size that the headers state, and then how much has arrived."""
 
@@ -48,8 +53,7 @@ async def read_body(request: Request, limit: int, charge: Callable[[int], None] 
             raise errors.BodyTooLarge(limit)
         charge(size)
 
-    headers = request.headers
-    admit(0 if "transfer-encoding" in headers else int(headers.get("content-length", 0)))
+    admit(stated_size(request))
     chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_SECONDS):

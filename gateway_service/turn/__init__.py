@@ -40,6 +40,8 @@ async def take_turn(
     began = time.perf_counter()
     (request, writer), files = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
+    # The turn may wait for minutes, and the caller still holds `received`.
+    received.body = b""
     attempt.turn_id, attempt.request, attempt.agent = request.id, match.chain[-1], match.agent
     limit = check_turn_limit(session, match.agent)
     images = RequestImages(gateway, session.tree, files, request.id)

@@ -12,7 +12,7 @@ from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
 from gateway_service.core.images import ImageFile, added_tokens, may_hold_images
-from gateway_service.core.tokens import unpack_ids
+from gateway_service.core.tokens import pack_ids, unpack_ids
 from gateway_service.errors import BodyTooLarge, ContextOverflow
 from gateway_service.protocols.base import TurnRoute
 from gateway_service.protocols.reader import Reader
@@ -35,7 +35,7 @@ SLICE_CHARS = 100_000
 PROMPT_MARGIN = 7
 
 
-class Received(Struct, frozen=True):
+class Received(Struct):
     """A request, before it is decoded."""
 
     body: bytes
@@ -105,6 +105,8 @@ class Prompt(Struct, frozen=True):
     messages: Sequence[Message]
     """Those that follow the parent's reply."""
     context: Context
+    """Without its ids, which as a list would take ten times the memory."""
+    context_ids: bytes
     json_parts: list[bytes]
     start: int
     """How many ids come before the context. Like `length`, it counts images as expanded."""
@@ -140,7 +142,8 @@ async def build_prompt(
     json_parts, start = tree.prompt(parent, context.ids, context.drops_last_id)
     shown = await images.place(parent, context, start, limit)
     messages, length = conversation.messages[first_new:], start + len(context.ids) + added_tokens(shown.spans)
-    return Prompt(conversation, match, parent, messages, context, json_parts, start, length, shown)
+    context, ids = replace(context, ids=[]), pack_ids(context.ids)
+    return Prompt(conversation, match, parent, messages, context, ids, json_parts, start, length, shown)
 
 
 def prompt_limit(context_length: int, options: SessionOptions) -> int:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from client_sdk.columns import LOGPROBS, SAMPLING_MASK
 from gateway_service.core.conversation import Reply, TurnRequest
 from gateway_service.core.notes import Note
-from gateway_service.core.tokens import pack_ids
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.runtime.telemetry import Metrics
 from gateway_service.sessions.forks import explain_fork
@@ -48,7 +47,7 @@ def as_turn(
         frame=None if prompt.parent else Frame(*map(msgspec.json.encode, frame)),
         messages=prompt.messages,
         drops_last_id=context.drops_last_id,
-        context=pack_ids(context.ids),
+        context=prompt.context_ids,
         reply_prefix=context.reply_prefix,
         sampled=sampled,
         logprobs=logprobs,

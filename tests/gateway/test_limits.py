@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import tracemalloc
 
 import openai
 import pytest
@@ -117,6 +118,60 @@ async def test_load_past_the_limit_is_told_to_retry(start_gateway):
         hold.set()
         await talk(session, [user("Hi."), await first, user("More.")], "Two.")
         assert await gateway.metric('gateway_errors_total{code="too_many_requests"}') == 1
+
+
+LONG = " word" * 20_000
+
+
+async def hold_turn(session, messages, hold):
+    gateway = session.gateway
+    gateway.say("One.", hold=hold)
+    asking = asyncio.create_task(session.chat(messages))
+    await gateway.engine.asked(len(gateway.engine.log) + 1)
+    return asking
+
+
+async def test_requests_are_admitted_by_their_memory(start_gateway):
+    async with start_gateway(max_in_flight_bytes=1_100_000) as gateway:
+        hold, sessions = asyncio.Event(), [await gateway.session() for _ in range(4)]
+        held = [await hold_turn(session, [user(LONG)], hold) for session in sessions[:2]]
+        refused = await sessions[2].ask([user(LONG)])
+        assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+        assert "--max-in-flight-bytes" in refused.error["message"]
+        await talk(sessions[3], [user("Hi.")], "A small one still fits.")
+        assert (await gateway.request("GET", f"{sessions[2].path}/rows")).json["incidents"] == {"capacity": 1}
+        hold.set()
+        await asyncio.gather(*held)
+        await talk(sessions[2], [user(LONG)], "Two.")
+        assert not (await sessions[2].finalize()).get("incidents")
+
+
+async def test_a_small_request_counts_for_the_large_session_that_it_holds(start_gateway):
+    async with start_gateway(max_in_flight_bytes=300_000) as gateway:
+        large, other, hold = await gateway.session(), await gateway.session(), asyncio.Event()
+        await talk(large, [user(LONG)], "Alone, it may pass the limit.")
+        asking = await hold_turn(large, [user("Hi.")], hold)
+        assert (await other.ask([user("Hi.")])).status == 429
+        hold.set()
+        await asking
+        await talk(other, [user("Hi.")], "Two.")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_waiting_request_keeps_no_body_and_no_list_of_ids(gateway, session, stream):
+    history = await talk(session, [user("Hi.")], "One.")
+    gateway.say("One.", hold=(hold := asyncio.Event()))
+    tracemalloc.start()
+    try:
+        asking = asyncio.create_task(session.ask([*history, user(LONG)], user="x" * 500_000, stream=stream))
+        await gateway.engine.asked(2)
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gateway_service/*")])
+    finally:
+        tracemalloc.stop()
+    hold.set()
+    assert (await asking).status == 200
+    # The text, and the ids packed and as JSON.
+    assert sum(trace.size for trace in ours.traces) < len(LONG) + 20_000 * (4 + 5) + 80_000
 
 
 async def test_large_prompts_give_the_same_rows(gateway, session):
