@@ -23,7 +23,7 @@ from benchmarks.workloads import MIXTURE, MODEL, WORKLOADS, source_text
 
 async def swe(stack, targets):
     """CPU a turn, also with turns alternating over two replicas."""
-    targets = [*targets, await stack.gateway("two replicas", replicas=2)]
+    targets = [*targets, await stack.floor(), await stack.gateway("two replicas", replicas=2)]
     results = await rounds(stack, WORKLOADS["swe"], targets, 2)
     return {name: cost_by_turn(runs) for name, runs in results.items()}
 

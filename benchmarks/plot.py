@@ -48,5 +48,11 @@ def draw(curves):
 if __name__ == "__main__":
     results = json.loads(Path(sys.argv[1]).read_text())["swe"]
     print(
-        draw({name: figures["cpu_ms_by_turn"] for name, figures in results.items() if name != "two replicas"})
+        draw(
+            {
+                name: figures["cpu_ms_by_turn"]
+                for name, figures in results.items()
+                if name not in ("two replicas", "floor")
+            }
+        )
     )

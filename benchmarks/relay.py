@@ -1,4 +1,4 @@
-"""The floor: Starlette on Hypercorn, passing bytes to the engine and back and doing nothing else."""
+"""Starlette on Hypercorn, passing bytes to the engine and back and doing nothing else."""
 
 import sys
 

@@ -29,9 +29,15 @@ class Stack:
     redis: RedisServer
 
     async def relay(self):
+        return await self._baseline("relay", self.engine_url)
+
+    async def floor(self):
+        return await self._baseline("floor", self.engine_url, self.redis.url)
+
+    async def _baseline(self, name, *arguments):
         port = free_port()
-        process = await self.cleanups.enter_async_context(_module("benchmarks.relay", port, self.engine_url))
-        return Target("relay", [f"http://127.0.0.1:{port}/sessions/{{session}}/v1"], [process.pid])
+        process = await self.cleanups.enter_async_context(_module(f"benchmarks.{name}", port, *arguments))
+        return Target(name, [f"http://127.0.0.1:{port}/sessions/{{session}}/v1"], [process.pid])
 
     async def gateway(self, name="rollout-gateway", replicas=1, folder=None, flags=()):
         model = folder or model_folder(MODEL)
