@@ -208,18 +208,19 @@ class RecordedTurn(_NamedTurnFields):
     seconds: float | None = None
     cached_tokens: int | None = None
 
-    def for_a_row(self) -> "TurnSpan":
-        """A copy that no other row shares."""
-        turn = TurnSpan(**structs.asdict(self))
-        turn.weight_versions = list(self.weight_versions)
-        return turn
-
 
 class TurnSpan(RecordedTurn):
     """A turn as the SDK holds it, with what it earned."""
 
     reward: float | None = None
     advantage: float | None = None
+
+
+def own_turn(recorded: RecordedTurn) -> TurnSpan:
+    """A copy that no other row shares."""
+    turn = TurnSpan(**structs.asdict(recorded))
+    turn.weight_versions = list(recorded.weight_versions)
+    return turn
 
 
 class Trajectory(Struct, kw_only=True, dict=True):
@@ -313,7 +314,7 @@ class PackedRow(Struct, kw_only=True, omit_defaults=True):
         fields, blobs = structs.asdict(self) | self.arrays(), blobs or {}
         fields["images"] = [image.filled(blobs) for image in self.images]
         fields["packed_experts"] = (experts := fields.pop("routed_experts")) and experts.filled(blobs)
-        fields["turns"] = [turn.for_a_row() for turn in self.turns]
+        fields["turns"] = list(map(own_turn, self.turns))
         # A deep copy, since rows that are built from one tree share their messages.
         fields["messages"] = msgspec.to_builtins(self.messages)
         return Trajectory(**fields)

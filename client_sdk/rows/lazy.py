@@ -1,6 +1,6 @@
 """Rows whose large fields are built when they are first read, and ways to look at any row without that.
 
-A field that was read is the caller's to change, so it stays. So the SDK's own passes read none.
+A field that was read is the caller's to change, so it stays in memory. The SDK's own passes keep none.
 """
 
 from collections.abc import Container, Mapping, Sequence
@@ -13,7 +13,7 @@ from msgspec import structs
 from client_sdk.blobs import PackedExperts, RowImage
 from client_sdk.columns import ID_BYTES, ID_DTYPE, LOGPROBS, MASK, as_fields, columns_of
 from client_sdk.deferred import Deferred
-from client_sdk.records import RecordedTurn, Trajectory, TurnSpan
+from client_sdk.records import RecordedTurn, Trajectory, TurnSpan, own_turn
 from client_sdk.rows.building import Row, ids_in, rows_in
 from client_sdk.rows.tree import RowTree
 
@@ -62,7 +62,7 @@ class _Source:
         return msgspec.json.decode(self.row.tools())
 
     def new_turn(self, span: RecordedTurn) -> TurnSpan:
-        turn = span.for_a_row()
+        turn = own_turn(span)
         for label, values in self.labels.items():
             setattr(turn, label, values.get(turn.id))
         return turn
