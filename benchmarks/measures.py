@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from benchmarks.asynchronous import asynchronous
+from benchmarks.forks import forks
 from benchmarks.game import game
 from benchmarks.load import JSON, Run, run_side_by_side
 from benchmarks.rounds import cost_by_turn, rounds
@@ -174,6 +175,7 @@ MEASURES = {
         experts,
         screenshots,
         templated,
+        forks,
         cold,
         game,
         waiting,

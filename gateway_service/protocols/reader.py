@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
+from gateway_service.core.checkpoints import checkpoint
 from gateway_service.core.images import ImageFile, may_hold_images
 from gateway_service.core.notes import Note
 from gateway_service.core.pixels import ImageLimits, image_refusal
@@ -50,15 +51,17 @@ class Reader:
     def read(self, body: bytes, decode: Callable[[bytes, "Reader"], T]) -> T:
         """`decode(body, self)`, with the messages that repeat the last request's cut out first."""
         self._repeat_key = (Repeat, decode)
-        self._scan = Scan(body, self._seen.get(self._repeat_key))
-        if self._scan.skipped:
+        scan = Scan(body, self._seen.get(self._repeat_key))
+        if scan.skipped:
             # A fault is looked for again in the whole body, where its place has the right name.
             with suppress(InvalidRequest):
-                return decode(self._scan.rest, self)
-            self._notes.clear()
-            self.images.clear()
-            self._scan = Scan(body)
-        return decode(body, self)
+                return self._read_anew(scan, decode)
+        return self._read_anew(Scan(body), decode)
+
+    def _read_anew(self, scan: Scan, decode: Callable[[bytes, "Reader"], T]) -> T:
+        """An earlier reading may have failed, or been interrupted."""
+        self._scan, self._notes, self.images = scan, [], []
+        return decode(scan.rest, self)
 
     def one(self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str, index: int = -1) -> T:
         """`convert(raw, path, self)`, which must be a plain function whose result nobody changes."""
@@ -74,6 +77,7 @@ class Reader:
     def _convert(
         self, raw: Raw, convert: Callable[[Raw, str, "Reader"], T], path: str
     ) -> tuple[T, tuple[Note, ...], tuple[Place, ...]]:
+        checkpoint()
         self._refuse_huge(len(raw))
         first_note, first_image = len(self._notes), len(self.images)
         converted = convert(raw, path, self)

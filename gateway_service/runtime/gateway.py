@@ -22,6 +22,7 @@ from gateway_service.runtime.receipts import Receipts
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.runtime.room import Room
 from gateway_service.runtime.telemetry import Metrics
+from gateway_service.runtime.timeshare import Timeshare
 from gateway_service.runtime.watch import Watch
 from gateway_service.settings import Settings
 from gateway_service.stores.base import Store
@@ -55,6 +56,7 @@ class Gateway:
         self.receipts = Receipts(self.store)
         self.watch = Watch(self.store, self.sessions, self.engines, self.incidents, self.receipts)
         self.room = Room()
+        self.timeshare = Timeshare()
         self.metrics = Metrics()
         self.engines.on_failure = self.metrics.engine_failures.inc
 
@@ -128,6 +130,7 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             )
         side_thread = stack.enter_context(ThreadPoolExecutor(1, "large-input"))
         gateway = Gateway(settings, model, codec, engines, store, side_thread)
+        stack.callback(gateway.timeshare.close)
         if gateway.image_limits and codec.vision.marker:
             await engines.prove_images(codec.vision.marker)
         await stack.enter_async_context(gateway.watch.running())

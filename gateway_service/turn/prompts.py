@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from client_sdk.records import SessionOptions
 from gateway_service.codec import Codec, Context
+from gateway_service.core.checkpoints import checkpoint
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
 from gateway_service.core.images import ImageFile, added_tokens, may_hold_images
 from gateway_service.core.tokens import pack_ids, unpack_ids
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 LARGE_TEXT_BYTES = 32_000
 MANY_MESSAGES = 64
+LEAST_SECONDS_A_MESSAGE = 0.00002
 SLICE_CHARS = 100_000
 # Some versions of SGLang refuse a prompt that comes closer than this to their context length.
 PROMPT_MARGIN = 7
@@ -62,8 +64,12 @@ async def decode_request(
         url_params=received.url_params,
         turn_id_tag=session.turn_id_tag,
     )
+    read = partial(reader.read, received.body, decode)
     try:
-        decoded = await gateway.compute(lambda: reader.read(received.body, decode), large=received.is_large)
+        if received.is_large:
+            decoded = await gateway.compute(read, large=True)
+        else:
+            decoded = await gateway.timeshare.run(read, small=True)
     finally:
         session.note_seen(reader.new_bytes)
     if excess > sum(len(file.base64) for file in reader.images):
@@ -126,10 +132,15 @@ async def build_prompt(
             messages=conversation.messages[first - 1 if first and match.added else first :],
             tools=NO_TOOLS if first else conversation.tools,
         )
-        if _is_small(shown) and not _needs_large_history(codec, conversation, first):
+        small = _is_small(shown) and not _needs_large_history(codec, conversation, first)
+
+        def checked() -> T:
+            if not small:
+                _refuse_hopeless(codec, shown, limit)
             return work()
-        await gateway.compute(lambda: _refuse_hopeless(codec, shown, limit), large=True)
-        return await gateway.compute(work, large=True)
+
+        least_seconds = len(shown.messages) * LEAST_SECONDS_A_MESSAGE
+        return await gateway.timeshare.run(checked, small=small, least_seconds=least_seconds)
 
     parent, first_new, context = match.turn, match.first_new, None
     if parent and options.history == "append":
@@ -219,6 +230,7 @@ def _refuse_hopeless(codec: Codec, shown: Conversation, limit: int) -> None:
         return
     chars = tokens = 0
     for piece in (text[at : at + SLICE_CHARS] for text in texts for at in range(0, len(text), SLICE_CHARS)):
+        checkpoint()
         chars, tokens = chars + len(piece), tokens + len(codec.encode(piece))
         if tokens > 2 * limit:
             raise ContextOverflow(tokens * total // chars, limit)

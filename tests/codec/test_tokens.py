@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from gateway_service.codec import Codec
 from gateway_service.codec.codec import Cache
 from gateway_service.codec.tokens import tokenizer
+from gateway_service.core.checkpoints import run_checked
 from gateway_service.core.conversation import Tools
 from gateway_service.errors import InvalidRequest
 from tests.codec.stock import codec_for, real, reference, source, stock
@@ -222,3 +223,19 @@ def test_a_control_token_is_found_where_the_normalizer_would_hide_it():
         ids = ours.encode(text)
         assert ids.count(258) == 1
         assert ours.pieces.join(ids).decode() == f" {ours.unescape(text)}"
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3"])
+def test_a_text_has_the_same_ids_in_slices_and_on_any_thread(name, monkeypatch):
+    coder, rng = real(name).tokenizer, random.Random(0)
+    words = [*ALPHABET, "<|im_start|>", coder.escape("<|im_end|>")]
+    texts = ["".join(rng.choices(words, k=200)) for _ in range(30)]
+
+    def encode_all():
+        return [coder.encode(text, inside=inside) for text in texts for inside in (False, True)]
+
+    whole, slices = encode_all(), []
+    monkeypatch.setattr(tokenizer, "SLICE_CHARS", 5)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(run_checked, encode_all, lambda: slices.append(1)).result() == whole
+    assert len(slices) > 10 * len(texts)

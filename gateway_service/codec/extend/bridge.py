@@ -9,6 +9,7 @@ from msgspec import Struct
 from gateway_service.codec.replies.style import ASKED, Style
 from gateway_service.codec.template.endings import Endings
 from gateway_service.codec.tokens.tokenizer import Tokenizer
+from gateway_service.core.checkpoints import checkpoint
 
 
 class Bridge(Struct, frozen=True):
@@ -91,6 +92,7 @@ def follow(tokenizer: Tokenizer, fresh: list[int], turns: Sequence[Sequence[int]
     pieces = _pieces(tokenizer, fresh)
     text, ends = b"".join(pieces), [0]
     for turn in turns:
+        checkpoint()
         recorded = b"".join(_pieces(tokenizer, turn))
         if not text.startswith(recorded, ends[-1]):
             break

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from gateway_service.codec.files import ModelFiles
+from gateway_service.codec.template import loops
 from gateway_service.errors import InvalidRequest, StartupError
 
 # What the gateway gives a template, and the arguments of `apply_chat_template` that never reach one.
@@ -74,13 +75,15 @@ class Template:
 class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
-        self.filters["tojson"] = _to_json
+        self.filters |= {"tojson": _to_json, **loops.FILTERS}
         self.globals |= {"raise_exception": _refuse, "namespace": PublicNamespace, "dict": _dict}
 
     def load(self, source: str) -> tuple[jinja2.Template, set[str]]:
         try:
             tree = self.parse(source)
             words = set(_words(tree))
+            loops.end_idle_loops(tree)
+            loops.add_checkpoints(tree)
             return self.from_string(tree), words
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(

@@ -16,6 +16,7 @@ from gateway_service.codec.template.images import TEXT_ONLY, Images, ImageSuppor
 from gateway_service.codec.template.jinja import Template
 from gateway_service.codec.template.results import in_call_order
 from gateway_service.codec.template.syntax import Syntax
+from gateway_service.core.checkpoints import checkpoint
 from gateway_service.core.conversation import Conversation, Image, Message, Role, ToolCall, Tools
 from gateway_service.core.decoding import MAX_DEPTH, limit_depth
 from gateway_service.core.notes import Note
@@ -88,6 +89,7 @@ class Renderer:
         return Render(adapter.ids.restore(text, self.escape), tuple(sorted(adapter.notes)), shown)
 
     def _spell(self, message: Message) -> dict[str, Any]:
+        checkpoint()
         fields = self.capabilities.spell(message)
         return {
             name: value if name in ("role", "content") else map_strings(value, self.escape)
@@ -138,6 +140,7 @@ class Adapter:
 
     def add(self, messages: Sequence[Message]) -> None:
         for message in messages:
+            checkpoint()
             adapted = self._adapt(self.ids.shown(message))
             adapted = replace(adapted, content=self._escape(adapted.text))
             if adapted.tool_calls and not self._capabilities.calls:

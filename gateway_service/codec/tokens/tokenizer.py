@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import takewhile
+from threading import get_ident
 
 import fastokens
 from tokenizers import AddedToken
@@ -13,6 +14,7 @@ from tokenizers import AddedToken
 from gateway_service.codec.strings import any_of
 from gateway_service.codec.tokens.encoders import Reference, load_fast
 from gateway_service.codec.tokens.pieces import Pieces
+from gateway_service.core.checkpoints import checkpoint
 
 PROBES = [
     "Hello, world! It's 2024; we'LL pay $1,234,567.89 for  12 CamelCase_items.",
@@ -23,6 +25,7 @@ PROBES = [
 # The encoders' Unicode tables differ here: one old space, and scripts that are still being added to.
 DOUBTFUL = re.compile("[\u180e\U00010000-\U0001cfff]")
 LONGEST_SLOW_TEXT = 2**21
+SLICE_CHARS = 16_000
 ALIAS_START = "\ue000"
 
 
@@ -39,6 +42,7 @@ class Tokenizer:
             fast = pool.submit(load_fast, definition)
             self._reference = Reference(definition)
         self._fast = fast.result()
+        self._home, self._deputy = get_ident(), ThreadPoolExecutor(1, "tokenizer")
         self.pieces = Pieces(self._reference)
         self.vocab_size = vocab_size or self.pieces.size
         added = dict(sorted(self._reference.added_tokens().items()))
@@ -94,6 +98,26 @@ class Tokenizer:
 
     def encode(self, text: str, *, inside: bool = False) -> list[int]:
         """`inside` says that other tokens come first: some tokenizers put a space at the start of a text."""
+        ids: list[int] = []
+        start = 0
+        while end := self._next_break(text, start + SLICE_CHARS):
+            ids += self._encode_slice(text[start:end], inside)
+            start = end
+            checkpoint()
+        return ids + self._encode_slice(text[start:], inside)
+
+    def _next_break(self, text: str, after: int) -> int:
+        return next(
+            (token.start() for token in self.control.finditer(text, after) if token[0] in self._breaks), 0
+        )
+
+    def _encode_slice(self, text: str, inside: bool) -> list[int]:
+        """`fastokens` fills a cache of 16 MB for each thread that calls it, so only two threads do."""
+        if get_ident() == self._home:
+            return self._encode(text, inside)
+        return self._deputy.submit(self._encode, text, inside).result()
+
+    def _encode(self, text: str, inside: bool) -> list[int]:
         fast = self._fast if text.isascii() or not DOUBTFUL.search(text) else None
         if inside and not self.control.match(text):
             return self._encode_escaped(self._anchor, text, fast)[1:]
