@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from benchmarks.asynchronous import asynchronous
+from benchmarks.cache import listing, shortfall, sub_agents
 from benchmarks.forks import forks
 from benchmarks.game import game
 from benchmarks.load import JSON, Run, run_side_by_side
@@ -179,6 +180,9 @@ MEASURES = {
         cold,
         game,
         waiting,
+        sub_agents,
+        shortfall,
+        listing,
         hostile,
         asynchronous,
     )
