@@ -148,7 +148,7 @@ async def test_each_request_sees_the_log_as_of_its_arrival_whatever_the_others_d
     replicas = [SessionCache(store, size, on_lost=lambda _, turn: lost.append(turn)) for size in (0, 2**20)]
 
     async def request(number):
-        for _ in range(choose.randrange(200)):
+        for _ in range(choose.randrange(100 + 40 * seed)):
             await asyncio.sleep(0)
         replica, earlier = choose.choice(replicas), await stored_ids(store)
         if number % 5 == 0:
@@ -160,6 +160,11 @@ async def test_each_request_sees_the_log_as_of_its_arrival_whatever_the_others_d
         await replica.commit(session, turn(f"new {number}"))
         assert f"new {number}" in session.tree.turns
         assert list(session.tree.turns) == (await stored_ids(store))[: len(session.tree.turns)]
+        for _ in range(10):
+            # A loss shows only as a head that the store lacks, so the head must cover all that the copy has.
+            unread = (await MemoryStore.read(store, "s", session.log_head)).entries
+            assert len(session.tree.turns) + len(unread) == (await store.counts("s")).turns
+            await asyncio.sleep(0)
 
     requests = [asyncio.create_task(request(number)) for number in range(60)]
     for hung_up in choose.sample(requests, 15):
