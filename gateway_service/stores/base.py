@@ -10,6 +10,8 @@ from gateway_service.errors import StoreUnavailable
 
 # A commit brings back no more entries than this, since many commits at once would each bring the same.
 MAX_BETWEEN = 2
+# A small entry can be slow to decode too, where it builds on a long history.
+MAX_PAGE_ENTRIES = 64
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -69,7 +71,7 @@ class Store(Protocol):
     ) -> Tail:
         """Counts as activity. If `keys` are given and none is the secret, it only raises `WrongKey`.
 
-        It stops after the entry with which it reaches `page_bytes`.
+        With `page_bytes`, it stops after the entry with which it reaches those, or `MAX_PAGE_ENTRIES`.
         """
 
     async def status(self, session_id: str, keys: Sequence[str] | None = None) -> Status:

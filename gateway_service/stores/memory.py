@@ -1,17 +1,18 @@
 """Sessions in one process, for a gateway with no Redis."""
 
 import asyncio
-import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hmac import compare_digest
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession, WrongKey
-from gateway_service.stores.base import MAX_BETWEEN, Counts, Entry, Tail
+from gateway_service.stores.base import MAX_BETWEEN, MAX_PAGE_ENTRIES, Counts, Entry, Tail
 
 
 @dataclass
@@ -30,6 +31,12 @@ class _Record:
 
     def log_head(self, position: int) -> bytes:
         return f"{self.secret}:{position}".encode()
+
+    def entries_from(self, start: int, page_bytes: int | None) -> list[bytes]:
+        if not page_bytes:
+            return [entry.data for entry in self.log[start:]]
+        entries = [entry.data for entry in self.log[start : start + MAX_PAGE_ENTRIES]]
+        return entries[: bisect_left(list(accumulate(map(len, entries))), page_bytes) + 1]
 
     def position(self, log_head: bytes) -> int | None:
         secret, _, position = log_head.decode().rpartition(":")
@@ -65,10 +72,8 @@ class MemoryStore:
         status, record = await self.status(session_id, keys), self._find(session_id)
         start = record.position(log_head)
         header = record.header if start is None else None
-        end, room, entries = start or 0, page_bytes or math.inf, []
-        while end < len(record.log) and room > 0:
-            entries.append(data := record.log[end].data)
-            end, room = end + 1, room - len(data)
+        entries = record.entries_from(start or 0, page_bytes)
+        end = (start or 0) + len(entries)
         return Tail(
             status, record.log_head(end), header, entries, bool(record.incidents), end < len(record.log)
         )

@@ -18,7 +18,7 @@ A session is one hash, so that it expires, moves between shards and is freed as 
 No script has `no-writes`, so a primary that has been replaced refuses them all, and is never believed.
 """
 
-from gateway_service.stores.base import MAX_BETWEEN
+from gateway_service.stores.base import MAX_BETWEEN, MAX_PAGE_ENTRIES
 
 # New sessions stop short of the memory limit, which leaves the rest to those under way.
 CREATE = """#!lua
@@ -64,8 +64,9 @@ local status, secret, mark, turns, ttl, incidents, start =
 {_ADMIT}
 local header = start and '' or redis.call('HGET', key, 'header')
 local tail, size = {{status, mark, incidents and 1 or 0, 0, header}}, 0
-for position = start and start - unread + 1 or 1, tonumber(turns) do
-  if page > 0 and size >= page then
+local first = start and start - unread + 1 or 1
+for position = first, tonumber(turns) do
+  if page > 0 and (size >= page or position - first == {MAX_PAGE_ENTRIES}) then
     tail[2], tail[4] = mark .. '-' .. (turns - position + 1), 1
     break
   end

@@ -100,6 +100,8 @@ class StoreContract:
     async def test_commits_side_by_side_are_all_kept(self, store, name, start):
         await asyncio.gather(*(store.append(name, "secret", start, entry(str(n))) for n in range(200)))
         assert len(set((await store.read(name, start)).entries)) == 200
+        page = await store.read(name, start, page_bytes=2**20)
+        assert (len(page.entries), page.has_more) == (64, True)
 
     async def test_a_closed_session_keeps_its_first_status_and_takes_nothing(self, store, name, start):
         assert [await store.close(name, status) for status in ("aborted", "finalized")] == [
