@@ -1,16 +1,16 @@
 """Sessions with `history="template"`, whose model reasons at length. Each turn is rendered afresh."""
 
+import tracemalloc
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
 import msgspec
-import psutil
 
 from benchmarks.load import cpu_seconds
-from benchmarks.peak import Peak
 from benchmarks.workloads import source_text
 from client_sdk.records import SessionRows
+from gateway_service.runtime.replica import SessionCopy
+from gateway_service.stores.redis import open_redis
 from tools.support.gateway import connect, tool_result, user
 from tools.support.models import model_folder
 from tools.support.scripted_engine import ScriptedEngine
@@ -27,8 +27,7 @@ async def templated(stack, targets):
     """Redis and a replica's memory, beside the tokens that were sampled or were new in their turn."""
     figures = {}
     async with ScriptedEngine(2**20) as engine:
-        start = partial(replace(stack, engine_url=engine.url).gateway, folder=model_folder(MODEL))
-        target = await start()
+        target = await replace(stack, engine_url=engine.url).gateway(folder=model_folder(MODEL))
         async with connect(target.create_url.removesuffix("/sessions"), engine, MODEL) as gateway:
             for turns, (shape, (chars, calls)) in product((20, 200), SHAPES.items()):
                 session = await gateway.session(history="template")
@@ -39,7 +38,7 @@ async def templated(stack, targets):
                     "redis_mb": stored / 1e6,
                     "redis_bytes_a_token": stored / tokens,
                     "cpu_ms": 1000 * cpu / turns,
-                    "peak_mb_of_a_cold_read": await _cold_read(stack, await start(), session) / 1e6,
+                    **await _copy_size(stack, session),
                 }
                 await _check(stack, target, session, seals)
     return figures
@@ -63,13 +62,15 @@ async def _converse(session, turns, chars, calls):
     return tokens, seals
 
 
-async def _cold_read(stack, replica, session):
-    peak = Peak(replica.pids[0])
-    async with stack.http.get(replica.urls[0].format(session=session.session_id) + "/models") as response:
-        response.raise_for_status()
-    growth = peak.growth()
-    psutil.Process(replica.pids[0]).terminate()
-    return growth
+async def _copy_size(stack, session):
+    """By Python's own count: a replica's resident size hides a copy in what start-up has freed."""
+    async with open_redis(stack.redis.url) as store:
+        tail = await store.read(session.session_id, b"")
+    tracemalloc.start()
+    copy = SessionCopy.from_whole(session.session_id, tail)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return {"copy_mb": held / 1e6, "copy_peak_mb": peak / 1e6, "copy_counted_mb": copy.size / 1e6}
 
 
 async def _check(stack, target, session, seals):

@@ -1,6 +1,6 @@
 """From a request to the ids that the engine is given, decoding and rendering only what is new."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -229,8 +229,19 @@ def _refuse_hopeless(codec: Codec, shown: Conversation, limit: int) -> None:
     if (total := sum(map(len, texts))) < max(SLICE_CHARS, 8 * limit):
         return
     chars = tokens = 0
-    for piece in (text[at : at + SLICE_CHARS] for text in texts for at in range(0, len(text), SLICE_CHARS)):
+    for piece in _slices(texts):
         checkpoint()
         chars, tokens = chars + len(piece), tokens + len(codec.encode(piece))
         if tokens > 2 * limit:
             raise ContextOverflow(tokens * total // chars, limit)
+
+
+def _slices(texts: Iterable[str]) -> Iterator[str]:
+    """Long texts are cut. Short ones are joined, since each call to the tokenizer waits for its thread."""
+    joined = ""
+    for piece in (text[at : at + SLICE_CHARS] for text in texts for at in range(0, len(text), SLICE_CHARS)):
+        joined += piece
+        if len(joined) >= SLICE_CHARS:
+            yield joined
+            joined = ""
+    yield joined
