@@ -15,9 +15,9 @@ T = TypeVar("T")
 
 MOST_UNDER_WAY = 64
 ON_LOOP_SECONDS = 0.005
-FIRST_RANK_SECONDS = 0.02
+FIRST_RANK_SECONDS = 0.01
 # Unasked, Python hands the interpreter over only after 5 ms, and a turn needs it back dozens of times.
-SLICE_SECONDS = 0.0005
+SLICE_SECONDS = 0.00025
 PAUSE_SECONDS = 0.00002
 
 
