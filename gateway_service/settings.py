@@ -35,7 +35,7 @@ class Settings:
     max_body_image_bytes: int = 256 * 2**20
     cache_bytes: int = 2**30
 
-    stream_interval: int = 32
+    stream_interval: int = 64
     engine_wait_seconds: float = 600
     keep_alive_seconds: float = 15
     drain_seconds: float = 600

@@ -116,7 +116,7 @@ async def test_after_a_crash_the_event_in_which_they_changed_has_no_version():
     assert await sample_over_an_update(ScriptedSglang(), die_after=25) == [("default", 0, 9), ("new", 17, 40)]
 
 
-@pytest.mark.parametrize(("settings", "events"), [({}, 4), ({"stream_interval": 1}, 81)])
+@pytest.mark.parametrize(("settings", "events"), [({}, 3), ({"stream_interval": 1}, 81)])
 async def test_an_agent_gets_the_same_turn_in_fewer_events(start_gateway, settings, events):
     async with gathering(ScriptedEngine()) as engine, start_gateway(engine=engine, **settings) as gateway:
         ids, session = gateway.say(TEXT), await gateway.session()

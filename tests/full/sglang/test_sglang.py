@@ -47,7 +47,7 @@ class SglangChecks(EngineContract, RealModelChecks):
         read, events = SGLangOutput.read, []
         monkeypatch.setattr(SGLangOutput, "read", lambda self, event: events.append(read(self, event)))
         reply = await sample(pool, STORY, temperature=0, max_tokens=70, stream=True, stream_interval=INTERVAL)
-        assert len(events) == 4 if version == NEWEST else len(events) > 35
+        assert len(events) == 3 if version == NEWEST else len(events) > 35
         assert (len(reply.ids), reply.ids[:12]) == (70, STORY_OPENING)
         assert reply.logprobs == pytest.approx(await pool.score(STORY + reply.ids, len(STORY)), abs=1e-3)
 
