@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from copy import copy, deepcopy
+from dataclasses import make_dataclass
 from enum import Enum
 from typing import Any, Self
 
 import msgspec
 
+from client_sdk.blobs import PackedExperts
 
-class Deferred(Enum):
-    """Only what reads a struct's fields past its attributes meets one: `==`, `repr`, pickle and msgspec.
 
-    It is an enum because msgspec asks an enum for the value to encode, and asks no other object.
-    """
+class Deferred:
+    """Only what reads a struct's fields past its attributes meets one: msgspec and its `structs.asdict`."""
 
     @classmethod
     def of(cls, source: object, field: str) -> Self:
@@ -33,8 +33,6 @@ class Deferred(Enum):
         return kept
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_value_":
-            return msgspec.to_builtins(self.peek(), builtin_types=(bytes,))
         return getattr(self.keep(), name)
 
     def __eq__(self, other: object) -> bool:
@@ -54,6 +52,13 @@ class Deferred(Enum):
     def __bool__(self) -> bool:
         return bool(self.peek())
 
+
+class DeferredItems(Deferred, Enum):
+    """For a list or a dict. It is an enum because msgspec asks an enum for the value to encode."""
+
+    def __getattr__(self, name: str) -> Any:
+        return msgspec.to_builtins(self.peek()) if name == "_value_" else super().__getattr__(name)
+
     def __len__(self) -> int:
         return len(self.keep())
 
@@ -71,3 +76,12 @@ class Deferred(Enum):
 
     def __radd__(self, other: Any) -> Any:
         return other + self.keep()
+
+
+class DeferredExperts(Deferred):
+    """To msgspec a dataclass, since `to_builtins` would leave the bytes in an enum's value as they are."""
+
+    __dataclass_fields__ = vars(make_dataclass("_", PackedExperts.__struct_fields__))["__dataclass_fields__"]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.peek(), name)

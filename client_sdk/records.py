@@ -249,11 +249,11 @@ class Trajectory(Struct, kw_only=True, dict=True):
 
     if not TYPE_CHECKING:
 
-        def __getattribute__(self, name: str) -> Any:
-            value = super().__getattribute__(name)
-            if type(value) is Deferred:
-                super().__setattr__(name, value := value.keep())
-            return value
+        def __post_init__(self) -> None:
+            """It may be made from `structs.asdict` of a row whose fields are yet to be built."""
+            for name, value in structs.asdict(self).items():
+                if isinstance(value, Deferred):
+                    setattr(self, name, value.keep())
 
         def __setattr__(self, name: str, value: object) -> None:
             """Its dict is only for `sampling_mask`. No export would read any other name that is set there."""

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from client_sdk.blobs import PackedExperts, RowImage
 from client_sdk.columns import ID_BYTES, ID_DTYPE, LOGPROBS, MASK, as_fields, columns_of
-from client_sdk.deferred import Deferred
+from client_sdk.deferred import Deferred, DeferredExperts, DeferredItems
 from client_sdk.records import RecordedTurn, Trajectory, TurnSpan, own_turn
 from client_sdk.rows.building import Row, ids_in, rows_in
 from client_sdk.rows.tree import RowTree
@@ -68,6 +68,32 @@ class _Source:
         return turn
 
 
+class _LazyTrajectory(Trajectory, kw_only=True):
+    """A class of its own, since the look at each attribute makes reading one twenty times as slow."""
+
+    def __post_init__(self) -> None:
+        """Builds nothing."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if isinstance(value, Deferred):
+            structs.force_setattr(self, name, value := value.keep())
+        return value
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other) not in (Trajectory, _LazyTrajectory):
+            return NotImplemented
+        return structs.astuple(self) == structs.astuple(other)
+
+    __ne__ = object.__ne__
+
+    def __repr__(self) -> str:
+        return repr(built_copy(self))
+
+    def __reduce__(self) -> Any:
+        return built_copy(self).__reduce__()
+
+
 def trajectories_in(tree: RowTree) -> list[Trajectory]:
     rows = rows_in(tree)
     sent_ids = sum(len(turn.context) + len(turn.sampled) for turn in tree.turns) // ID_BYTES
@@ -78,11 +104,11 @@ def trajectories_in(tree: RowTree) -> list[Trajectory]:
 
 
 def _deferred(row: Row, images: list[RowImage]) -> Trajectory:
-    names = ["prompt_ids", "response_ids", "messages", "turns", "tools"]
+    fields = _deferred_fields(row, ["prompt_ids", "response_ids", "messages", "turns", "tools"])
     if row.last.has_experts:
-        names.append("packed_experts")
-    return Trajectory(
-        **_deferred_fields(row, names),
+        fields["packed_experts"] = DeferredExperts.of(_Source(row), "packed_experts")
+    return _LazyTrajectory(
+        **fields,
         num_turns=row.last.num_turns,
         kind=row.leaf.kind,
         agent=row.leaf.agent,
@@ -94,7 +120,7 @@ def _deferred(row: Row, images: list[RowImage]) -> Trajectory:
 def _deferred_fields(row: Row, names: Sequence[str] = ()) -> dict[str, Any]:
     """Its columns, and those in `names`."""
     source, others = _Source(row), ["columns"] if row.other_columns() else []
-    return {name: Deferred.of(source, name) for name in (MASK.name, LOGPROBS.name, *others, *names)}
+    return {name: DeferredItems.of(source, name) for name in (MASK.name, LOGPROBS.name, *others, *names)}
 
 
 def _source_of(row: Trajectory, name: str) -> _Source | None:
@@ -111,7 +137,9 @@ def peek(row: Trajectory, name: str) -> Any:
 
 def built_copy(row: Trajectory) -> Trajectory:
     """Only to be read. What was built for it goes with it."""
-    return structs.replace(row, **{name: peek(row, name) for name in row.__struct_fields__})
+    if not isinstance(row, _LazyTrajectory):
+        return row
+    return Trajectory(**{name: peek(row, name) for name in row.__struct_fields__})
 
 
 def token_count(row: Trajectory) -> int:

@@ -1,7 +1,9 @@
 """Rows that share most of their turns are built when they are read, and behave as any others."""
 
 import copy
+import json
 import pickle
+import sys
 from collections import Counter
 
 import msgspec
@@ -49,20 +51,29 @@ async def plain(gateway, session):
 
 
 async def test_they_compare_encode_and_copy_without_being_kept(rows, plain):
-    assert type(rows) is list and {type(row) for row in rows} == {Trajectory}
+    assert type(rows) is list and all(isinstance(row, Trajectory) for row in rows)
     assert rows == plain and plain == rows and rows[1] != plain[2]
+    assert not (rows[1] != plain[1] or plain[1] != rows[1] or rows[1] == structs.astuple(plain[1]))
     for encode in (repr, msgspec.json.encode, msgspec.msgpack.encode):
         assert encode(rows) == encode(plain)
-    assert msgspec.to_builtins(rows, builtin_types=[bytes]) == msgspec.to_builtins(
-        plain, builtin_types=[bytes]
-    )
+    assert json.dumps(msgspec.to_builtins(rows)) == json.dumps(msgspec.to_builtins(plain))
     for other in (pickle.loads(pickle.dumps(rows)), copy.deepcopy(rows)):
-        assert other == plain
+        assert other == plain and {type(row) for row in other} == {Trajectory}
         assert built_fields(other) == built_fields(plain)
     assert not built_fields(rows)
     fields = structs.asdict(rows[1])
     assert fields["prompt_ids"] + fields["response_ids"] == plain[1].prompt_ids + plain[1].response_ids
-    assert Trajectory(**fields).turns == plain[1].turns
+    assert Trajectory(**fields).turns is rows[1].turns
+
+
+async def test_no_python_code_runs_when_an_ordinary_row_is_read(plain):
+    row, events = plain[0], []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        assert row.response_ids and row.kind
+    finally:
+        sys.setprofile(None)
+    assert "call" not in events
 
 
 async def test_a_change_stays_in_its_row(rows, plain):
