@@ -38,6 +38,7 @@ async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
         fingerprint=gateway.codec.fingerprint,
         options=options,
         routing=routing,
+        takes_revisions=options.history == "template",
     )
     if await gateway.store.create(session_id, header.api_key, encode_header(header), options.ttl_seconds):
         gateway.metrics.sessions.labels("created").inc()

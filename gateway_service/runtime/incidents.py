@@ -69,6 +69,7 @@ class IncidentLog:
             request=attempt.request,
             agent=attempt.agent,
             turn_id=attempt.turn_id if cause == UNHEARD else "",
+            knows_revisions=True,
         )
         self._keep(_Change(attempt.claim, incident, key, attempt.outline))
 

@@ -29,6 +29,8 @@ MAX_EPISODE_BYTES = 256
 MAX_SEEN_BYTES = 16 * 2**20
 # So much of a log is read and decoded at once, which takes a few milliseconds.
 PAGE_BYTES = 2**20
+# Up to this size a session has only whole turns, so that replicas which know no revisions can serve it.
+UNREVISED_BYTES = 2**16
 
 
 @dataclass(eq=False)
@@ -67,10 +69,14 @@ class SessionCopy:
     def size(self) -> int:
         return SESSION_OVERHEAD + self.turn_bytes + self.seen_bytes + JSON_BYTES_PER_ID * self.tree.tokens
 
+    @property
+    def stores_revisions(self) -> bool:
+        return self.header.takes_revisions and self.turn_bytes > UNREVISED_BYTES
+
     @cached_property
-    def reviser(self) -> Reviser | None:
+    def reviser(self) -> Reviser:
         """Any turn in the copy can be a base, since a commit is refused unless the store has all of them."""
-        return Reviser(self.tree) if self.header.takes_revisions else None
+        return Reviser(self.tree)
 
     def add_stored(self, entries: Iterable[bytes]) -> None:
         for entry in entries:
@@ -163,10 +169,11 @@ class SessionCache:
         new_blobs = {name: blob for name, blob in (blobs or {}).items() if name not in session.tree.blobs}
         if new_blobs:
             turn = replace(turn, blob_bytes=turn.blob_bytes + sum(map(len, new_blobs.values())))
+        is_revised = session.stores_revisions
         entry = Entry(
             id=turn.id,
             parent_id=turn.parent_id,
-            data=session.reviser.encode(turn) if session.reviser else encode_turn(turn),
+            data=session.reviser.encode(turn) if is_revised else encode_turn(turn),
             context_tokens=turn.context_tokens,
             sampled_tokens=turn.sampled_tokens,
             limit=limit,
@@ -178,7 +185,7 @@ class SessionCache:
         # A read that is under way goes on from the copy as it was, so nothing else may add to it.
         if between is not None and current.log_head == known_head and session.id not in self._lines:
             current.add_stored(between)
-            if session.reviser:
+            if is_revised:
                 current.add_stored([entry.data])
             else:
                 current.add(turn, len(entry.data))

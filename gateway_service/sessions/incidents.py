@@ -7,8 +7,10 @@ from typing import NamedTuple, cast, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from client_sdk.records import Limit, SessionOptions
+from gateway_service.errors import GatewayError
 from gateway_service.sessions.agents import is_trained
 from gateway_service.sessions.tree import Tree
 
@@ -27,6 +29,8 @@ class Incident(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its digest. Empty if it could not be read: then any later reply to a trained agent makes it good."""
     agent: str | None = None
     turn_id: str = ""
+    knows_revisions: bool = False
+    """The replica that recorded it does. An older one crashes on the first that it reads."""
 
     @property
     def key(self) -> str:
@@ -52,6 +56,8 @@ class Incidents:
     def __init__(self, tree: Tree, options: SessionOptions, incidents: Sequence[Incident]) -> None:
         self._tree, self._options = tree, options
         self._failures = [incident for incident in incidents if incident.cause != UNHEARD]
+        if self._failures and any(turn.shares_context for turn in tree.turns.values()):
+            self._failures = list(map(_beside_revisions, self._failures))
         self._unheard = {one.turn_id: one for one in incidents if one.cause == UNHEARD}
         self._replies = _latest_replies(tree, options, self._unheard.keys()) if incidents else {}
 
@@ -93,6 +99,13 @@ class Incidents:
         whose = _TRAINED if is_trained(self._options, incident.agent) else _ANYONE
         latest = self._replies.get(whose, _Latest())
         return latest.position > (incident.known_turns or 0) and latest.began_at >= incident.began_at
+
+
+def _beside_revisions(incident: Incident) -> Incident:
+    """Where a replica could not read the session, its crash is not the agent's doing."""
+    if incident.cause == GatewayError.incident and not incident.knows_revisions:
+        return replace(incident, cause="mismatch")
+    return incident
 
 
 def _latest_replies(tree: Tree, options: SessionOptions, unheard: Collection[str]) -> dict[bytes, _Latest]:

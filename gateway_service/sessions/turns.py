@@ -14,8 +14,7 @@ from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 5
-REVISIONS_FORMAT = 5
+FORMAT = 4
 
 
 class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,11 +27,11 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     options: SessionOptions
     routing: Routing | None = None
     """Where it records routed experts. So all of its turns pack them alike."""
+    takes_revisions: bool = False
+    """Whether a turn may be stored as a revision of an earlier one.
 
-    @property
-    def takes_revisions(self) -> bool:
-        """Whether a turn may be stored as a revision of an earlier one."""
-        return self.format >= REVISIONS_FORMAT
+    It is no `format`, since a replica that refuses a format records no incident, and the policy would pay.
+    """
 
     @property
     def turn_id_tag(self) -> str:
@@ -41,9 +40,7 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def format_for(options: SessionOptions) -> int:
-    """The lowest whose readers honour all of these options, and can read how such a session is stored."""
-    if options.history == "template":
-        return REVISIONS_FORMAT
+    """The lowest whose readers honour all of these options."""
     if options.record:
         return 4
     if options.adapter or any(agent.adapter for agent in (options.agents or {}).values()):

@@ -14,7 +14,7 @@ from gateway_service.core.conversation import NO_TOOLS, Image, Message, Text, To
 from gateway_service.core.tokens import pack_ids
 from gateway_service.runtime.replica import SessionCache, SessionCopy
 from gateway_service.sessions.matching import request_chain
-from gateway_service.sessions.turns import Frame, Header, Turn, encode_header, format_for
+from gateway_service.sessions.turns import Frame, Header, Turn, encode_header
 from gateway_service.stores.base import HistoryLost
 from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import call_text
@@ -23,7 +23,7 @@ from tools.support.gateway import system, tool_result, user
 
 OPTIONS = SessionOptions(history="template")
 HEADER = Header(
-    format=format_for(OPTIONS), api_key="key", created_at=0, model="", fingerprint="", options=OPTIONS
+    format=1, api_key="key", created_at=0, model="", fingerprint="", options=OPTIONS, takes_revisions=True
 )
 
 
@@ -111,7 +111,8 @@ async def test_what_replicas_store_side_by_side_is_read_back_as_the_same_turns(r
             assert any(turn.shares_context for turn in read)
 
 
-async def test_no_turn_is_stored_as_a_revision_of_one_that_the_store_has_lost(own_redis):
+async def test_no_turn_is_stored_as_a_revision_of_one_that_the_store_has_lost(own_redis, monkeypatch):
+    monkeypatch.setattr("gateway_service.runtime.replica.UNREVISED_BYTES", 0)
     choose = random.Random(0)
     first, second = (replace(random_turn(choose, []), id=name) for name in "ab")
     async with open_redis(own_redis.url) as store:

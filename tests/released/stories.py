@@ -73,6 +73,15 @@ async def go_on(session, agent):
     return {"prompt": asked.prompt, "sampling": sampling, "cache_salt": asked.body.get("cache_salt")}
 
 
+async def outgrow_whole_turns(session):
+    """Gives the next request of a `history="template"` session that is long enough for revisions."""
+    history = [user("Los.")]
+    for number in range(12):
+        session.gateway.say(thinking(f"Schritt {number}. " + "Nachdenken " * 100) + "Ja.")
+        history += [await session.chat(history), user("Weiter.")]
+    return history
+
+
 async def _read_two_files(gateway, agent):
     calls = call_text("read", path="größe.txt", lines=2), call_text("read", path="世界.md")
     gateway.say(thinking("Zwei Dateien.") + "Ich lese.\n" + "\n".join(calls))

@@ -6,7 +6,7 @@ from tests.engines.tiny_vision import picture
 from tests.images.support import image
 from tests.protocols.clients import call_text, thinking
 from tests.released.comparing import less_additions
-from tests.released.stories import CLIENTS, appended, go_on, rendered
+from tests.released.stories import CLIENTS, STORIES, outgrow_whole_turns
 from tools.support.gateway import trained_ids, user
 from tools.support.scripted_engine import ScriptedEngine
 from tools.support.vision import VisionEngine, placeholder_id, vision_folder
@@ -31,15 +31,18 @@ async def test_they_take_turns_on_one_row(released, current, creator, client):
     assert less_additions(new, old) == old
 
 
-@pytest.mark.parametrize(("story", "creator"), [(appended, "current"), (rendered, "released")])
-async def test_a_released_replica_reads_all_that_todays_stores(released, current, story, creator):
-    """A session keeps the format that it was made with, whichever replica stores its turns."""
-    session, agents = await story(released if creator == "released" else current)
-    session = agents["Chat"].session = session.on(current)
-    await go_on(session, agents["Chat"])
+@pytest.mark.parametrize("story", STORIES)
+async def test_a_released_replica_reads_all_that_todays_stores(released, current, story):
+    session, _ = await story(current)
     for read in (type(session).summary, type(session).finalize):
         theirs = await read(session.on(released))
         assert less_additions(await read(session), theirs) == theirs
+
+
+async def test_a_long_session_that_the_release_made_gets_no_revisions(released, current):
+    session = await released.session(history="template")
+    await outgrow_whole_turns(session.on(current))
+    assert len(await session.rows()) == len(await session.on(current).rows()) > 1
 
 
 async def test_each_goes_on_from_the_others_cursor(released, current):
@@ -72,7 +75,6 @@ async def test_a_worker_that_one_adds_is_known_to_the_other(released, current):
         ({"max_turns": 1}, "format 2"),
         ({"adapter": "policy"}, "format 3"),
         ({"agents": {"judge": {}, "solver": {"adapter": "policy"}}}, "format 3"),
-        ({"history": "template"}, "format 5"),
     ],
 )
 async def test_the_release_refuses_a_session_with_options_that_it_would_ignore(
