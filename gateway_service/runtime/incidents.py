@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from client_sdk.records import INFRASTRUCTURE_CAUSES
 from gateway_service.errors import Conflict, InvalidRequest, Unavailable, UnknownSession
 from gateway_service.runtime.attempts import Attempt, Claim, Outline
+from gateway_service.runtime.traces import Trace
 from gateway_service.sessions.incidents import UNHEARD, Incident, encode_incident
 from gateway_service.sessions.turns import Header, Turn, decode_header
 from gateway_service.stores.base import Store
@@ -76,7 +77,7 @@ class IncidentLog:
     def withdraw(self, claim: Claim, key: str) -> None:
         self._keep(_Change(claim, None, key))
 
-    def record_lost(self, session_id: str, turn: Turn) -> None:
+    def record_lost(self, session_id: str, turn: Turn | Trace) -> None:
         incident = Incident(cause="store", began_at=turn.began_at or 0.0, request=turn.request)
         self._keep(_Change(Claim(session_id), incident))
 

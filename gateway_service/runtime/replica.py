@@ -16,6 +16,7 @@ from client_sdk.records import METADATA_KEY, Status
 from gateway_service.errors import GatewayError, Unavailable, UnknownSession
 from gateway_service.runtime.attempts import holds_key
 from gateway_service.runtime.retention import Retention
+from gateway_service.runtime.traces import Trace, Traces
 from gateway_service.sessions.revisions import Reviser, decode_entry
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Header, Turn, decode_header, encode_turn
@@ -128,13 +129,14 @@ class SessionCache:
         store: Store,
         max_bytes: int,
         idle_seconds: float = 600,
-        on_lost: Callable[[str, Turn], None] = lambda session_id, turn: None,
+        on_lost: Callable[[str, Turn | Trace], None] = lambda session_id, turn: None,
     ) -> None:
         """`on_lost` is told of each turn that this replica knows and the store no longer does."""
         self._on_lost = on_lost
         self._store = store
         self._copies: WeakValueDictionary[str, SessionCopy] = WeakValueDictionary()
         self._retention = Retention(max_bytes, idle_seconds)
+        self._traces = Traces(store)
         self._lines: dict[str, _Line] = {}
 
     @property
@@ -149,10 +151,12 @@ class SessionCache:
         return session
 
     def ids(self) -> list[str]:
-        return list(self._copies)
+        return list({*self._copies, *self._traces.ids()})
 
     async def audit(self, session_id: str) -> None:
-        """Sees whether the store still has all that the copy has."""
+        """Sees whether the store still has all that this replica knows of."""
+        for trace in await self._traces.lost(session_id):
+            self._on_lost(session_id, trace)
         if session_id in self._copies:
             try:
                 await self._catch_up(session_id)
@@ -182,6 +186,8 @@ class SessionCache:
         secret, known_head = session.header.api_key, session.log_head
         log_head, between = await self._store.append(session.id, secret, known_head, entry)
         current = self._copies.setdefault(session.id, session)
+        if current.header.api_key != secret:
+            return
         # A read that is under way goes on from the copy as it was, so nothing else may add to it.
         if between is not None and current.log_head == known_head and session.id not in self._lines:
             current.add_stored(between)
@@ -190,10 +196,12 @@ class SessionCache:
             else:
                 current.add(turn, len(entry.data))
             current.log_head = log_head
-            self._offer(current)
-        elif current.header.api_key == secret:
+        elif turn.id not in current.tree.turns:
             current.expected.append(turn)
-            self._offer(current)
+        self._offer(current)
+        if session.id not in self._retention:
+            self._traces.add(session.id, Trace(turn.id, turn.request, turn.began_at, secret, log_head))
+        if turn.id not in current.tree.turns:
             # The turn is stored, so its reply is due whatever becomes of this read.
             with suppress(GatewayError):
                 await self._catch_up(session.id)
@@ -201,6 +209,7 @@ class SessionCache:
     def forget(self, session_id: str) -> None:
         self._copies.pop(session_id, None)
         self._retention.forget(session_id)
+        self._traces.forget(session_id)
 
     def _offer(self, session: SessionCopy) -> None:
         self._retention.offer(session.id, session, session.size)

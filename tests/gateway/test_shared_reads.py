@@ -11,6 +11,7 @@ from gateway_service.errors import SessionClosed, StoreUnavailable, UnknownSessi
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.sessions.turns import Header, Turn, decode_turn, encode_header
 from gateway_service.stores.memory import MemoryStore
+from gateway_service.stores.redis import open_redis
 from tests.gateway.agents import talk
 from tests.support.ledger import assert_exact_and_once
 from tools.support.gateway import user
@@ -235,6 +236,29 @@ async def test_a_commit_stands_if_the_store_fails_just_after_it_and_a_loss_is_st
     await cache.audit("s")
     assert lost == ["last"] * is_lost
     assert list(session.tree.turns) == await stored_ids(store)
+
+
+async def test_a_lost_turn_is_seen_also_where_its_copy_found_no_room(own_redis):
+    async with open_redis(own_redis.url) as store:
+        names, lost = [f"s{number}" for number in range(10)], []
+        for name in names:
+            await create(store, name)
+        cache = SessionCache(store, 60_000, on_lost=lambda name, turn: lost.append((name, turn.id)))
+
+        async def take_turns(turn_id):
+            for name in names:
+                await cache.commit(await cache.open(name, if_active), turn(turn_id))
+
+        await take_turns("first")
+        await take_turns("second")
+        with own_redis.client() as redis:
+            replicated = {key: redis.dump(key) for key in redis.keys("*session:*")}
+            await take_turns("last")
+            for key, value in replicated.items():
+                redis.restore(key, 0, value, replace=True)
+        for name in cache.ids():
+            await cache.audit(name)
+    assert sorted(lost) == [(name, "last") for name in names]
 
 
 async def missed_share(store, cache, requests):

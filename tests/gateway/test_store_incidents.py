@@ -86,7 +86,8 @@ async def test_a_reply_whose_commit_stalled_until_the_agent_left(
 
 
 @pytest.mark.parametrize("witness", ["the replica that finalizes", "another replica", "final_turn"])
-async def test_a_failover_that_loses_the_last_turn_is_an_incident(start_gateway, witness):
+async def test_a_failover_that_loses_the_last_turn_is_an_incident(start_gateway, witness, monkeypatch):
+    monkeypatch.setattr("gateway_service.runtime.traces.MAX_SESSIONS", 0)
     with RedisServer(repl_diskless_sync_delay=0) as primary, RedisServer() as follower:
         async with (
             Link(primary.port) as address,
