@@ -11,7 +11,7 @@ import structlog
 from msgspec import structs
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from client_sdk.blobs import Blobs
 from client_sdk.records import BEYOND_TEXT_SCHEMA_VERSION, SCHEMA_VERSION, SessionRows
@@ -19,7 +19,7 @@ from client_sdk.rows.building import Row, rows_in
 from client_sdk.rows.tree import RowTree
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, report
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL
-from gateway_service.runtime.draining import PIECE_BYTES
+from gateway_service.runtime.draining import PIECE_BYTES, STALL_SECONDS
 from gateway_service.runtime.finalizing import LARGE_SESSION_BYTES, Outcome
 from gateway_service.runtime.gateway import Gateway
 
@@ -29,7 +29,6 @@ Form = Literal["rows", "tree"]
 
 RARE_FIELDS = ("columns", "images", "routed_experts", "stray_placeholder")
 ENCODED_AT_ONCE = 2**20
-STALL_SECONDS = 20
 
 
 class Syntax(NamedTuple):
@@ -93,12 +92,20 @@ class RowsAnswer(Response):
             if await self._request.is_disconnected():
                 return
             for start in range(0, len(piece), PIECE_BYTES):
-                # A client that has stopped reading would keep its room from all who wait for it.
-                async with asyncio.timeout(STALL_SECONDS):
-                    body = piece[start : start + PIECE_BYTES]
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        async with asyncio.timeout(STALL_SECONDS):
-            await send({"type": "http.response.body", "body": b""})
+                body = piece[start : start + PIECE_BYTES]
+                await self._deliver({"type": "http.response.body", "body": body, "more_body": True}, send)
+        await self._deliver({"type": "http.response.body", "body": b""}, send)
+
+    async def _deliver(self, message: Message, send: Send) -> None:
+        """A client may pause, as a trainer does for its step, but not keep its room from those who wait."""
+        sending = asyncio.ensure_future(send(message))
+        try:
+            while not (await asyncio.wait([sending], timeout=STALL_SECONDS))[0]:
+                if gateway_of(self._request).room.is_awaited:
+                    raise TimeoutError
+            sending.result()
+        finally:
+            sending.cancel()
 
 
 async def _pieces(gateway: Gateway, outcome: Outcome, form: Form, syntax: Syntax) -> AsyncGenerator[bytes]:

@@ -1,5 +1,6 @@
 """Takes a session's rows from the store, once the replica has room for them."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from client_sdk.rows.tree import TREE_SCHEMA_VERSION, RowTree, TurnOutline
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.runtime.control import close
 from gateway_service.runtime.gateway import Gateway
-from gateway_service.runtime.replica import SessionCopy
+from gateway_service.runtime.replica import PAGE_BYTES, SessionCopy
 from gateway_service.runtime.room import SMALL_BYTES
 from gateway_service.sessions.agents import is_trained, sampling_of
 from gateway_service.sessions.incidents import Incidents, decode_incident
@@ -18,7 +19,7 @@ from gateway_service.sessions.packing import Packing
 from gateway_service.sessions.rows import share_out
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import decode_header
-from gateway_service.stores.base import Counts
+from gateway_service.stores.base import Counts, Store
 
 LARGE_ROWS_TOKENS = 200_000
 LARGE_SESSION_BYTES = 4 * 2**20
@@ -27,7 +28,8 @@ BLOB_BATCH_BYTES = 2**20
 # What a session takes in memory while its rows are sent.
 BYTES_A_SESSION = 2**16
 BYTES_A_TURN = 2**13
-BYTES_A_TOKEN = 32
+BYTES_A_CONTEXT_TOKEN = 32
+BYTES_A_SAMPLED_TOKEN = 64
 BYTES_A_ROW_TOKEN = 16
 COPIES = 4
 """Of stored bytes: as they arrive, as they are read, decoded, and encoded again."""
@@ -81,26 +83,39 @@ async def _read(
 ) -> Outcome | int:
     """Or its size, if the session turns out to need more room than is to be had now."""
     stored = await gateway.store.incidents(session_id)
-    tail = await gateway.store.read(session_id, b"")
-    log_bytes = sum(map(len, tail.entries))
-    large = log_bytes > LARGE_SESSION_BYTES
-    session = await gateway.compute(lambda: SessionCopy.from_whole(session_id, tail), large=large)
+    session, log_bytes = await _whole_log(gateway.store, session_id)
     tree = session.tree
     largest_blob = max((turn.blob_bytes for turn in tree.turns.values()), default=0)
     batch_bytes = min(tree.blob_bytes, BLOB_BATCH_BYTES + largest_blob)
     if not resize(size := max(_size_by_counts(counts), COPIES * log_bytes) + COPIES * batch_bytes):
         return size
-    large = large or tree.row_tokens > LARGE_ROWS_TOKENS
+    large = log_bytes > LARGE_SESSION_BYTES or tree.row_tokens > LARGE_ROWS_TOKENS
     unsent = await gateway.receipts.missing(session_id, asked_again(tree))
     packed = await gateway.compute(lambda: _packed(session, stored, unsent, final_turn, select), large=large)
     return Outcome(packed, _blob_batches(tree, packed), large)
+
+
+async def _whole_log(store: Store, session_id: str) -> tuple[SessionCopy, int]:
+    """And its stored bytes. In pages, since Redis and the event loop serve nobody else during one."""
+    log_head, log_bytes = b"", 0
+    while True:
+        tail = await store.read(session_id, log_head, page_bytes=PAGE_BYTES)
+        if tail.header:
+            session, log_bytes = SessionCopy.from_whole(session_id, tail), 0
+        else:
+            session.add_stored(tail.entries)
+        log_head, log_bytes = tail.log_head, log_bytes + sum(map(len, tail.entries))
+        if not tail.has_more:
+            return session, log_bytes
+        await asyncio.sleep(0)
 
 
 def _size_by_counts(counts: Counts) -> int:
     tokens = counts.context_tokens + counts.sampled_tokens
     # Rows go out a few at a time. But so many of them take long, and must not fill the lane of small jobs.
     in_rows = min(BYTES_A_ROW_TOKEN * tokens * (counts.forks + 1), SMALL_BYTES)
-    return BYTES_A_SESSION + BYTES_A_TURN * counts.turns + BYTES_A_TOKEN * tokens + in_rows
+    in_turns = BYTES_A_CONTEXT_TOKEN * counts.context_tokens + BYTES_A_SAMPLED_TOKEN * counts.sampled_tokens
+    return BYTES_A_SESSION + BYTES_A_TURN * counts.turns + in_turns + in_rows
 
 
 def _most_mask_bytes(counts: Counts) -> int:

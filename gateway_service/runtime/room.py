@@ -16,18 +16,23 @@ class Room:
     def __init__(self) -> None:
         self._small, self._large = _Lane(SMALL_LANE_BYTES), _Lane(LARGE_LANE_BYTES)
 
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._small.waiting or self._large.waiting)
+
     @asynccontextmanager
     async def taken(self, size: int) -> AsyncIterator[Callable[[int], bool]]:
-        """A job that is larger than its lane has it to itself.
+        """No job counts for more than half of its lane, so that a slow one never stops all others.
 
         Gives a function that corrects the size, and says whether that could be done without waiting.
         """
         lane = self._small if size <= SMALL_BYTES else self._large
-        held = min(size, lane.capacity)
+        most = lane.capacity // 2
+        held = min(size, most)
 
         def resize(size: int) -> bool:
             nonlocal held
-            more = min(size, lane.capacity) - held
+            more = min(size, most) - held
             if more > lane.free or (lane is self._small and size > SMALL_BYTES):
                 return False
             held += more
@@ -44,11 +49,11 @@ class Room:
 class _Lane:
     def __init__(self, capacity: int) -> None:
         self.capacity = self.free = capacity
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self.waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     async def take(self, size: int) -> None:
         admitted = asyncio.get_running_loop().create_future()
-        self._waiting.append((size, admitted))
+        self.waiting.append((size, admitted))
         self._admit()
         try:
             await admitted
@@ -61,11 +66,11 @@ class _Lane:
         self._admit()
 
     def _admit(self) -> None:
-        while self._waiting:
-            size, admitted = self._waiting[0]
+        while self.waiting:
+            size, admitted = self.waiting[0]
             if not admitted.cancelled():
                 if size > self.free:
                     return
                 self.free -= size
                 admitted.set_result(None)
-            self._waiting.popleft()
+            self.waiting.popleft()

@@ -1,13 +1,15 @@
 """What finalize sends, and how much of it a replica takes on at once."""
 
 import asyncio
-import socket
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import msgspec
 import pytest
 
 from client_sdk.rows.tree import RowTree
+from gateway_service.core.conversation import Message
 from gateway_service.stores.redis import RedisStore
 from tests.finalizing.logs import Log, game
 from tools.support.gateway import user
@@ -81,42 +83,74 @@ def fetched(monkeypatch):
     return reads
 
 
-async def stall(session, reads):
-    """Asks for its rows, and reads none of them."""
-    reader = socket.socket()
-    reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    reader.connect(("127.0.0.1", int(session.gateway.url.rpartition(":")[2])))
-    reader.sendall(f"GET {session.path}/rows HTTP/1.1\r\nHost: x\r\n\r\n".encode())
-    async with asyncio.timeout(30):
-        while not reads:
-            await asyncio.sleep(0.01)
-    return reader
+@asynccontextmanager
+async def stalled(session):
+    """Asks for its rows, and has read only how the answer begins."""
+    async with session.gateway.http.get(
+        f"{session.gateway.url}{session.path}/rows", read_bufsize=1024
+    ) as answer:
+        yield answer
 
 
-async def test_large_answers_wait_for_room_and_small_ones_pass(
-    start_gateway, redis_url, store, pictured, fetched, monkeypatch
-):
-    monkeypatch.setattr("gateway_service.runtime.room.LARGE_LANE_BYTES", 2**20)
-    async with start_gateway("qwen3", redis=redis_url) as replica:
-        small = await replica.session()
-        await game(2).put(store, small)
-        with await stall(pictured.on(replica), fetched):
-            waiting = asyncio.create_task(pictured.on(replica).rows())
-            assert len(await small.rows()) == 3
-            assert not (await asyncio.wait([waiting], timeout=0.2))[0]
-            assert len(fetched) < 12 and {len(digests) for digests in fetched} == {1}
-        [row] = await waiting
-        assert len(row.images) == 12
+@pytest.fixture(scope="module")
+async def narrow(start_gateway, redis_url):
+    """A replica with room for a few small answers, and too little for any large one."""
+    async with AsyncExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("gateway_service.runtime.room.SMALL_LANE_BYTES", 6 * 2**20)
+            patch.setattr("gateway_service.runtime.room.LARGE_LANE_BYTES", 2**20)
+            replica = await stack.enter_async_context(start_gateway("qwen3", redis=redis_url))
+        yield replica
 
-        fetched.clear()
-        monkeypatch.setattr("gateway_service.http.rows.STALL_SECONDS", 0.5)
-        with await stall(pictured.on(replica), fetched):
-            async with asyncio.timeout(30):
-                assert await pictured.on(replica).rows() == [row]
+
+async def test_large_answers_wait_for_room_and_small_ones_pass(narrow, store, pictured, fetched):
+    pictured, small = pictured.on(narrow), await narrow.session()
+    await game(2).put(store, small)
+    async with asyncio.timeout(4), stalled(pictured), stalled(pictured):
+        waiting = asyncio.create_task(pictured.rows())
+        assert len(await small.rows()) == 3
+        assert not (await asyncio.wait([waiting], timeout=0.2))[0]
+        assert len(fetched) < 24 and {len(digests) for digests in fetched} == {1}
+    [row] = await waiting
+    assert len(row.images) == 12
+
+
+async def test_a_stalled_reader_is_cut_off_only_for_one_who_waits(narrow, pictured, monkeypatch):
+    pictured = pictured.on(narrow)
+    monkeypatch.setattr("gateway_service.http.rows.STALL_SECONDS", 0.05)
+    async with stalled(pictured) as answer:
+        [row] = await pictured.rows()
+        await asyncio.sleep(0.2)
+        assert len((await answer.json())["blobs"]) == 12
+    async with asyncio.timeout(30), stalled(pictured), stalled(pictured):
+        assert await pictured.rows() == [row]
+
+
+async def test_a_burst_reads_each_log_once_and_in_pages(narrow, store, monkeypatch):
+    session, log, last, pages, read = await narrow.session(), Log(), None, [], RedisStore.read
+    thought = {
+        "sampled": bytes(4 * 2000),
+        "logprobs": bytes(8 * 2000),
+        "reply": Message("assistant", "Hmm. " * 2000),
+    }
+    for _ in range(10):
+        last = log.turns[-1] = msgspec.structs.replace(log.add(last), **thought)
+    await log.put(store, session)
+
+    async def counted(*arguments, **keywords):
+        tail = await read(*arguments, **keywords)
+        pages.append(len(tail.entries))
+        return tail
+
+    monkeypatch.setattr(RedisStore, "read", counted)
+    monkeypatch.setattr("gateway_service.runtime.finalizing.PAGE_BYTES", 120_000)
+    for [row] in await asyncio.gather(*(session.rows() for _ in range(10))):
+        assert [turn.id for turn in row.turns] == [turn.id for turn in log.turns]
+    assert Counter(pages) == {4: 20, 2: 10}
 
 
 async def test_an_answer_whose_session_goes_meanwhile_is_cut_off(gateway, pictured):
-    async with gateway.http.get(f"{gateway.url}{pictured.path}/rows", read_bufsize=1024) as answer:
+    async with stalled(pictured) as answer:
         await gateway.request("DELETE", pictured.path)
         with pytest.raises(aiohttp.ClientPayloadError):
             await answer.read()
