@@ -38,6 +38,14 @@ def test_only_a_loop_that_has_nothing_left_to_do_ends_early(body):
     assert rendered(Sandbox().load(text)[0]) == (expected, 4 if body in SEARCHES else 9)
 
 
+def test_a_loop_that_is_kept_for_later_runs_to_its_end():
+    text = (
+        "{% set s = namespace() %}{% for i in range(9) %}"
+        "{% if not s.kept %}{% set s.kept = loop %}{% endif %}{% endfor %}{{ s.kept.index }}"
+    )
+    assert Sandbox().load(text)[0].render() == SandboxedEnvironment().from_string(text).render()
+
+
 def history(choose, length):
     messages = []
     while len(messages) < length:

@@ -43,11 +43,16 @@ def end_idle_loops(tree: nodes.Template) -> None:
                 else_=[],
                 test=None,
                 recursive=False,
-            ) if _holder_of(choice.test) not in (None, counter, "loop"):
+            ) if _holder_of(choice.test) not in (None, counter) and not _names_loop(choice):
                 if not choice.body:
                     choice.body = [nodes.Break(lineno=choice.lineno)]
                 elif not choice.elif_ and not choice.else_:
                     choice.else_ = [nodes.Break(lineno=choice.lineno)]
+
+
+def _names_loop(body: nodes.Node) -> bool:
+    """`loop` changes with each round, also where a template keeps it for later."""
+    return any(name.name == "loop" for name in body.find_all(nodes.Name))
 
 
 def _holder_of(test: nodes.Node) -> str | None:
