@@ -9,7 +9,7 @@ T = TypeVar("T")
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 
 
-class Interrupted(BaseException):
+class Halted(BaseException):
     """It is no failure of the work's, so no handler for those may catch it."""
 
 
@@ -19,7 +19,7 @@ def checkpoint() -> None:
 
 
 def run_checked(work: Callable[[], T], check: Callable[[], None]) -> T:
-    """`check` is called at each checkpoint, and may raise `Interrupted`."""
+    """`check` is called at each checkpoint, and may raise `Halted`."""
     token = _check.set(check)
     try:
         return work()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from threading import Event, Lock
 from typing import TypeVar
 
-from gateway_service.core.checkpoints import Interrupted, run_checked
+from gateway_service.core.checkpoints import Halted, run_checked
 
 T = TypeVar("T")
 
@@ -41,6 +41,7 @@ class Timeshare:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MOST_UNDER_WAY, "timeshare")
+        self._places = asyncio.Semaphore(MOST_UNDER_WAY)
         self._lock = Lock()
         self._jobs: list[_Job] = []
         self._running: _Job | None = None
@@ -52,11 +53,13 @@ class Timeshare:
         Work whose caller is cancelled ends at its next checkpoint.
         """
         if small:
-            with suppress(Interrupted):
+            with suppress(Halted):
                 return _within(ON_LOOP_SECONDS, work)
-        job = _Job(least_seconds)
+        job, loop = _Job(least_seconds), asyncio.get_running_loop()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, job, work)
+            # A job keeps its place until its result is taken, or results would pile up behind a busy loop.
+            async with self._places:
+                return await loop.run_in_executor(self._threads, self._run, job, work)
         finally:
             job.is_abandoned = True
 
@@ -95,15 +98,17 @@ class Timeshare:
     def _wait(self, job: _Job) -> None:
         job.may_run.wait()
         if job.is_abandoned or self._is_closed:
-            raise Interrupted
+            raise Halted
         job.resumed_at = time.monotonic()
 
 
 def _within(seconds: float, work: Callable[[], T]) -> T:
-    deadline = time.monotonic() + seconds
+    """Of CPU time, or quick work would be sent to wait behind the threads just when they are busiest."""
+    deadline, cpu_deadline = time.monotonic() + seconds, time.thread_time() + seconds
 
     def check() -> None:
-        if time.monotonic() > deadline:
-            raise Interrupted
+        # The clock is much cheaper to read.
+        if time.monotonic() > deadline and time.thread_time() > cpu_deadline:
+            raise Halted
 
     return run_checked(work, check)
