@@ -102,10 +102,10 @@ class Call:
         charge.hold_copy(session.size)
         received = Received(await read_body(request, limit, charge.read), _url_params(request))
         if isinstance(route, TurnRoute):
-            await self._turn(session, route, received)
+            await self._turn(session, route, received, charge)
             return None
         if isinstance(route, CountRoute):
-            body = route.body(await count_tokens(gateway, session, route, received))
+            body = route.body(await self._count(session, route, received))
         else:
             body = self._models(session, route)
         if session.has_incidents or gateway.incidents.has_unwritten(session.id):
@@ -122,11 +122,26 @@ class Call:
             max_tokens, min(gateway.context_length, options.max_context_tokens or gateway.context_length)
         )
 
-    async def _turn(self, session: SessionCopy, route: TurnRoute, received: Received) -> None:
+    async def _count(self, session: SessionCopy, route: CountRoute, received: Received) -> int:
+        """Counts for as long as its agent waits."""
+        count = asyncio.create_task(count_tokens(self._gateway, session, route, received))
+        hang_up = asyncio.ensure_future(self._request.receive())
+        try:
+            await asyncio.wait((count, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if not count.done():
+                raise ClientDisconnect
+            return count.result()
+        finally:
+            count.cancel()
+            hang_up.cancel()
+
+    async def _turn(self, session: SessionCopy, route: TurnRoute, received: Received, charge: Charge) -> None:
         """Runs the turn for as long as its agent waits and its session is open."""
         gateway, answer = self._gateway, self._answer
         interval = min(gateway.settings.keep_alive_seconds, session.header.options.ttl_seconds / 3)
-        turn = asyncio.create_task(take_turn(gateway, session, route, received, answer, self._attempt))
+        turn = asyncio.create_task(
+            take_turn(gateway, session, route, received, answer, self._attempt, charge.hold_prompt)
+        )
         hang_up = asyncio.ensure_future(self._request.receive())
         called_off = self._attempt.called_off
         # These are tasks, since neither a store nor a reader that stalls may hide the end of the turn.
@@ -183,12 +198,11 @@ class Call:
 
     async def _read_refused(self, route: TurnRoute) -> None:
         """A request that is refused unread is read after all, to tell later whether it was sent again."""
-        if self._load.refused_bodies.locked():
-            return
         request, limit = self._request, self._gateway.body_limit
-        with suppress(GatewayError, ClientDisconnect, TimeoutError):
-            async with self._load.refused_bodies, asyncio.timeout(REFUSED_BODY_SECONDS):
-                received = Received(await read_body(request, limit), _url_params(request))
+        load: Load = request.scope["state"]["refused_load"]
+        with suppress(GatewayError, ClientDisconnect, TimeoutError), load.request(self._session_id) as charge:
+            async with asyncio.timeout(REFUSED_BODY_SECONDS):
+                received = Received(await read_body(request, limit, charge.expect), _url_params(request))
                 self._attempt.outline = await outline(self._gateway, route, received)
 
 

@@ -18,12 +18,20 @@ from gateway_service.http.load import Load
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL, protocol_of
 from gateway_service.runtime.gateway import Gateway
 
+# Of the requests that are read after their refusal.
+REFUSED_REQUESTS = 64
+REFUSED_BYTES = 2**28
+
 
 def create_app(gateway: Gateway) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[dict[str, object]]:
         settings = gateway.settings
-        yield {"gateway": gateway, "load": Load(settings.max_requests, settings.max_in_flight_bytes)}
+        yield {
+            "gateway": gateway,
+            "load": Load(settings.max_requests, settings.max_in_flight_bytes),
+            "refused_load": Load(REFUSED_REQUESTS, REFUSED_BYTES),
+        }
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
     return Starlette(

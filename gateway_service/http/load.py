@@ -1,6 +1,5 @@
 """Refuses requests past what may be in flight, and tells a session's own flood from a full replica."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from gateway_service.errors import Busy, Flood
 
 SESSION_SHARE = 256
 FLOOD_REQUESTS = 64
-REFUSED_BODIES_AT_ONCE = 64
-# What a request holds while it waits: its connections and tasks, and its text decoded, as ids and as JSON.
+# A request's connections and tasks.
 REQUEST_BYTES = 2**16
+# A body as it arrives, joined and decoded, and the engine's request that is made of it.
 BYTES_A_BODY_BYTE = 4
 
 
@@ -23,15 +22,17 @@ class _Share:
     weight: int = 0
     body_bytes: int = 0
     copy_bytes: int = 0
+    prompt_bytes: int = 0
     counted_bytes: int = 0
     is_flooding: bool = False
 
     @property
     def memory(self) -> int:
-        """The session's copy is mostly the text and the ids that its requests repeat."""
+        """The bodies stand for the copy and for what the prompts add to it, unless those prove larger."""
         if not self.requests:
             return 0
-        return self.requests * REQUEST_BYTES + max(self.copy_bytes, BYTES_A_BODY_BYTE * self.body_bytes)
+        held = max(BYTES_A_BODY_BYTE * self.body_bytes, self.copy_bytes + self.prompt_bytes)
+        return self.requests * REQUEST_BYTES + held
 
 
 class Load:
@@ -39,13 +40,13 @@ class Load:
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._requests = self._bytes = 0
         self._shares: dict[str, _Share] = {}
-        self.refused_bodies = asyncio.Semaphore(REFUSED_BODIES_AT_ONCE)
 
     @contextmanager
     def request(self, session_id: str) -> Iterator["Charge"]:
         share = self._shares.get(session_id) or _Share()
         if self._requests >= self._max_requests:
-            raise self._refusal(share, f"{self._max_requests} requests", share.requests, self._requests)
+            is_flood = self._crowds_others(share, share.requests, self._requests)
+            raise _refusal(f"{self._max_requests} requests", is_flood=is_flood)
         self._shares[session_id] = share
         self._requests += 1
         share.requests += 1
@@ -58,6 +59,7 @@ class Load:
             share.requests -= 1
             share.weight -= charge.weight
             share.body_bytes -= charge.body_bytes
+            share.prompt_bytes -= charge.prompt_bytes
             self._recount(share)
             if not share.requests:
                 del self._shares[session_id]
@@ -70,23 +72,27 @@ class Load:
         """For what a share has grown by. A request that is alone always has room."""
         more = share.memory - share.counted_bytes
         if more > 0 and self._bytes + more > self._max_bytes and self._requests > 1:
-            limit = f"{self._max_bytes} bytes (--max-in-flight-bytes)"
-            raise self._refusal(share, limit, share.requests - 1, self._requests - 1)
+            # Neither a long context nor a few small requests beside others' long ones is the agent's fault.
+            is_above_mean = share.counted_bytes * len(self._shares) >= self._bytes
+            is_flood = is_above_mean and self._crowds_others(share, share.requests - 1, self._requests - 1)
+            raise _refusal(f"{self._max_bytes} bytes (--max-in-flight-bytes)", is_flood=is_flood)
         self._recount(share)
 
     def _recount(self, share: _Share) -> None:
         self._bytes += share.memory - share.counted_bytes
         share.counted_bytes = share.memory
 
-    def _refusal(self, share: _Share, limit: str, own: int, total: int) -> Busy:
-        """A flood if the session has all the requests, or a great many, or twice the others' each.
+    def _crowds_others(self, share: _Share, own: int, total: int) -> bool:
+        """Whether it has all the requests, or a great many, or twice as many as the others have each."""
+        others = len(self._shares) - 1
+        return own == total or share.is_flooding or (own > 1 and own * others >= 2 * (total - own))
 
-        Their size does not count: a long context is no fault of the agent's.
-        """
-        full, others = f"This replica has its limit of {limit} in flight", len(self._shares) - 1
-        if own == total or share.is_flooding or (own > 1 and own * others >= 2 * (total - own)):
-            return Flood(f"{full}, and this session has more than its share. Try again.")
-        return Busy(f"{full}. Try again.")
+
+def _refusal(limit: str, *, is_flood: bool) -> Busy:
+    full = f"This replica has its limit of {limit} in flight"
+    if is_flood:
+        return Flood(f"{full}, and this session has more than its share. Try again.")
+    return Busy(f"{full}. Try again.")
 
 
 @dataclass
@@ -96,6 +102,7 @@ class Charge:
     load: Load
     share: _Share
     body_bytes: int = 0
+    prompt_bytes: int = 0
     weight: int = 0
 
     def expect(self, body_bytes: int) -> None:
@@ -106,6 +113,11 @@ class Charge:
 
     def hold_copy(self, size: int) -> None:
         self.share.copy_bytes = size
+        self.load.make_room(self.share)
+
+    def hold_prompt(self, size: int) -> None:
+        self.prompt_bytes += size
+        self.share.prompt_bytes += size
         self.load.make_room(self.share)
 
     def read(self, body_bytes: int) -> None:

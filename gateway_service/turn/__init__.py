@@ -1,7 +1,7 @@
 """One turn, from an agent's request to its stored reply. Nothing here knows of HTTP."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from gateway_service.core.conversation import Event, Started
@@ -36,7 +36,9 @@ async def take_turn(
     received: Received,
     listener: Listener,
     attempt: Attempt,
+    charge: Callable[[int], None] = lambda size: None,
 ) -> None:
+    """`charge` is told the memory that the prompt takes, and may refuse it."""
     began = time.perf_counter()
     (request, writer), files = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
@@ -47,6 +49,7 @@ async def take_turn(
     images = RequestImages(gateway, session.tree, files, request.id)
     prompt = await build_prompt(gateway, session, conversation, match, images)
     sampling = check_budget(gateway, session, request, prompt)
+    charge(prompt.memory())
     listener.start(writer, Started(prompt.length), stream=request.stream)
 
     sampler = Sampler(gateway, session, request, prompt, sampling)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from sys import getsizeof
 from typing import TypeVar
 
 import msgspec
@@ -13,13 +14,13 @@ from gateway_service.codec import Codec, Context
 from gateway_service.core.checkpoints import checkpoint
 from gateway_service.core.conversation import NO_TOOLS, Conversation, Message, TurnRequest
 from gateway_service.core.images import ImageFile, added_tokens, may_hold_images
-from gateway_service.core.tokens import pack_ids, unpack_ids
+from gateway_service.core.tokens import ID_BYTES, pack_ids, unpack_ids
 from gateway_service.errors import BodyTooLarge, ContextOverflow
 from gateway_service.protocols.base import TurnRoute
 from gateway_service.protocols.reader import Reader
 from gateway_service.runtime.attempts import Outline
 from gateway_service.runtime.gateway import LARGE_BODY_BYTES, Gateway
-from gateway_service.runtime.replica import SessionCopy
+from gateway_service.runtime.replica import JSON_BYTES_PER_ID, SessionCopy
 from gateway_service.sessions.agents import agent_of
 from gateway_service.sessions.echoes import is_same
 from gateway_service.sessions.matching import Match, find_match
@@ -118,6 +119,13 @@ class Prompt(Struct, frozen=True):
     """How many ids come before the context. Like `length`, it counts images as expanded."""
     length: int
     images: TurnImages
+
+    def memory(self) -> int:
+        """What it adds to its session's copy, at the commit: that holds it as a record and a command too."""
+        stored = len(msgspec.msgpack.encode(self.messages)) + len(self.context_ids)
+        # One emoji makes Python keep all of a text at 4 bytes a character, beside its UTF-8.
+        wide = sum(getsizeof(text) for message in self.messages if not (text := message.text).isascii())
+        return 3 * stored + wide + JSON_BYTES_PER_ID * len(self.context_ids) // ID_BYTES
 
 
 async def build_prompt(

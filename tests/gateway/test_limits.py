@@ -7,6 +7,7 @@ import tracemalloc
 import openai
 import pytest
 
+from client_sdk.records import FAULT_HEADER
 from tests.gateway.agents import talk
 from tools.support.gateway import assistant, user
 
@@ -132,7 +133,7 @@ async def hold_turn(session, messages, hold):
 
 
 async def test_requests_are_admitted_by_their_memory(start_gateway):
-    async with start_gateway(max_in_flight_bytes=1_100_000) as gateway:
+    async with start_gateway(max_in_flight_bytes=1_700_000) as gateway:
         hold, sessions = asyncio.Event(), [await gateway.session() for _ in range(4)]
         held = [await hold_turn(session, [user(LONG)], hold) for session in sessions[:2]]
         refused = await sessions[2].ask([user(LONG)])
@@ -144,6 +145,39 @@ async def test_requests_are_admitted_by_their_memory(start_gateway):
         await asyncio.gather(*held)
         await talk(sessions[2], [user(LONG)], "Two.")
         assert not (await sessions[2].finalize()).get("incidents")
+
+
+@pytest.mark.parametrize("text", ["7" * 20_000, " " * 80_000 + "\N{PARTY POPPER}"], ids=["digits", "emoji"])
+async def test_a_prompt_that_takes_more_than_its_body_tells_is_counted_in_full(start_gateway, text):
+    async with start_gateway(max_in_flight_bytes=900_000) as gateway, asyncio.timeout(30):
+        first, second, hold = await gateway.session(), await gateway.session(), asyncio.Event()
+        asking = await hold_turn(first, [user(text)], hold)
+        assert (await second.ask([user(text)], stream=True)).status == 429
+        hold.set()
+        await asking
+        await talk(second, [user(text)], "Two.")
+        assert not (await second.finalize()).get("incidents")
+
+
+async def test_small_requests_side_by_side_are_not_blamed_for_the_memory_of_others(start_gateway):
+    async with start_gateway(max_in_flight_bytes=1_150_000) as gateway:
+        large, small, hold = await gateway.session(), await gateway.session(), asyncio.Event()
+        held = [await hold_turn(large, [user("Hi." + " " * 220_000)], hold)]
+        held += [await hold_turn(small, [user(f"Vote {number}.")], hold) for number in range(3)]
+        refused = await small.ask([user("Vote again.")])
+        hold.set()
+        await asyncio.gather(*held)
+        assert (refused.status, refused.headers.get(FAULT_HEADER)) == (429, None)
+
+
+async def test_few_large_bodies_are_awaited_after_their_refusal(start_gateway, monkeypatch):
+    monkeypatch.setattr("gateway_service.http.agent.REFUSED_BODY_SECONDS", 600)
+    async with start_gateway(max_in_flight_bytes=1) as gateway, asyncio.timeout(10):
+        asking = await hold_turn(await gateway.session(), [user("Hi.")], hold := asyncio.Event())
+        answers = [await announce(await gateway.session(), 2**25) for _ in range(3)]
+        assert b" 429 " in await next(asyncio.as_completed(answers))
+        hold.set()
+        await asking
 
 
 async def test_a_small_request_counts_for_the_large_session_that_it_holds(start_gateway):

@@ -1,10 +1,12 @@
 """A render that takes long holds up no other session, and ends when its agent hangs up."""
 
 import asyncio
+from threading import enumerate as threads
 
 import pytest
 
 from gateway_service.runtime import timeshare
+from tests.engines.support import until
 from tests.support.ledger import assert_exact_and_once
 from tools.support.gateway import assistant, system, user
 
@@ -39,6 +41,19 @@ async def test_others_start_beside_endless_renders_and_after_them(start_gateway,
                 await session.chat([*opening, user("Hi.")])
                 assert_exact_and_once(await session.rows(), gateway.engine.log)
             assert all(task.cancel() for task in slow)
+
+
+async def test_a_count_of_tokens_ends_when_its_agent_hangs_up(start_gateway, template, monkeypatch):
+    monkeypatch.setattr(timeshare, "MOST_UNDER_WAY", 1)
+    async with start_gateway("smollm2", chat_template=template) as gateway, asyncio.timeout(10):
+        session, body = await gateway.session(), {"model": "policy", "messages": [SLOW]}
+        before = set(threads())
+        counting = asyncio.create_task(session.post("messages/count_tokens", body))
+        await until(lambda: any(thread.name.startswith("timeshare") for thread in set(threads()) - before))
+        counting.cancel()
+        gateway.say("Hello.")
+        await session.chat([system("Rule. " * 10_000), user("Hi.")])
+        assert await gateway.metric("gateway_hang_ups_total") == 1
 
 
 @pytest.mark.parametrize("history", ["append", "template"])
