@@ -1,6 +1,7 @@
 """What a replica reads from Redis: for many sub-agents, with too small a cache, and to list sessions."""
 
 import asyncio
+import secrets
 import time
 from dataclasses import replace
 from itertools import product
@@ -82,10 +83,7 @@ async def listing(stack, targets, counts=(2_000, 20_000)):
     """All sessions through the SDK, which asks for 100 to a page."""
     target, made, figures = targets[0], [], {}
     for count in counts:
-        while len(made) < count:
-            agents = [Agent(stack.http, WORKLOADS["short"], target, 0) for _ in range(CREATED_AT_ONCE)]
-            await asyncio.gather(*(agent.begin() for agent in agents))
-            made += [agent.session for agent in agents]
+        made += await _empty_sessions(stack, target, count - len(made))
         began, sent = time.perf_counter(), _sent_by_redis(stack)
         cpu = cpu_seconds(target.pids + target.store_pids)
         async with _client(target) as gateway:
@@ -97,6 +95,18 @@ async def listing(stack, targets, counts=(2_000, 20_000)):
         }
         assert [summary.session_id for summary in listed] == sorted(made), "the list is not of all, in order"
     return figures
+
+
+async def _empty_sessions(stack, target, count):
+    """The gateway makes one. The others get its header straight in Redis, which is far quicker."""
+    await (first := Agent(stack.http, WORKLOADS["short"], target, 0)).begin()
+    others = [secrets.token_hex(16) for _ in range(count - 1)]
+    async with open_redis(stack.redis.url) as store:
+        header = (await store.counts(first.session)).header
+        for start in range(0, len(others), CREATED_AT_ONCE):
+            names = others[start : start + CREATED_AT_ONCE]
+            await asyncio.gather(*(store.create(name, name, header, 3600) for name in names))
+    return [first.session, *others]
 
 
 async def _side_questions(stack, target, sessions):

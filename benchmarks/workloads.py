@@ -60,10 +60,7 @@ class Workload:
         """The model's text, and its call's arguments."""
         if not self.tools:
             return "Next I would read the log of the last build.", None
-        words = encode(
-            "The failure comes from the parser, so I will read the code that calls it next. " * 100
-        )
-        return decode(words[: self.reply_tokens - 30]).strip(), {"command": "sed -n 1,120p src/parser.py"}
+        return _explanation(self.reply_tokens - 30), {"command": "sed -n 1,120p src/parser.py"}
 
     def reply_ids(self):
         text, arguments = self.reply()
@@ -85,6 +82,12 @@ def encode(text):
 
 def decode(ids):
     return tokenizer_of(MODEL).decode(ids, skip_special_tokens=False)
+
+
+@cache
+def _explanation(tokens):
+    words = encode("The failure comes from the parser, so I will read the code that calls it next. " * 100)
+    return decode(words[:tokens]).strip()
 
 
 @cache
