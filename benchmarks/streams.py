@@ -33,26 +33,29 @@ async def swe_stream(stack, targets):
     return figures
 
 
-async def cost_a_token(stack, targets, workload, **plan):
+async def cost_a_token(stack, targets, **plan):
+    workload = WORKLOADS["stream"]
     results = await rounds(stack, workload, targets, 1, delay=SECONDS_A_TOKEN, **plan)
     tokens = len(workload.reply_ids())
     return {name: {"cpu_us_a_token": 1000 * fmean(run.costs) / tokens} for name, [run] in results.items()}
 
 
 async def stream(stack, targets):
-    """From an engine that sends each token alone: read in batches, and passed on one by one."""
+    """From an engine that sends only new tokens."""
     one_by_one = await stack.gateway("--stream-interval 1", flags=["--stream-interval", 1])
-    workload = replace(WORKLOADS["stream"], turns=2)
-    return await cost_a_token(stack, [*targets, one_by_one], workload, gathers=False)
+    others = await cost_a_token(stack, [*targets[1:], one_by_one])
+    return await gathered_or_not(stack, targets[0], incremental=True) | others
 
 
 async def cumulative(stack, targets):
     """From an engine that repeats the whole reply in each event."""
-    workload, figures = replace(WORKLOADS["stream"], turns=1), {}
-    for label, gathers in {"": True, ", an event a token": False}.items():
-        found = await cost_a_token(stack, targets[:1], workload, incremental=False, gathers=gathers)
-        figures |= {name + label: cost for name, cost in found.items()}
-    return figures | await cost_a_token(stack, targets[1:2], workload)
+    return await gathered_or_not(stack, targets[0], incremental=False)
+
+
+async def gathered_or_not(stack, target, incremental):
+    gathered = await cost_a_token(stack, [target], incremental=incremental)
+    alone = await cost_a_token(stack, [target], incremental=incremental, gathers=False)
+    return gathered | {"an event a token": alone[target.name]}
 
 
 async def first_token(stack, targets):

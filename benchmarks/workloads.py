@@ -72,7 +72,7 @@ WORKLOADS = {
     "swe": Workload("swe", sessions=16, turns=50, reply_tokens=195),
     "swe-stream": Workload("swe-stream", sessions=16, turns=50, reply_tokens=195, stream=True),
     "short": Workload("short", sessions=64, turns=5, reply_tokens=12, tools=False),
-    "stream": Workload("stream", sessions=16, turns=5, reply_tokens=1000, stream=True),
+    "stream": Workload("stream", sessions=16, turns=2, reply_tokens=1000, stream=True),
 }
 
 
