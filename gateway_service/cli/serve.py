@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,18 @@ import click
 from gateway_service.cli.lora_paths import TakesLoraPaths, folders_by_name
 from gateway_service.settings import Settings
 
+
+class Seconds(click.FloatRange):
+    """No comparison fails for NaN, so a range alone lets it in."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(seconds := float(super().convert(value, param, ctx))):
+            self.fail(f"{value!r} is not a number of seconds.", param, ctx)
+        return seconds
+
+
 POSITIVE = click.IntRange(min=1)
-SECONDS = click.FloatRange(min=0, min_open=True)
+SECONDS = Seconds(min=0, min_open=True)
 
 
 def setting(flag: str, meaning: str, **options: Any) -> Callable[[Any], Any]:

@@ -84,7 +84,7 @@ def report(request: Request, error: Exception) -> tuple[GatewayError, int]:
     status = next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), 500)
     gateway_of(request).metrics.errors.labels(error.code).inc()
     # The message of any other can quote the prompt.
-    is_ours = status >= 500 or error.incident == "mismatch"
+    is_ours = status >= 500 or error.incident in ("mismatch", "capacity")
     reason = {"error": str(error)[:1000]} if is_ours else {"param": error.param and error.param[:128]}
     log.warning("request_failed", code=error.code, status=status, **reason, **where)
     return error, status

@@ -46,7 +46,7 @@ class Load:
         share = self._shares.get(session_id) or _Share()
         if self._requests >= self._max_requests:
             is_flood = self._crowds_others(share, share.requests, self._requests)
-            raise _refusal(f"{self._max_requests} requests", is_flood=is_flood)
+            raise _refusal(f"{self._max_requests} requests (--max-requests)", is_flood=is_flood)
         self._shares[session_id] = share
         self._requests += 1
         share.requests += 1
@@ -89,7 +89,7 @@ class Load:
 
 
 def _refusal(limit: str, *, is_flood: bool) -> Busy:
-    full = f"This replica has its limit of {limit} in flight"
+    full = f"What this replica has in flight is at its limit of {limit}"
     if is_flood:
         return Flood(f"{full}, and this session has more than its share. Try again.")
     return Busy(f"{full}. Try again.")

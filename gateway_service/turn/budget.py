@@ -30,18 +30,22 @@ def check_budget(gateway: Gateway, session: SessionCopy, request: TurnRequest, p
     options, settings, tree = session.header.options, gateway.settings, session.tree
     room = _room_for_reply(prompt.length, gateway.context_length, options)
     if len(tree.turns) >= settings.max_session_turns:
-        raise SessionFull(f"The session has reached its limit of {settings.max_session_turns} turns.")
+        raise SessionFull(
+            f"The session has reached its limit of {settings.max_session_turns} turns (--max-session-turns)."
+        )
     new_tokens = (
         prompt.length - prompt.start + tree.repeated_tokens(prompt.parent.id if prompt.parent else None)
     )
     if tree.row_tokens + new_tokens >= settings.max_session_tokens:
         raise SessionFull(
-            f"The session's rows have reached their limit of {settings.max_session_tokens} tokens."
+            f"The session's rows have reached their limit of {settings.max_session_tokens} tokens "
+            "(--max-session-tokens). Each row counts with its whole prompt."
         )
     new_bytes = sum(map(len, prompt.images.blobs.values()))
     if tree.blob_bytes + new_bytes >= (limit := settings.max_session_blob_bytes):
         raise SessionFull(
-            f"The session's images, experts and masks have reached their limit of {limit} bytes."
+            f"The session's images, experts and masks have reached their limit of {limit} bytes "
+            "(--max-session-blob-bytes)."
         )
     check_logit_bias(request.sampling, gateway.codec.vocab_size)
     return _in_force(

@@ -100,7 +100,8 @@ async def test_a_body_with_no_stated_length_is_cut_off_at_the_limit(start_gatewa
 async def test_turns_and_tokens_of_a_session_are_limited(start_gateway):
     async with start_gateway(max_session_turns=2, max_session_tokens=100) as gateway:
         session = await gateway.session()
-        assert "limit of 100 tokens" in (await session.ask([user("word " * 100)])).error["message"]
+        too_long = await session.ask([user("word " * 100)])
+        assert "limit of 100 tokens (--max-session-tokens)" in too_long.error["message"]
         await talk(session, [user("Hi.")], "One.", "Two.")
         refused = await session.ask([user("Hi.")])
         assert (refused.status, refused.error["code"]) == (400, "session_limit_exceeded")

@@ -10,7 +10,9 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from gateway_service.cli import main
 from tests.gateway.agents import talk
 from tests.support.ledger import assert_exact_and_once
 from tools.support.gateway import connect, start_gateway, user
@@ -135,6 +137,13 @@ async def refusal(*flags):
     assert run.returncode == 1
     [line] = run.stderr.decode().splitlines()
     return line
+
+
+@pytest.mark.parametrize("flag", ["--keep-alive-seconds", "--engine-wait-seconds", "--drain-seconds"])
+def test_nan_is_no_time(flag):
+    result = CliRunner().invoke(main, ["serve", "--engine", "none", flag, "nan"])
+    assert result.exit_code == 2
+    assert f"'{flag}': 'nan' is not a number of seconds" in result.output
 
 
 async def test_start_up_faults_take_one_line(tmp_path):

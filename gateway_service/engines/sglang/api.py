@@ -158,7 +158,7 @@ class SGLangOutput(Output):
         """The engine's own spans come with the last event, which a crash takes away."""
         if self.versions and self.versions[-1].version == version:
             start = self.versions.pop().start
-        elif self.versions and self._is_gathered:
+        elif self.versions and self._is_gathered and end - start > 1:
             # The weights changed somewhere among this event's tokens.
             start = end
         self.versions.append(VersionSpan(version, start, end))

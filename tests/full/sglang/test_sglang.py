@@ -43,11 +43,15 @@ class SglangChecks(EngineContract, RealModelChecks):
     async def test_an_unknown_adapter_is_refused(self, gateway):
         await assert_refuses_the_adapter(gateway, "never-loaded")
 
-    async def test_a_stream_has_fewer_events_and_loses_nothing(self, pool, version, monkeypatch):
+    async def test_a_stream_is_gathered_and_loses_nothing(self, engine, pool, version, monkeypatch):
         read, events = SGLangOutput.read, []
         monkeypatch.setattr(SGLangOutput, "read", lambda self, event: events.append(read(self, event)))
         reply = await sample(pool, STORY, temperature=0, max_tokens=70, stream=True, stream_interval=INTERVAL)
-        assert len(events) == 3 if version == NEWEST else len(events) > 35
+        if version == NEWEST and not engine.worker_url:
+            assert len(events) == 3
+        else:
+            # The router drops the interval.
+            assert len(events) > 35
         assert (len(reply.ids), reply.ids[:12]) == (70, STORY_OPENING)
         assert reply.logprobs == pytest.approx(await pool.score(STORY + reply.ids, len(STORY)), abs=1e-3)
 
