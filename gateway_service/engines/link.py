@@ -18,7 +18,7 @@ from gateway_service.errors import InvalidRequest
 T = TypeVar("T")
 
 EVENT_OPENINGS = (b"data: {", b"data:{")
-BATCH_BYTES = 2**16
+BATCH_BYTES = 2**18
 CONNECT_SECONDS = 10
 # SGLang and vLLM close an idle connection after 5 seconds.
 IDLE_SECONDS = 3
