@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 560, 36, 320
-TICKS = [0.5, 1, 2, 5, 10, 20, 50, 100]
+TICKS = [0.2, 0.5, 1, 2, 5, 10, 20, 50]
 COLOURS = ["#0b62d6", "#666666", "#c2410c", "#7e22ce", "#0f766e", "#a16207"]
 
 
