@@ -79,21 +79,25 @@ class RowsAnswer(Response):
                 return await Refusal(self._request, DEFAULT_PROTOCOL, error)(scope, receive, send)
             pieces = _pieces(gateway_of(self._request), outcome, self._form, self._syntax)
             try:
-                await self._send(await stack.enter_async_context(aclosing(pieces)), send)
+                await self._send(await stack.enter_async_context(aclosing(pieces)), outcome, send)
             except TimeoutError:
                 log.warning("rows_not_read", session_id=outcome.tree.session_id)
             except Exception as error:
                 report(self._request, error)
 
-    async def _send(self, pieces: AsyncIterator[bytes], send: Send) -> None:
-        headers = [(b"content-type", self._syntax.media_type.encode())]
+    async def _send(self, pieces: AsyncIterator[bytes], outcome: Outcome, send: Send) -> None:
+        piece, headers = await anext(pieces), [(b"content-type", self._syntax.media_type.encode())]
+        if len(piece) < ENCODED_AT_ONCE and not outcome.blob_batches:
+            # That is all of it, and not every proxy passes chunks on.
+            headers.append((b"content-length", b"%d" % len(piece)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async for piece in pieces:
+        while piece:
             if await self._request.is_disconnected():
                 return
             for start in range(0, len(piece), PIECE_BYTES):
                 body = piece[start : start + PIECE_BYTES]
                 await self._deliver({"type": "http.response.body", "body": body, "more_body": True}, send)
+            piece = await anext(pieces, b"")
         await self._deliver({"type": "http.response.body", "body": b""}, send)
 
     async def _deliver(self, message: Message, send: Send) -> None:

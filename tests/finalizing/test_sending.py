@@ -24,6 +24,14 @@ async def tree_of(session, query=""):
     return msgspec.msgpack.decode(answer.body, type=RowTree)
 
 
+@pytest.mark.parametrize(("moves", "has_length"), [(2, True), (150, False)])
+async def test_a_small_answer_states_its_length(gateway, store, moves, has_length):
+    await game(moves).put(store, session := await gateway.session())
+    answer = await gateway.request("GET", f"{session.path}/rows")
+    assert len(answer.json["trajectories"]) >= moves
+    assert answer.headers.get("content-length") == (str(len(answer.body)) if has_length else None)
+
+
 async def test_each_turn_is_sent_once_and_main_brings_only_its_own(gateway, store):
     session, log = await gateway.session(), game(10)
     aside = log.add(log.turns[0], image_bytes=100)
