@@ -120,7 +120,7 @@ class Link:
     ) -> tuple[int, bytes]:
         return await self._wait(self._call(path, body, headers), stream=False)
 
-    async def call_apart(self, path: str, body: Body | None = None) -> tuple[int, bytes]:
+    async def call_apart(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
         """For a route that may crash: uvicorn would then drop the connection under our next request."""
         return await self.call(path, body, {"Connection": "close"})
 

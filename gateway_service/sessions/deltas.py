@@ -56,7 +56,7 @@ def find_copies(source: S, target: S, block: int) -> list[Copy]:
             at, start = at - 1, start - 1
         if at < done:
             at, start = done, start + done - at
-        length = _shared_length(source, start, target, at)
+        length = shared_length(source, start, target, at)
         if length < block:
             continue
         copies.append(Copy(at - done, start, start + length))
@@ -83,7 +83,7 @@ def parts(new: S, copies: Sequence[Copy]) -> Iterator[tuple[S, slice]]:
     yield new[done:], slice(0, 0)
 
 
-def _shared_length(source: S, start: int, target: S, at: int) -> int:
+def shared_length(source: S, start: int, target: S, at: int) -> int:
     """By whole slices, which are compared far faster than their items one by one."""
     most = min(len(source) - start, len(target) - at)
     length, step = 0, 1

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from client_sdk.columns import ID_BYTES, ID_DTYPE
+from client_sdk.columns import ID_BYTES
 from client_sdk.records import Fork
 from client_sdk.rows.tree import Leaf, Repeat, TreeTurn
 from gateway_service.core.conversation import Image, Message, Part
 from gateway_service.core.tokens import pack_ids
+from gateway_service.sessions.deltas import shared_length
 from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.rows import Share
 from gateway_service.sessions.tree import Tree
@@ -95,9 +94,7 @@ def _place_in(places: dict[T, int], value: T) -> int:
 
 
 def _common_ids(one: bytes, other: bytes) -> int:
-    count = min(len(one), len(other)) // ID_BYTES
-    differs = np.frombuffer(one, ID_DTYPE, count) != np.frombuffer(other, ID_DTYPE, count)
-    return int(differs.argmax()) if differs.any() else count
+    return shared_length(one, 0, other, 0) // ID_BYTES
 
 
 def _as_chat(message: Message) -> dict[str, Any]:

@@ -88,6 +88,7 @@ def report(
         metrics.parse_failures.inc()
     for note in turn.notes:
         metrics.notes.labels(note).inc()
+    # The copy lacks a stored turn only if the store failed just after it took that.
     fork = explain_fork(session.tree, turn) if turn.id in session.tree.turns else None
     if fork:
         metrics.forks.labels(fork.cause).inc()
