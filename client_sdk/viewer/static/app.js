@@ -2,7 +2,7 @@
 // A view is `{ title, content, keys?, mounted?, self?, parent? }`; the last two are links.
 
 import { fill, h } from "./dom.js";
-import { episodeView, sessionView } from "./detail.js";
+import { episodeView } from "./detail.js";
 import { episodesView } from "./episodes.js";
 import { groupView } from "./group.js";
 import { groupsView } from "./groups.js";
@@ -10,6 +10,7 @@ import { dispatchKey, showKeys } from "./keys.js";
 import { LiveGateway } from "./live.js";
 import { Route, link } from "./route.js";
 import { SavedBatch } from "./saved.js";
+import { sessionView } from "./session.js";
 import { sessionsView } from "./sessions.js";
 import { spelledOut } from "./text.js";
 import { unlockView } from "./unlock.js";
