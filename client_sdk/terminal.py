@@ -15,6 +15,7 @@ from client_sdk.batch import Batch
 from client_sdk.blobs import RowImage
 from client_sdk.columns import SAMPLING_MASK
 from client_sdk.episode import Episode
+from client_sdk.formats.numbers import brief, decimal
 from client_sdk.formats.values import counted, printable
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import recorded_turns
@@ -192,7 +193,7 @@ def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
     if turn.advantage is not None:
         facts.append(f"advantage {_number(turn.advantage, '+')}")
     if full and turn.seconds is not None:
-        facts.append(f"{turn.seconds:.3f} s")
+        facts.append(f"{decimal(turn.seconds)} s")
     if full and turn.cached_tokens is not None:
         facts.append(counted(turn.cached_tokens, "cached token"))
     return facts + [note for note in turn.notes if full or note == "malformed_call"]
@@ -222,7 +223,7 @@ def _piece(token: int, vocabulary: Vocabulary) -> str:
 
 
 def _number(value: float | None, sign: str = "") -> str:
-    return "none" if value is None else f"{value:{sign}.3f}"
+    return "none" if value is None else (sign if value >= 0 else "") + decimal(value)
 
 
 def _cells(episode: Episode) -> list[str]:
@@ -240,7 +241,7 @@ def _cells(episode: Episode) -> list[str]:
 
 def _summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     def listed(*names: str) -> str:
-        return ", ".join(f"{name.rpartition('/')[2]} {round(figures[name], 3):,}" for name in names)
+        return ", ".join(f"{name.rpartition('/')[2]} {brief(figures[name])}" for name in names)
 
     def occurring(prefix: str) -> list[str]:
         return [name for name in figures if name.startswith(prefix) and figures[name]]
@@ -302,7 +303,7 @@ def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[Episode], Non
         troubled += episode.status != "ok"
         notes = []
         if scored:
-            notes.append(f"mean reward {reward_sum / scored:.3f}")
+            notes.append(f"mean reward {decimal(reward_sum / scored)}")
         if troubled:
             notes.append(f"{troubled} failed or timed out")
         count(", ".join(notes))

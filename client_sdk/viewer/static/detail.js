@@ -4,7 +4,7 @@ import { h, longText } from "./dom.js";
 import { Explorer } from "./explorer.js";
 import { link } from "./route.js";
 import { rowsOf } from "./row.js";
-import { decimal, signed } from "./text.js";
+import { decimal, fixed, signed } from "./text.js";
 import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 
 export const GUESSED = "Which row is main is a guess. Name it with agents or final_turn.";
@@ -75,8 +75,8 @@ function attemptFacts({ stop_reason: stop, session_id: session, error }) {
 }
 
 function secondsOf({ seconds, model_seconds: model, other_seconds: other }) {
-  if (![model, other].every(Number.isFinite)) return seconds?.toFixed(1);
-  return `${seconds.toFixed(1)}: model ${model.toFixed(1)}, other ${other.toFixed(1)}`;
+  if (![model, other].every(Number.isFinite)) return fixed(seconds, 1);
+  return `${fixed(seconds, 1)}: model ${fixed(model, 1)}, other ${fixed(other, 1)}`;
 }
 
 export function detailView(route, rows, { title, self, heading, aside }) {

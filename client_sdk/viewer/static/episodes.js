@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { histogram } from "./histogram.js";
 import { link } from "./route.js";
 import { Table } from "./table.js";
-import { decimal, whole } from "./text.js";
+import { decimal, fixed, whole } from "./text.js";
 import { advantageBar, badge, figure, isNotable, largestAdvantage, statusFilters } from "./widgets.js";
 
 const METRIC_COLUMNS = 2;
@@ -52,9 +52,9 @@ function batchFigures(summary) {
     figure("cut replies", whole(summary.truncations)),
     "model_seconds/median" in summary &&
       figure("median seconds", [
-        summary["model_seconds/median"].toFixed(1),
+        fixed(summary["model_seconds/median"], 1),
         h("small", " model "),
-        summary["other_seconds/median"].toFixed(1),
+        fixed(summary["other_seconds/median"], 1),
         h("small", " other"),
       ]),
     summary.malformed_calls > 0 && figure("malformed calls", whole(summary.malformed_calls)),
@@ -87,7 +87,7 @@ function episodeColumns(episodes, summary) {
     { name: "forks", width: "60px", show: (value) => (value ? whole(value) : "") },
     { name: "tokens", width: "92px" },
     { name: "trained", width: "84px" },
-    { name: "seconds", width: "80px", show: (value) => value?.toFixed(1) },
+    { name: "seconds", width: "80px", show: (value) => fixed(value, 1) },
     { name: "prompt", width: "minmax(120px, 1fr)", text: true },
     { name: "outcome", width: "minmax(120px, 1fr)", text: true },
     { name: "session_id", text: true },

@@ -25,11 +25,29 @@ export function counted(value, noun) {
   return `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
 }
 
-/** A small value is never rounded to zero. */
+// Two ways to add up a mean differ in its last digits, which must not decide how it is rounded.
+const TRUSTED_DIGITS = 12;
+const FORMATS = new Map();
+
+/** The rule is that of `formats/numbers.py`: a half is rounded away from zero, and zero has no sign. */
+function rounded(value, places, notation) {
+  const key = notation + places;
+  if (!FORMATS.has(key)) {
+    const digits = { minimumFractionDigits: places, maximumFractionDigits: places, useGrouping: false };
+    FORMATS.set(key, new Intl.NumberFormat("en", { notation, signDisplay: "negative", ...digits }));
+  }
+  return FORMATS.get(key).format(value.toPrecision(TRUSTED_DIGITS));
+}
+
+export function fixed(value, places) {
+  return Number.isFinite(value) ? rounded(value, places, "standard") : "–";
+}
+
+/** With three places. A small value is never rounded to zero, and a huge one stays short. */
 export function decimal(value) {
-  if (value === null || value === undefined) return "–";
-  const size = Math.abs(value);
-  return size && (size < 0.001 || size >= 1e6) ? value.toExponential(1) : value.toFixed(3);
+  const size = Number.isFinite(value) && Math.abs(value.toPrecision(TRUSTED_DIGITS));
+  if (!size || (size >= 0.001 && size < 1e6)) return fixed(value, 3);
+  return rounded(value, 1, "scientific").replace("E-", "e-").replace("E", "e+");
 }
 
 export function signed(value) {
