@@ -1,8 +1,9 @@
 """The keyword options of sessions and episodes, checked before any work starts."""
 
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict, get_args
 
 import msgspec
 from msgspec import Struct, structs
@@ -114,7 +115,7 @@ def session_options(options: Mapping[str, Any]) -> SessionOptions:
             fields["sampling"] = msgspec.to_builtins(NEUTRAL_SAMPLING) | sampling
         return msgspec.convert(fields, SessionRequest, str_keys=True).options()
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
-        raise ValueError(f"Bad session option: {error}") from None
+        raise ValueError(f"Bad session option: {error}{_choices(error)}") from None
 
 
 def kinds_of(select: str) -> tuple[str, ...]:
@@ -126,6 +127,17 @@ def kinds_of(select: str) -> tuple[str, ...]:
 def require_count(value: int, name: str, least: int = 1) -> None:
     if not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _choices(error: Exception) -> str:
+    """msgspec names the value that it refused, but not those that it takes."""
+    refused = re.fullmatch(r"Invalid enum value .* - at `\$\.(\w+)(\[\d+\])?`", str(error))
+    if refused is None:
+        return ""
+    kind = SessionOptions.__annotations__[refused[1]]
+    if refused[2]:
+        kind = get_args(kind)[0]
+    return f". Choose from: {', '.join(get_args(kind))}"
 
 
 def _builtin(value: object) -> object:
