@@ -10,6 +10,7 @@ from msgspec import Struct
 from client_sdk.commands.loading import REFERENCE, Loader, installed
 from client_sdk.runners import AgentRunner, CommandRunner, HarborRunner, HarnessRunner, HttpRunner
 from client_sdk.runners.launch import NEUTRAL_MODEL
+from client_sdk.terminal import Terminal
 
 
 class NamedAgent(Struct, frozen=True):
@@ -33,6 +34,7 @@ class NamedAgent(Struct, frozen=True):
             return self._command(loader)
         if self.grader:
             raise ValueError("--grader is for an agent that is a command. Use --scorer.")
+        self._warn_of_prompt_key()
         if self._is_service:
             return HttpRunner(self.words[0])
         runner: AgentRunner = loader.instance(self.words[0])
@@ -68,8 +70,17 @@ class NamedAgent(Struct, frozen=True):
     def _harbor(self, name: str, loader: Loader) -> HarborRunner:
         if self.grader:
             raise ValueError("--grader is not for Harbor, where the task's verifier grades. Use --scorer.")
+        self._warn_of_prompt_key()
         environment = self.harbor_env and _name_or_class(self.harbor_env, loader)
         return HarborRunner(_name_or_class(name, loader), environment, config=self.harbor_config)
+
+    def _warn_of_prompt_key(self) -> None:
+        if self.prompt_key != "raw_prompt":
+            Terminal(stderr=True).say(
+                "--prompt-key is ignored: it is for a command or a --harness. "
+                "This agent reads the task's keys under their own names.",
+                "yellow",
+            )
 
     def _command_options(self, loader: Loader) -> dict[str, Any]:
         return {"grader": loader.grader(self.grader), "prompt_key": self.prompt_key or None}

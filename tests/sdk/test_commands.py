@@ -81,12 +81,18 @@ async def test_run_says_why_no_episode_has_a_reward(cli, project):
     assert "In 2 episodes, a request did not fit the context" in said
 
 
+async def test_run_says_that_a_function_ignores_the_prompt_key(cli, project):
+    status, output = await cli(*RUN, "--prompt-key", "question")
+    assert (status, outcomes(project / "trajectories.jsonl")) == (0, ALL_DONE), output
+    assert "--prompt-key is ignored" in output
+
+
 async def test_run_tries_failures_again_and_refuses_other_tasks(cli, project):
     out = project / "trajectories.jsonl"
     (project / "fail-a").touch()
     status, output = await cli(*RUN)
     assert (status, outcomes(out)) == (0, [("a", None, None)] * 2 + ALL_DONE[2:]), output
-    assert "on task 1: AssertionError" in output
+    assert "on task 1: AssertionError" in output and "--prompt-key" not in output
     failed = Batch.load(out).episodes[0]
     (project / "fail-a").unlink()
     await cli(*RUN)
