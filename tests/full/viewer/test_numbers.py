@@ -39,7 +39,7 @@ async def test_the_page_and_the_terminal_round_alike(page, show, tmp_path):
 
 async def test_a_mean_is_the_same_in_every_view(page, show, tmp_path):
     # The mean is 0.3125. Added up one by one, it is a little less.
-    batch = with_rewards()
+    batch = with_rewards([0.0, 0.0, 0.375, 0.5, 0.5, 0.5])
     assert any(line.startswith("Reward    mean 0.313,") for line in printed(batch, tmp_path))
     await show(batch)
     await expect(page.locator(".overview")).to_contain_text("mean reward0.313")
