@@ -53,9 +53,10 @@ test-install: setup ## Each extra with no constraints, in clean environments
 test-lowest: setup ## Each extra with the oldest libraries that it allows
 	$(BIN)/pytest tests/full/install/test_lowest.py $(ARGS)
 
-test-viewer: setup ## The viewer, in headless Chromium
+test-viewer: setup ## The viewer, in headless Chromium and Firefox
 	@command -v chromium >/dev/null || scripts/install-system-package '--no-install-recommends chromium' chromium
-	$(BIN)/pytest tests/full/viewer
+	@command -v firefox >/dev/null || scripts/install-system-package '--no-install-recommends firefox-esr' firefox
+	$(BIN)/pytest tests/full/viewer $(ARGS)
 
 check-deploy: setup ## Validate the deployment files
 	deploy/install-tools.sh

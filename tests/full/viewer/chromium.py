@@ -1,22 +1,34 @@
-"""The system's Chromium, headless."""
+"""The system's Chromium and Firefox, headless."""
 
 import shutil
 from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
-# No name resolves, so the browser can reach only loopback addresses and files.
+PROGRAMS = {
+    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
+# No name resolves, so a browser can reach only loopback addresses and files.
 FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+PREFERENCES = {"network.dns.disabled": True}
 WINDOW = {"width": 1360, "height": 800}
 
 
 @asynccontextmanager
-async def chromium():
-    if not (path := next(filter(None, map(shutil.which, NAMES)), None)):
-        raise RuntimeError("Chromium is not on the PATH. `make test-viewer` installs it.")
+async def launch(name, *, dark=False):
+    """`dark` is for Firefox, whose colour scheme Playwright cannot set for a page."""
+    if not (path := next(filter(None, map(shutil.which, PROGRAMS[name])), None)):
+        raise RuntimeError(f"{name} is not on the PATH. `make test-viewer` installs it.")
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
+        if name == "chromium":
+            browser = await playwright.chromium.launch(executable_path=path, args=FLAGS)
+        else:
+            # This channel drives a stock Firefox, in place of Playwright's own patched build.
+            preferences = PREFERENCES | {"ui.systemUsesDarkTheme": int(dark)}
+            browser = await playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, firefox_user_prefs=preferences
+            )
         try:
             yield browser
         finally:

@@ -2,15 +2,20 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import WINDOW, chromium, visit
+from tests.full.viewer.chromium import PROGRAMS, WINDOW, launch, visit
 from tests.full.viewer.story import record_batch
 
 expect.set_options(timeout=30_000)
 
 
+@pytest.fixture(scope="session", params=PROGRAMS)
+def browser_name(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
-async def browser():
-    async with chromium() as browser:
+async def browser(browser_name):
+    async with launch(browser_name) as browser:
         yield browser
 
 

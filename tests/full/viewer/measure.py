@@ -12,7 +12,7 @@ from statistics import median
 
 from client_sdk import Batch
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import WINDOW, chromium
+from tests.full.viewer.chromium import WINDOW, launch
 from tests.viewer.batches import VOCABULARY, episode, long_row, many_episodes
 
 RUNS = 3
@@ -60,7 +60,7 @@ async def measure(title, batch, use, path):
     save_html(batch, path)
     print(f"{title}: {path.stat().st_size / 1e6:.1f} MB, written in {time.process_time() - started:.2f} s")
     seconds = defaultdict(list)
-    async with chromium() as browser:
+    async with launch("chromium") as browser:
         for _ in range(RUNS):
             async for name, spent in timed_steps(browser, use, path.as_uri()):
                 seconds[name].append(spent)

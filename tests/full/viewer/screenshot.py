@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import chromium
+from tests.full.viewer.chromium import launch
 from tests.full.viewer.story import record_batch
 from tools.support.gateway import start_gateway
 
@@ -17,7 +17,7 @@ async def main(target, folder):
     save_html(batch, folder / "page.html", title="batch.jsonl")
     row = batch.episodes[0].main
     token = len(row.prompt_ids) + row.turns[2].start + 5
-    async with chromium() as browser:
+    async with launch("chromium") as browser:
         page = await browser.new_page(viewport={"width": 1320, "height": 760})
         await page.goto(f"{(folder / 'page.html').as_uri()}#episode=0&token={token}")
         await page.locator(".cursor").evaluate("token => token.scrollIntoView()")

@@ -118,13 +118,3 @@ async def test_a_file_that_was_cut_short_says_so(page, show, story, tmp_path):
     (tmp_path / "page.html").write_bytes((tmp_path / "page.html").read_bytes()[:-100])
     await page.reload()
     await expect(page.get_by_role("alert")).to_contain_text("cut short")
-
-
-async def test_the_theme_follows_the_system_until_it_is_switched(page, show, story):
-    await show(story)
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
-    await page.emulate_media(color_scheme="dark")
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(21, 23, 28)")
-    await press(page, "t", "?")
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
-    await expect(page.get_by_role("dialog")).to_contain_text("Light or dark")

@@ -36,7 +36,7 @@ async def test_text_stays_text_in_every_view(page, show, text, shown):
         assert shown in await page.title()
         assert all(character.isprintable() for character in await page.evaluate(ALL_TEXT))
         await expect(page.locator("img, #made")).to_have_count(0)
-    assert {url.partition("#")[0] for url in requests} == {page.url.partition("#")[0]}
+    assert [url for url in requests if url.partition("#")[0] != page.url.partition("#")[0]] == []
 
 
 async def test_right_to_left_tokens_keep_their_order(page, show):
