@@ -3,6 +3,7 @@
 import io
 import random
 
+from msgspec.structs import replace
 from PIL import Image, ImageDraw
 
 from client_sdk import Batch
@@ -119,3 +120,40 @@ def with_text_everywhere(text):
     strings = dict.fromkeys(("group_id", "error", "session_id", "model"), text)
     episodes = [episode(row, status="timeout", reward_score=1.0, dropped={text: 1}, **strings, **mappings)]
     return Batch(episodes, Vocabulary(dict.fromkeys(VOCABULARY.pieces, text)))
+
+
+def timed_row(name, *turns, **fields):
+    """Each turn is its start and its seconds, and then the tools that it calls."""
+    row = long_row(len(turns), 2, 2)
+    for index, (turn, (start, seconds, *tools)) in enumerate(zip(row.turns, turns, strict=True)):
+        turn.id, turn.parent_id = f"{name}{index}", f"{name}{index - 1}" if index else None
+        turn.began_at, turn.seconds, turn.message_index = 1.8e9 + start, seconds, 2 * index + 1
+        calls = [{"id": "c", "function": {"name": tool, "arguments": "{}"}} for tool in tools]
+        row.messages[turn.message_index] = {"role": "assistant", "content": "So.", "tool_calls": calls}
+    return replace(row, **{"kind": name if name == "main" else "branch"} | fields)
+
+
+def timed_episodes():
+    """By name, episodes with each kind of timeline."""
+    main = timed_row("main", (0, 2, "bash"), (12, 1, "search", "bash"), (16, 4))
+    # It shares main's first turn, and its second overlaps main's third.
+    branch = timed_row("branch", (0, 2, "bash"), (17, 5))
+    branch.turns[0].id = branch.turns[1].parent_id = "main0"
+    half_timed = timed_row("main", (0, 1), (2, 1), (4, 1))
+    half_timed.turns[1].began_at = None
+
+    def timed(*rows, model=None, other=None):
+        return episode(*rows, reward_score=1.0, model_seconds=model, other_seconds=other)
+
+    return {
+        "overlap": timed(main, branch, timed_row("title", (5, 1)), model=10.0, other=15.0),
+        "not kept": timed(main, model=10.0, other=15.0),
+        "clock behind": timed(timed_row("main", (10, 2), (9, 2)), model=3.0, other=2.0),
+        "clock ahead": timed(timed_row("main", (0, 1), (3600, 1)), model=2.0, other=1.0),
+        "no length": timed(timed_row("main", (0, 0), (0, 0)), model=0.0, other=0.0),
+        "half timed": timed(half_timed),
+        "no times": timed(long_row(2, 2, 2)),
+        "long": timed(timed_row("main", *((4 * n, 1, f"tool{n % 9}") for n in range(1000)))),
+        "in a row": timed(*(timed_row(f"r{n}-", (2 * n, 1)) for n in range(300))),
+        "at once": timed(*(timed_row(f"r{n}-", (n / 64, 8)) for n in range(300))),
+    }

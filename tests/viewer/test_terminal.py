@@ -1,11 +1,15 @@
+import random
 import re
 
 import pytest
 from click.testing import CliRunner
+from rich.cells import cell_len
 
 from client_sdk import Batch
+from client_sdk.records import Vocabulary
 from gateway_service.cli import main
 from tests.released.files import BATCH
+from tests.viewer.batches import VOCABULARY, batch_with, episode, long_row, timed_row
 from tests.viewer.dialogue import WISH, booking, endings
 
 
@@ -30,6 +34,8 @@ async def test_rows_and_turns_have_what_they_earned(gateway, show):
     ]
     assert f"\nfrozen  │ {WISH}" in output
     assert re.findall(r"(?m)^turn.*", output) == ["turn 1  │ reward -0.250, malformed_call"]
+    assert "This agent is frozen: its replies are recorded, and never trained." in output
+    assert "Before its turn rewards were added, the reward was 1.000." in output
     turn = batch.episodes[0].main.turns[1]
     turn.cached_tokens = 16
     assert f"turn 2  │ {turn.seconds:.3f} s, 16 cached tokens" in show(batch, "--episode", "0", "--full")
@@ -50,7 +56,10 @@ async def test_every_ending_is_told(gateway, show):
     } <= set(output.splitlines())
     assert re.search("earlier attempt ended: infrastructure: .*The sandbox went away", output)
     assert f"waiting for the model: median {round(figures['model_seconds/median'], 3)}, p95 " in output
-    assert "Incidents: max_turns 1" in show(batch, "--episode", "1")
+    assert f"(session {batch.episodes[0].earlier_attempts[0].session_id})" in output
+    limited = show(batch, "--episode", "1")
+    assert "Incidents: max_turns 1 (requests that failed" in limited
+    assert "stop    │ It asked for more turns than max_turns allows." in limited
     assert "frozen row of customer" in show(batch, "--episode", "2")
 
 
@@ -66,3 +75,53 @@ def test_a_batch_of_the_last_release_has_nothing_made_up(show):
     output = show(Batch.load(BATCH), "--full")
     assert "Episodes  4: ok 2, failed 1, timeout 1" in output
     assert not re.search(r"(?m)^(Stopped|Seconds|Guessed|note)|cached token", output)
+
+
+@pytest.mark.parametrize("fields", [{"stray_placeholder": True}, {"agent": "unpaid"}])
+def test_a_row_that_exports_leave_out_is_not_called_trained(show, fields):
+    output = show(batch_with(timed_row("main", (0, 1), **fields)), "--episode", "0")
+    assert "trained" not in output.replace("none trained", "")
+    assert "\nsampled │ " in output
+
+
+def test_hundreds_of_rows_are_cut_short_and_each_can_be_asked_for(show):
+    rows = [timed_row(f"r{n}-", (n, 1)) for n in range(300)]
+    rows[0] = long_row(300, 2, 2)
+    rows[-1].kind, rows[-1].agent = "frozen", "customer"
+    batch = Batch([episode(*rows, reward_score=1.0)], VOCABULARY)
+
+    def printed(*words):
+        output = show(batch, "--episode", "0", *words)
+        return [int(row) for row in re.findall(r": row (\d+), .*\n(?:\w.* │ )", output)], output
+
+    shown, output = printed()
+    assert shown == [0, 1, 2, 3, 299]
+    assert "295 more rows. --row N prints one, and --full prints all.\nbranch row: row 4, " in output
+    assert output.endswith("... and 285 more, with 1140 tokens\n")
+    assert len(output.splitlines()) < 80
+    assert "\n... 294 more turns. --row 0 prints them ...\ncontext" in output
+    assert printed("--row", "0")[1].count("\ntrained") >= 300
+    assert printed("--row", "150")[0] == [150]
+    assert printed("--full")[0] == list(range(300))
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"), [("--row 0", "with --episode"), ("--episode 0 --row 9", "the last row is")]
+)
+def test_a_row_that_is_not_there_is_refused(words, problem):
+    result = CliRunner().invoke(main, ["show", str(BATCH), *words.split()])
+    assert result.exit_code == 2
+    assert problem in result.output
+
+
+def test_wrapping_loses_no_text_and_no_line_is_too_wide(show, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    draw, row = random.Random(0), long_row(1, 1, 500)
+    pieces = {
+        token: "".join(draw.choices("ab 世\n", [9, 9, 3, 3, 1], k=token**2 // 3)) for token in range(12)
+    }
+    output = show(Batch([episode(row)], Vocabulary(pieces)), "--episode", "0")
+    lines = re.findall(r"(?m)^trained ┃ (.*)", output)
+    assert "".join(lines) == "".join(pieces[token] for token in row.response_ids).replace("\n", "↵")
+    assert max(map(cell_len, lines)) == 20
+    assert not any("↵" in line[:-1] for line in lines)

@@ -1,0 +1,103 @@
+"""Where an episode's time went, as `show` prints it."""
+
+import asyncio
+import re
+
+import pytest
+
+from client_sdk import Batch, TaskResult
+from tests.viewer.batches import VOCABULARY, timed_episodes
+from tests.viewer.dialogue import AGENTS, TOOLS, WISH, ask, record
+from tests.viewer.test_terminal import show  # noqa: F401
+from tools.support.gateway import tool_result, user
+
+CLOCKS = "The clocks that timed these turns disagree, so the gaps and overlaps are not exact."
+
+
+@pytest.fixture(scope="module")
+def episodes():
+    return timed_episodes()
+
+
+@pytest.fixture
+def timeline(show, episodes, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("COLUMNS", "61")
+
+    def timeline(name, *words):
+        output = show(Batch([episodes[name]], VOCABULARY), "--episode", "0", *words)
+        return re.findall(r"(?m)^time    │ (.*)", output)
+
+    return timeline
+
+
+def test_shared_and_overlapping_turns_count_once(timeline):
+    assert timeline("overlap") == [
+        "model 10.000 s (40%), other 15.000 s",
+        "row 0  ████░░░░░░░░░░░░░░░░░░░░██░░░░░░████████",
+        "2 rows           ██                      ██████████",
+        "       0                                   22.000 s",
+        "█ model (▁ briefly)  ░ after a tool call  · after no call",
+        "slowest turn: 5.000 s, turn 2 of row 1",
+        "longest wait: 10.000 s, after turn 1 of row 0, which called bash",
+        "between turns (tools and the agent's own work): 12.000 s",
+        "  9.000 s after calls of bash",
+        "  3.000 s after calls of bash + search",
+        "before the first turn and after the last (set-up, grading): 3.000 s",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "totals", "caveat"),
+    [
+        ("not kept", "model 10.000 s (40%), other 15.000 s", "Not drawn: 3.000 s of model time, in turns"),
+        ("clock behind", "model 3.000 s (60%), other 2.000 s", CLOCKS),
+        ("clock ahead", "model 2.000 s (67%), other 1.000 s", CLOCKS),
+        ("half timed", "model 2.000 s (40%), between turns 3.000 s", "Not drawn: 1 turn with no recorded"),
+    ],
+)
+def test_gaps_that_are_not_known_are_not_blamed_on_tools(timeline, name, totals, caveat):
+    first, *middle, last = timeline(name)
+    assert first == totals
+    assert last.startswith(caveat)
+    assert not any(line.startswith(("between turns", "longest wait")) for line in middle)
+
+
+def test_with_nothing_to_draw_there_is_no_chart(timeline):
+    assert timeline("no length") == ["model 0.000 s, other 0.000 s"]
+    assert timeline("no times") == ["Not drawn: 2 turns with no recorded time."]
+
+
+def test_many_turns_show_their_share_and_many_tools_are_summed(timeline):
+    totals, lane, *rest = timeline("long")
+    assert totals == "model 1000.000 s (25%), between turns 2997.000 s"
+    assert lane == "row 0 " + "▂" * 45
+    assert rest[-1] == "  1332.000 s after other replies"
+
+
+def test_rows_get_lanes_of_their_own_only_where_they_overlap(timeline):
+    assert [line[:8] for line in timeline("in a row") if "row" in line[:8]] == ["300 rows"]
+    lanes = [line[:14].strip() for line in timeline("at once")[1:9]]
+    assert lanes == [*(f"row {n}" for n in range(7)), "293 more lanes"]
+
+
+async def test_a_real_episode_agrees_with_its_own_totals(gateway, show):  # noqa: F811
+    async def play(agent, _):
+        await ask(agent, "customer", WISH, user("Begin."))
+        call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+        _, reply = await ask(agent, "solver", call, user(WISH), tools=TOOLS)
+        await asyncio.sleep(0.05)
+        result = tool_result(reply["tool_calls"][0], "Free.")
+        await ask(agent, "solver", "Done.", user(WISH), reply, result, tools=TOOLS)
+        return TaskResult(reward=1.0)
+
+    batch = await record(gateway, play, agents=AGENTS)
+    output, [episode] = show(batch, "--episode", "0"), batch.episodes
+
+    def seconds(pattern):
+        return float(re.search(pattern.replace("#", r"([\d.]+) s"), output)[1])
+
+    assert (seconds("model #"), seconds("other #")) == (episode.model_seconds, episode.other_seconds)
+    assert seconds(r"work\): #") + seconds(r"grading\): #") == pytest.approx(episode.other_seconds, abs=0.005)
+    assert seconds("# after calls of look") >= 0.05
+    assert re.findall(r"(?m)^time +│ row \d \((\w+)\)", output) == ["solver", "customer"]
+    assert "Not drawn" not in output
