@@ -157,6 +157,10 @@ class SessionSummary(Struct):
     sampled_tokens: int
     forks: int
     metadata: dict[str, Any]
+    vocabulary_id: str | None = None
+    """Names the vocabulary that its ids belong to. `None` from an earlier release."""
+    incident_records: int = 0
+    """How many are stored, also of those made good since. Only its rows say which incidents stand."""
 
 
 class SessionPage(Struct):

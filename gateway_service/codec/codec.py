@@ -124,6 +124,7 @@ class Codec:
         self.embedding_size = files.vocab_size or self.vocab_size + MAX_PADDING_IDS
         self.context_length = files.context_length
         self.reply_format = self.style.format.name
+        self.tokenizer_id = digest(files.tokenizer).hex()
         self.fingerprint = digest(
             (
                 files.tokenizer,

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated
+from typing import Annotated, get_args
 
 import msgspec
 import structlog
@@ -23,7 +23,7 @@ from client_sdk.records import (
 from gateway_service.core.decoding import convert, decode
 from gateway_service.engines.base import WorkerStatus
 from gateway_service.engines.link import worker_url
-from gateway_service.errors import Conflict, Unauthorized
+from gateway_service.errors import Conflict, InvalidRequest, NotFound, Unauthorized
 from gateway_service.http.exchange import JSON, Refusal, gateway_of, read_body
 from gateway_service.http.rows import Form, RowsAnswer
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL
@@ -34,6 +34,7 @@ from gateway_service.runtime.gateway import Gateway
 log = structlog.get_logger()
 
 MAX_BODY_BYTES = 256 * 2**10
+ROWS_USAGE = f"final_turn=ID, select={'|'.join(get_args(Select))} and form={'|'.join(get_args(Form))}"
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
 
@@ -47,6 +48,10 @@ class RowsQuery(Struct):
     final_turn: str | None = None
     select: Select = "all"
     form: Form = "rows"
+
+
+class StrictRowsQuery(RowsQuery, forbid_unknown_fields=True):
+    """Not for finalize, where a caller that has always sent a stray name would lose its episodes."""
 
 
 class EngineAddress(Struct, forbid_unknown_fields=True):
@@ -126,17 +131,22 @@ async def _abort(request: Request, _: bytes) -> Response:
 
 
 async def _finalize(request: Request, _: bytes) -> Response:
-    return _answer_with_rows(request, finalizing.finalize)
+    return _answer_with_rows(request, finalizing.finalize, RowsQuery)
 
 
 async def _rows(request: Request, _: bytes) -> Response:
-    return _answer_with_rows(request, finalizing.rows)
+    return _answer_with_rows(request, finalizing.rows, StrictRowsQuery)
 
 
 def _answer_with_rows(
-    request: Request, take: Callable[..., AbstractAsyncContextManager[finalizing.Outcome]]
+    request: Request,
+    take: Callable[..., AbstractAsyncContextManager[finalizing.Outcome]],
+    shape: type[RowsQuery],
 ) -> Response:
-    query = convert(dict(request.query_params), RowsQuery)
+    try:
+        query = convert(dict(request.query_params), shape)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{error}. This route takes {ROWS_USAGE}.", error.param) from None
     opening = take(gateway_of(request), request.path_params["session_id"], query.final_turn, query.select)
     return RowsAnswer(request, opening, query.form)
 
@@ -144,6 +154,13 @@ def _answer_with_rows(
 async def _vocabulary(request: Request, _: bytes) -> Response:
     gateway = gateway_of(request)
     return Response(await gateway.compute(lambda: gateway.vocabulary_json, large=True), media_type=JSON)
+
+
+async def _named_vocabulary(request: Request, body: bytes) -> Response:
+    codec = gateway_of(request).codec
+    if request.path_params["vocabulary_id"] not in (codec.tokenizer_id, codec.fingerprint):
+        raise NotFound("This replica has another vocabulary than the one with that id.")
+    return await _vocabulary(request, body)
 
 
 async def _engines(request: Request, _: bytes) -> Response:
@@ -189,8 +206,15 @@ OPERATIONS = (
         query=RowsQuery,
     ),
     Operation("POST", f"{ONE}/abort", _abort, "Close a session without rows.", status=204),
-    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows, query=RowsQuery),
+    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows, query=StrictRowsQuery),
     Operation("GET", "/vocabulary", _vocabulary, "The text of each token id.", Vocabulary),
+    Operation(
+        "GET",
+        "/vocabulary/{vocabulary_id}",
+        _named_vocabulary,
+        "The vocabulary that a session's summary names, if this replica has it.",
+        Vocabulary,
+    ),
     Operation("GET", "/engines", _engines, "List workers.", Engines),
     Operation("POST", "/engines", _add_engine, "Add a worker.", Engines, body=EngineAddress),
     Operation("DELETE", "/engines", _remove_engine, "Remove a worker.", Engines, query=EngineAddress),

@@ -36,6 +36,7 @@ async def create(gateway: Gateway, options: SessionOptions) -> tuple[str, str]:
         created_at=time.time(),
         model=gateway.model,
         fingerprint=gateway.codec.fingerprint,
+        tokenizer_id=gateway.codec.tokenizer_id,
         options=options,
         routing=routing,
         takes_revisions=options.history == "template",
@@ -119,6 +120,8 @@ async def summary(gateway: Gateway, session_id: str) -> SessionSummary:
         sampled_tokens=counts.sampled_tokens,
         forks=counts.forks,
         metadata=header.options.metadata,
+        vocabulary_id=header.tokenizer_id or header.fingerprint,
+        incident_records=counts.incidents,
     )
 
 

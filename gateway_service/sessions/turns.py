@@ -24,6 +24,8 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: str
     fingerprint: str
     """Of the tokenizer and template that the session's ids belong to."""
+    tokenizer_id: str | None = None
+    """Of the tokenizer alone, which is all that the ids' text depends on. Earlier releases stored none."""
     options: SessionOptions
     routing: Routing | None = None
     """Where it records routed experts. So all of its turns pack them alike."""

@@ -49,6 +49,7 @@ class Counts(Struct, frozen=True):
     context_tokens: int
     sampled_tokens: int
     forks: int
+    incidents: int = 0
 
 
 class HistoryLost(StoreUnavailable):

@@ -131,6 +131,7 @@ class MemoryStore:
             context_tokens=sum(entry.context_tokens for entry in log),
             sampled_tokens=sum(entry.sampled_tokens for entry in log),
             forks=len(log) - len({entry.parent_id for entry in log}),
+            incidents=len(record.incidents),
         )
 
     async def set_incidents(

@@ -184,7 +184,7 @@ class RedisStore:
         status, header, *counts = await self._run(self._counts, session_id, [])
         if status is None:
             raise UnknownSession
-        return Counts(status.decode(), header, *map(int, counts))
+        return Counts(status.decode(), header, *(int(count or 0) for count in counts))
 
     async def set_incidents(
         self, session_id: str, secret: str, incidents: Mapping[str, bytes], limit: int

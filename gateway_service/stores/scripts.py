@@ -155,7 +155,7 @@ return found
 """
 
 COUNTS = """#!lua flags=allow-oom
-return redis.call('HMGET', KEYS[1], 'status', 'header', 'turns', 'context', 'sampled', 'forks')
+return redis.call('HMGET', KEYS[1], 'status', 'header', 'turns', 'context', 'sampled', 'forks', 'incidents')
 """
 
 # A listing is a string that begins with its name.

@@ -64,7 +64,15 @@ async def test_an_unknown_choice_is_refused_and_closes_nothing(gateway, query):
     session = await gateway.session()
     answer = await gateway.request("POST", f"{session.path}/finalize?{query}")
     assert answer.status == 400 and query.partition("=")[0] in answer.error["message"]
+    assert "select=main|used|all and form=rows|tree" in answer.error["message"]
     assert (await session.summary())["status"] == "active"
+
+
+async def test_a_mistyped_parameter_is_refused_by_rows_but_costs_no_episode(gateway, session):
+    answer = await gateway.request("GET", f"{session.path}/rows?selct=main")
+    assert (answer.status, answer.error["param"]) == (400, "selct")
+    assert "select=" in answer.error["message"]
+    assert (await gateway.request("POST", f"{session.path}/finalize?selct=main")).status == 200
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 // Picks the view that the URL names, and draws the frame around it.
 // A view is `{ title, content, keys?, mounted?, self?, parent? }`; the last two are links.
+// A live one may have a `watch`, which runs while it is on screen.
 
 import { fill, h } from "./dom.js";
 import { episodeView } from "./detail.js";
@@ -8,12 +9,11 @@ import { groupView } from "./group.js";
 import { groupsView } from "./groups.js";
 import { dispatchKey, showKeys } from "./keys.js";
 import { LiveGateway } from "./live.js";
+import { LiveLoader } from "./loader.js";
 import { Route, link } from "./route.js";
 import { SavedBatch } from "./saved.js";
-import { sessionView } from "./session.js";
-import { sessionsView } from "./sessions.js";
 import { spelledOut } from "./text.js";
-import { unlockView } from "./unlock.js";
+import { failureView } from "./widgets.js";
 
 export function start({ live }) {
   const app = new App(live);
@@ -36,40 +36,43 @@ class App {
     this.bar = h("header.bar");
     this.main = h("main");
     document.body.append(this.bar, this.main);
+    this.loader = isLive && new LiveLoader(this);
   }
 
-  async show() {
+  show() {
     this.route?.flush();
-    const route = (this.route = new Route());
+    this.route = new Route();
+    if (this.isLive) this.loader.open();
+    else this.showSaved(this.route);
+  }
+
+  async showSaved(route) {
     this.view = {};
-    this.progress("Loading…");
+    fill(this.main, h("p.empty.loading", "Loading…"));
     try {
       const view = await this.build(route.params);
       if (route === this.route) this.mount(view);
     } catch (error) {
-      if (route === this.route) this.mount(error.status === 401 ? unlockView(this) : failureView(error));
+      if (route === this.route) this.mount(failureView(error.message));
     }
   }
 
   async build(params) {
-    if (this.isLive) return "session" in params ? sessionView(this) : sessionsView(this);
     await this.source.load();
     if ("episode" in params) return episodeView(this);
     if ("group" in params) return groupView(this);
     return params.list === "groups" ? groupsView(this) : episodesView(this);
   }
 
-  progress(text) {
-    if (!this.view.content) fill(this.main, h("p.empty.loading", text));
-  }
-
   mount(view) {
+    this.view.watch?.stop();
     this.view = view;
     if (view.self) this.opened.set(view.parent, view.self);
     document.title = spelledOut(`${view.title} · ${this.source.title ?? "rollout-gateway"}`);
     this.drawBar();
     fill(this.main, view.content);
     view.mounted?.();
+    view.watch?.start();
   }
 
   get keys() {
@@ -86,7 +89,7 @@ class App {
         () => this.route.go(place >= 0 ? this.trail.back : parent),
       ],
       this.isLive
-        ? [["r"], "Refresh", () => this.show()]
+        ? [["r"], "Refresh", () => this.loader.refresh()]
         : [["g"], "Groups", () => this.route.go(link({ list: "groups" }))],
       !this.isLive && [["e"], "Episodes", () => this.route.go("#")],
       [["t"], "Light or dark", switchTheme],
@@ -107,7 +110,7 @@ class App {
       h("b", "rollout-gateway"),
       h("nav", tabs),
       h("span.source", this.source.title),
-      this.isLive && action("Refresh", () => this.show()),
+      this.isLive && action("Refresh", () => this.loader.refresh()),
       this.isLive && this.source.key !== null && action("Forget key", () => this.forgetKey()),
       action("Theme", switchTheme),
       action("Keys", () => showKeys(this.keys)),
@@ -118,15 +121,6 @@ class App {
     this.source.key = null;
     location.reload();
   }
-}
-
-function failureView(error) {
-  const content = h(
-    "div.empty",
-    h("p.error", { role: "alert" }, error.message),
-    h("a", { href: "#" }, "Back to the list"),
-  );
-  return { title: "Error", content, parent: "#" };
 }
 
 function switchTheme() {

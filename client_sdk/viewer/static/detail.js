@@ -90,6 +90,7 @@ export function detailView(route, rows, { title, self, heading, aside }) {
   view.content.push(explorer.element);
   return {
     ...view,
+    explorer,
     mounted: () => explorer.mounted(),
     get keys() {
       return explorer.keys;

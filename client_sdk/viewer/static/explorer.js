@@ -1,6 +1,7 @@
 // One session's rows: the tree on the left, a row in the middle, explanations on the right.
 // All of them follow one cursor.
 
+import { addressOf, placeAt } from "./address.js";
 import { fill, h, paged } from "./dom.js";
 import { Finder } from "./finder.js";
 import { forkCard } from "./forks.js";
@@ -68,8 +69,8 @@ export class Explorer {
   }
 
   mounted() {
-    this.row = this.rows[this.route.index("row", this.rows.length) ?? 0];
-    this.cursor = this.route.index("token", this.row.length) ?? this.firstOwnToken(this.row);
+    const { row, cursor } = placeAt(this.route, this.rows);
+    Object.assign(this, { row, cursor: cursor ?? this.firstOwnToken(row) });
     this.setMode(this.route.params.as === "messages" ? "messages" : "tokens");
   }
 
@@ -90,7 +91,7 @@ export class Explorer {
 
   goTo(row, position, jump = true) {
     Object.assign(this, { row, cursor: clamp(position, 0, row.length - 1) });
-    this.route.update({ row: row.index, token: this.cursor });
+    this.route.update(addressOf(this.route, row, this.cursor));
     this.picker.selectedIndex = row.index;
     this.minimap.show(row, this.cursor);
     if (this.mode === "tokens") this.tokens.show(row, this.cursor, jump);

@@ -1,20 +1,18 @@
 // The control routes of the gateway that served the page. Paths are relative, so a path prefix is kept.
+// Each method takes `call`, the options of `getJson`.
 
-import { parseJson } from "./text.js";
+import { RequestError, getJson } from "./request.js";
 
-const SESSIONS_PER_PAGE = 2000;
-
-export class HttpError extends Error {
-  constructor(status, message) {
-    super(message);
-    this.status = status;
-  }
-}
+const SESSIONS_PER_PAGE = 1000;
+// Behind a balancer, the next replica may have the vocabulary that this one lacks.
+const VOCABULARY_TRIES = 4;
 
 export class LiveGateway {
   title = location.host + location.pathname.replace(/\/ui$/, "");
   // The key lasts as long as the tab. Gateways under one host each have their own.
   storageName = `admin-key ${location.pathname}`;
+  /** By an id that is a digest of the tokenizer, so none goes out of date. */
+  vocabularies = new Map();
 
   get key() {
     return sessionStorage.getItem(this.storageName);
@@ -25,46 +23,55 @@ export class LiveGateway {
     else sessionStorage.setItem(this.storageName, key);
   }
 
-  async get(path) {
-    const headers = this.key === null ? {} : { authorization: `Bearer ${this.key}` };
-    const response = await fetch(path, { headers, cache: "no-store", redirect: "error" }).catch(() => {
-      throw new Error("The gateway does not answer. Check that it runs, then press Refresh.");
-    });
-    const text = await response.text();
-    if (response.ok) return parseJson(text);
-    const fromGateway =
-      response.headers.get("content-type") === "application/json" && parseJson(text).error?.message;
-    throw new HttpError(
-      response.status,
-      fromGateway || `The server answered with status ${response.status}.`,
-    );
+  get(path, call) {
+    return getJson(path, this.key === null ? {} : { authorization: `Bearer ${this.key}` }, call);
   }
 
-  async sessions(onProgress) {
+  async sessions(call, onProgress) {
     const sessions = [];
     for (let cursor = ""; cursor !== null; onProgress(sessions.length)) {
-      const page = await this.get(`sessions?${new URLSearchParams({ cursor, limit: SESSIONS_PER_PAGE })}`);
+      const query = new URLSearchParams({ cursor, limit: SESSIONS_PER_PAGE });
+      const page = await this.get(`sessions?${query}`, call);
       sessions.push(...page.sessions);
       cursor = page.next_cursor;
     }
     return sessions;
   }
 
-  summary(id) {
-    return this.get(sessionPath(id));
+  summary(id, call) {
+    return this.get(sessionPath(id), call);
   }
 
-  async rows(id) {
-    const { blobs, ...rows } = await this.get(`${sessionPath(id)}/rows`);
-    for (const image of rows.trajectories.flatMap((row) => row.images ?? []))
+  /** The incidents that stand, and the limit that was hit. They come only with rows, so it asks for few. */
+  async trouble(id, call) {
+    const { incidents, limit } = await this.get(`${sessionPath(id)}/rows?select=main`, call);
+    return { incidents, limit };
+  }
+
+  /** The answer with its rows, its summaries from `before` and `after` that, and its vocabulary or null. */
+  async session(id, call) {
+    const before = await this.summary(id, call);
+    const { blobs, ...answer } = await this.get(`${sessionPath(id)}/rows`, call);
+    const after = await this.summary(id, call);
+    // Callers can choose ids, so after a restart the same one may name a session of another model.
+    if (after.created_at !== before.created_at)
+      throw new RequestError("Another session took this id while it was loading.");
+    for (const image of answer.trajectories.flatMap((row) => row.images ?? []))
       image.data = blobs[image.digest];
-    return rows;
+    const vocabularyId = before.vocabulary_id ?? after.vocabulary_id;
+    const vocabulary = vocabularyId ? await this.vocabulary(vocabularyId, call) : null;
+    return { ...answer, before, after, vocabulary };
   }
 
-  /** Kept for as long as the sessions are of one model. */
-  async vocabulary(model) {
-    if (this.known?.model !== model) this.known = { model, vocabulary: await this.get("vocabulary") };
-    return this.known.vocabulary;
+  async vocabulary(id, call) {
+    for (let tries = 0; tries < VOCABULARY_TRIES && !this.vocabularies.has(id); tries++) {
+      try {
+        this.vocabularies.set(id, await this.get(`vocabulary/${encodeURIComponent(id)}`, call));
+      } catch (error) {
+        if (error.status !== 404) throw error;
+      }
+    }
+    return this.vocabularies.get(id) ?? null;
   }
 }
 

@@ -1,58 +1,50 @@
 // The page of one live session.
 
+import { bookmarkExplorer, trackUnfolding } from "./bookmark.js";
 import { GUESSED, detailView } from "./detail.js";
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { link } from "./route.js";
 import { rowsOf, turnsOf } from "./row.js";
 import { localTime, splitMetadata } from "./sessions.js";
-import { counted } from "./text.js";
-import { badge, facts, panel } from "./widgets.js";
+import { SessionWatch } from "./watch.js";
+import { facts, panel } from "./widgets.js";
 
-const POLL_MS = 3000;
+const ONLY_IDS = { pieces: {}, special_ids: [] };
 
-export async function sessionView(app) {
-  const { source, route } = app;
-  const { session } = route.params;
-  const summary = await source.summary(session);
-  const { trajectories, model, dropped, incidents, limit, main_guessed: guessed } = await source.rows(session);
+/** `loaded` is from `LiveGateway.session`. */
+export function sessionView({ source, route }, loaded) {
+  const { session, turn } = route.params;
+  const { trajectories, vocabulary, model, dropped, main_guessed: guessed, after: summary } = loaded;
   const { place, metadata } = splitMetadata(summary.metadata);
-  const created = localTime(summary.created_at);
-  const news = h("p.note", { role: "status" });
-  const rows = rowsOf(trajectories, await source.vocabulary(model));
-  if (summary.status === "active") watch(app, route, { ...summary, turns: turnsOf(rows).size }, news);
-  return detailView(route, rows, {
+  const rows = rowsOf(trajectories, vocabulary ?? ONLY_IDS);
+  const turns = turnsOf(rows);
+  const watch = new SessionWatch(source, loaded, turns.size);
+  const notes = [
+    guessed && GUESSED,
+    !vocabulary && rows.length > 0 && whyOnlyIds(loaded),
+    turn && !turns.has(turn) && `This session has no turn ${turn}.`,
+  ];
+  const view = detailView(route, rows, {
     title: `Session ${session}`,
     self: link({ session }),
-    heading: [badge(summary.status), guessed && h("p.note", GUESSED), news],
+    heading: [watch.figures, notes.map((note) => note && h("p.note", note)), watch.news],
     aside: [
-      panel("Session", facts({ ...place, model, created, incidents, limit, dropped })),
+      panel("Session", facts({ ...place, model, created: localTime(summary.created_at), dropped })),
       panel("Metadata", facts(metadata)),
     ],
   });
+  return Object.assign(view, { watch }, view.explorer && keepingPlace(view.explorer));
 }
 
-/** Says what has changed, but never moves what somebody is reading. */
-async function watch(app, route, shown, news) {
-  for (let status = shown.status; status === "active";) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    if (app.route !== route) return;
-    if (document.hidden) continue;
-    try {
-      const now = await app.source.summary(shown.session_id);
-      status = now.status;
-      const changes = [
-        now.turns > shown.turns && counted(now.turns - shown.turns, "new turn"),
-        status !== "active" && `Now ${status}`,
-      ];
-      fill(news, changes.some(Boolean) && `${changes.filter(Boolean).join(". ")}. Press r to refresh.`);
-    } catch (error) {
-      fill(
-        news,
-        error.status === 404
-          ? "This session is gone from the gateway. This is its last view."
-          : error.message,
-      );
-      if (error.status < 500) return;
-    }
-  }
+function keepingPlace(explorer) {
+  const unfolded = trackUnfolding(explorer.element);
+  return { bookmark: () => bookmarkExplorer(explorer, unfolded), restore: (bookmark) => bookmark(explorer) };
+}
+
+function whyOnlyIds({ before, after, model }) {
+  const reason =
+    (before.vocabulary_id ?? after.vocabulary_id)
+      ? `this session was recorded with a tokenizer that the gateway does not have now (its model was ${model})`
+      : "a replica of an earlier release answered, which does not say what tokenizer the session has";
+  return `Tokens are shown as ids: ${reason}. Press m to read the messages.`;
 }

@@ -1,5 +1,6 @@
 // The list of a gateway's sessions.
 
+import { bookmarkTable } from "./bookmark.js";
 import { h } from "./dom.js";
 import { link } from "./route.js";
 import { Table } from "./table.js";
@@ -9,8 +10,8 @@ import { badge, figure, statusFilters } from "./widgets.js";
 const METADATA_CHARS = 300;
 const METADATA_KEY = "rollout_gateway";
 
-export async function sessionsView(app) {
-  const sessions = await app.source.sessions((count) => app.progress(`Loaded ${whole(count)} sessions…`));
+/** The list is a snapshot, begun at `listedAt`. */
+export function sessionsView(app, sessions, listedAt) {
   const items = sessions.map(sessionListing);
   const hasRuns = items.some((item) => item.run);
   const table = new Table(app, {
@@ -38,16 +39,19 @@ export async function sessionsView(app) {
     example: "status=active turns>=3 forks>0",
     order: "-created",
     empty:
-      "No sessions now. The SDK deletes each once it has its rows; see those with `show BATCH --html FILE`.",
+      "No sessions. The SDK deletes each once it has its rows; see those with `show BATCH --html FILE`.",
   });
   const total = (name) => whole(table.items.reduce((sum, item) => sum + item[name], 0));
   const figures = [figure("turns", total("turns")), figure("sampled tokens", total("sampled"))];
-  const overview = h("div.overview", statusFilters(table), figures, figure("forks", total("forks")));
+  const asOf = figure("listed at (r refreshes)", localTime(listedAt));
+  const overview = h("div.overview", statusFilters(table), figures, figure("forks", total("forks")), asOf);
   return {
     title: "Sessions",
     content: [overview, table.element],
     keys: table.keys,
     mounted: () => table.mounted(),
+    bookmark: () => bookmarkTable(table),
+    restore: (bookmark) => bookmark(table),
   };
 }
 

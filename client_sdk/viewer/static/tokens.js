@@ -28,7 +28,13 @@ export class TokenPane {
     });
     this.status = h("div.status", { role: "status" });
     this.element = h("div.tokens", this.list.element, this.status, this.tip);
-    new ResizeObserver(() => this.row && this.show(this.row, this.cursor, true)).observe(this.list.element);
+    // Only a new width moves tokens. A note that appears above must not scroll back to the cursor.
+    const rewrap = () => this.row && this.room !== this.width && this.show(this.row, this.cursor, true);
+    new ResizeObserver(rewrap).observe(this.list.element);
+  }
+
+  get room() {
+    return this.list.element.clientWidth - NOT_FOR_TOKENS_PX;
   }
 
   get keys() {
@@ -45,7 +51,7 @@ export class TokenPane {
   }
 
   show(row, cursor, jump) {
-    const width = this.list.element.clientWidth - NOT_FOR_TOKENS_PX;
+    const width = this.room;
     if (width < 0 || !row.length) return;
     this.cursor = row.spanAt(cursor).start;
     if (row !== this.row || width !== this.width) {

@@ -12,7 +12,8 @@ export function unlockView(app) {
     if (/[^ -~]/.test(input.value.trim()))
       return fill(problem, "That is not a key: it has characters outside ASCII.");
     app.source.key = input.value.trim();
-    return app.show();
+    fill(problem);
+    return app.loader.refresh();
   };
   const form = h(
     "form.unlock",
@@ -23,5 +24,5 @@ export function unlockView(app) {
     h("button.primary", "Open"),
     problem,
   );
-  return { title: "Admin key", content: form, mounted: () => input.focus() };
+  return { title: "Admin key", content: form, isPlaceholder: true, mounted: () => input.focus() };
 }

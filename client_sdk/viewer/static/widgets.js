@@ -60,3 +60,12 @@ export function facts(values) {
 export function panel(title, ...content) {
   return content.flat().some(Boolean) && h("section.panel", h("h2", title), content);
 }
+
+export function failureView(message) {
+  const content = h(
+    "div.empty",
+    h("p.error", { role: "alert" }, message),
+    h("a", { href: "#" }, "Back to the list"),
+  );
+  return { title: "Error", content, parent: "#" };
+}
