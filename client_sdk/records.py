@@ -184,6 +184,12 @@ class Fork(Struct, frozen=True):
     message_index: int | None = None
     before: str = ""
     after: str = ""
+    # Released SDKs refuse a cause that they do not know, so these say the rest. Their gateways send none.
+    change: str | None = None
+    """What the agent did, such as `edited` or `dropped`. With `new`, there is nothing to compare it with."""
+    old_messages: int = 0
+    """How many messages `before` stands for."""
+    new_messages: int = 0
 
 
 class _NamedTurnFields(Struct, kw_only=True):

@@ -17,6 +17,7 @@ from gateway_service.errors import GatewayError, Unavailable, UnknownSession
 from gateway_service.runtime.attempts import holds_key
 from gateway_service.runtime.retention import Retention
 from gateway_service.runtime.traces import Trace, Traces
+from gateway_service.sessions.forks import Forks
 from gateway_service.sessions.revisions import Reviser, decode_entry
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Header, Turn, decode_header, encode_turn
@@ -78,6 +79,10 @@ class SessionCopy:
     def reviser(self) -> Reviser:
         """Any turn in the copy can be a base, since a commit is refused unless the store has all of them."""
         return Reviser(self.tree)
+
+    @cached_property
+    def forks(self) -> Forks:
+        return Forks(self.tree)
 
     def add_stored(self, entries: Iterable[bytes]) -> None:
         for entry in entries:

@@ -1,75 +1,181 @@
-"""Says why a turn began a new row."""
+"""Says why a turn began a new row: the first way in which it differs from the nearest earlier conversation."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from client_sdk.records import Fork, ForkCause
 from gateway_service.core.conversation import Image, Message
+from gateway_service.sessions.alignment import moved, rejoining
+from gateway_service.sessions.echoes import is_same
+from gateway_service.sessions.excerpts import are_alike, excerpts, shortened
+from gateway_service.sessions.histories import Histories, Rival, Step
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
 
-EXCERPT_CHARS = 600
-COMPARED_SIBLINGS = 16
+
+class Edit(NamedTuple):
+    """What became of some messages of the earlier conversation."""
+
+    change: str
+    old: Sequence[Message]
+    new: Sequence[Message]
 
 
-def explain_fork(tree: Tree, turn: Turn) -> Fork | None:
-    """`None` for a turn that simply continues a row, or begins the session's first."""
-    if turn.echoed_id != turn.parent_id:
+class Forks:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._histories = Histories(tree)
+
+    def explain(self, turn: Turn) -> Fork | None:
+        """`None` for a turn that simply continues a row, or begins the session's first."""
+        if turn.echoed_id == turn.parent_id and self._tree.children[turn.parent_id][0].id == turn.id:
+            return None
+        step = self._histories.step(turn)
+        if same := self._histories.repeated(step):
+            return Fork("repeat", same.turn.id)
+        if rival := self._histories.nearest(step):
+            return self._difference(rival, step)
+        # The agent only appended to its history.
         assert turn.echoed_id
         return Fork("template", turn.echoed_id)
-    siblings = tree.children[turn.parent_id]
-    if siblings[0].id == turn.id:
-        return None
-    position = next(index for index in reversed(range(len(siblings))) if siblings[index].id == turn.id)
-    earlier = reversed(siblings[max(0, position - COMPARED_SIBLINGS) : position])
-    other = max(
-        earlier,
-        key=lambda other: (
-            other.request == turn.request,
-            other.agent == turn.agent,
-            other.added == turn.added,
-            _shared(other, turn),
-        ),
+
+    def _difference(self, rival: Rival, step: Step) -> Fork:
+        first, turn, other = rival.steps[0], step.turn, rival.steps[0].turn
+        if other.agent != turn.agent:
+            return Fork("agent", other.id, None, other.agent or "", turn.agent or "")
+        if other.added != turn.added:
+            texts = excerpts(other.added, turn.added)
+            return Fork("reply", other.id, step.offset - 1, *texts, change="extended")
+        index = _kept_messages(first, step)
+        edit = _edit(rival, step, index)
+        is_reply = edit.change == "edited" and self._histories.is_reply(rival.keys[index], step)
+        if _is_new(rival, step, edit, is_reply=is_reply):
+            return _new_conversation(first, step, index)
+        # Another system prompt is another agent, which says more than that its tools differ too.
+        if _is_in_system_prompt(step, index, edit):
+            return _of_messages("system_prompt", other, index, edit)
+        if setting := _other_setting(first, step):
+            return setting
+        if edit.change:
+            return _of_messages("reply" if is_reply else "message", other, step.offset + index, edit)
+        if other.stray_placeholder:
+            return Fork("reply", other.id, first.end - 1, change="stray_placeholder")
+        # All that is left to differ is the form in which the two sent back the reply before them.
+        return Fork("reply", other.id, step.offset - 1, change="reformatted")
+
+
+def _kept_messages(other: Step, step: Step) -> int:
+    """How many of the other's messages, and then its reply, the request begins with."""
+    pairs = list(zip(other.messages, step.messages, strict=False))
+    kept = next((index for index, (a, b) in enumerate(pairs) if a.digest != b.digest), len(pairs))
+    if kept == len(other.messages) < len(step.messages):
+        reply, echo = other.turn.reply, step.messages[kept]
+        forms = (follower.turn.echo for follower in other.followers if follower.number < step.number)
+        is_unedited = is_same(reply, echo) or echo.digest in forms
+        return kept + (echo.role == "assistant" and is_unedited)
+    return kept
+
+
+def _edit(rival: Rival, step: Step, index: int) -> Edit:
+    """The difference that begins at `index`. Its `change` is empty if the messages are not what differs."""
+    first = rival.steps[0]
+    if index == len(first.keys) or index == len(first.messages) == len(step.messages):
+        return Edit("", (), ())
+    old, new = rival.messages()[index:], step.messages[index:]
+    old_keys, new_keys = rival.keys[index:], step.keys[index:-1]
+    if not new:
+        return Edit("dropped", old[:-1], ())
+    place = rejoining(old_keys, new_keys)
+    if place == (0, 0) or (old[0].role == new[0].role == "system" and old_keys[0] not in new_keys):
+        return Edit("edited", old[:1], new[:1])
+    if place is None:
+        return _without_common_end(rival, old, new)
+    removed, added = place
+    if not removed:
+        return Edit("inserted", (), new[:added])
+    if not added:
+        if block := moved(old_keys, new_keys, removed):
+            return Edit("moved", old[block.start : block.stop], old[block.start : block.stop])
+        return Edit("dropped", old[:removed], ())
+    if [message.role for message in old[:removed]] == [message.role for message in new[:added]]:
+        return Edit("edited", old[:1], new[:1])
+    return Edit("replaced", old[:removed], new[:added])
+
+
+def _without_common_end(rival: Rival, old: Sequence[Message], new: Sequence[Message]) -> Edit:
+    if _are_alike(old[0], new[0]) or (len(old) == 1 and new[0].role == "assistant"):
+        return Edit("edited", old[:1], new[:1])
+    if len(rival.steps) == 1 and not any(message.role == "assistant" for message in old[:-1]):
+        return Edit("diverged", old[:-1] or old, new)
+    return Edit("replaced", old, new)
+
+
+def _is_new(rival: Rival, step: Step, edit: Edit, *, is_reply: bool) -> bool:
+    """A title request may hold the task too, so without a reply in common it takes more to be related."""
+    if step.before or rival.shares_reply or not edit.change:
+        return False
+    if not rival.shares_question:
+        return True
+    first = rival.steps[0]
+    has_same_setup = first.frame == step.frame and _system_prompt(first)[:1] == _system_prompt(step)[:1]
+    is_compacted = has_same_setup and rival.converses and edit.change in ("dropped", "replaced")
+    is_touched_up = edit.change == "edited" and _are_alike(edit.old[0], edit.new[0])
+    return not (is_reply or is_compacted or is_touched_up)
+
+
+def _is_in_system_prompt(step: Step, index: int, edit: Edit) -> bool:
+    messages = (*step.messages[:index], *edit.old, *edit.new)
+    return bool(edit.change) and not step.before and all(message.role == "system" for message in messages)
+
+
+def _other_setting(other: Step, step: Step) -> Fork | None:
+    settings: dict[ForkCause, tuple[bytes, bytes]] = {
+        "tools": (other.frame.tools, step.frame.tools),
+        "template_kwargs": (other.frame.template_kwargs, step.frame.template_kwargs),
+    }
+    for cause, values in settings.items():
+        if values[0] != values[1]:
+            texts = (msgspec.json.format(value).decode() for value in values)
+            return Fork(cause, other.turn.id, None, *excerpts(*texts), change="edited")
+    return None
+
+
+def _new_conversation(other: Step, step: Step, index: int) -> Fork:
+    """Its cause and excerpts are those of the first difference, for readers that know no `change`."""
+    old, new = [*other.messages, other.turn.reply][index : index + 1], step.messages[index : index + 1]
+    has_other_prompt = _system_prompt(other) != _system_prompt(step)
+    if not has_other_prompt and (setting := _other_setting(other, step)):
+        return replace(setting, change="new")
+    is_similar = not has_other_prompt and bool(new) and _are_alike(old[0], new[0])
+    return Fork(
+        "system_prompt" if has_other_prompt else "message",
+        other.turn.id,
+        index,
+        *excerpts(_spelled(old), _spelled(new)),
+        change="new_similar" if is_similar else "new",
     )
-    return _difference(tree, other, turn)
 
 
-def _difference(tree: Tree, other: Turn, turn: Turn) -> Fork:
-    if other.request == turn.request:
-        return Fork("repeat", other.id)
-    if other.agent != turn.agent:
-        return Fork("agent", other.id, None, other.agent or "", turn.agent or "")
-    offset = sum(len(ancestor.messages) + 1 for ancestor in tree.path(turn)[:-1])
-    if turn.parent_id and other.added != turn.added:
-        return Fork("reply", other.id, offset - 1, *_excerpts(other.added, turn.added))
-    index = _shared(other, turn)
-    before, after = [*other.messages, other.reply][index : index + 1], turn.messages[index : index + 1]
-    # Another system prompt is another agent, which says more than that its tools differ too.
-    other_agent = turn.frame and index == 0 and any(message.role == "system" for message in (*before, *after))
-    if turn.frame and other.frame and not other_agent:
-        if turn.frame.tools != other.frame.tools:
-            return _setting("tools", other, other.frame.tools, turn.frame.tools)
-        if turn.frame.template_kwargs != other.frame.template_kwargs:
-            return _setting("template_kwargs", other, other.frame.template_kwargs, turn.frame.template_kwargs)
-    cause: ForkCause = "message"
-    if other_agent:
-        cause = "system_prompt"
-    elif index == len(other.messages):
-        cause = "reply"
-    return Fork(cause, other.id, offset + index, *_excerpts(_spelled(before), _spelled(after)))
+def _of_messages(cause: ForkCause, other: Turn, index: int, edit: Edit) -> Fork:
+    before, after = _spelled(edit.old), _spelled(edit.new)
+    texts = excerpts(before, after) if edit.change == "edited" else (shortened(before), shortened(after))
+    return Fork(cause, other.id, index, *texts, edit.change, len(edit.old), len(edit.new))
 
 
-def _shared(other: Turn, turn: Turn) -> int:
-    """How many of their new messages the two have in common."""
-    pairs = list(zip(other.messages, turn.messages, strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a.digest != b.digest), len(pairs))
+def _system_prompt(root: Step) -> list[bytes]:
+    return [message.digest for message in takewhile(lambda message: message.role == "system", root.messages)]
 
 
-def _setting(cause: ForkCause, other: Turn, before: bytes, after: bytes) -> Fork:
-    texts = (msgspec.json.format(value).decode() for value in (before, after))
-    return Fork(cause, other.id, None, *_excerpts(*texts))
+def _are_alike(one: Message, other: Message) -> bool:
+    return one.role == other.role and are_alike(_content(one), _content(other))
+
+
+def _content(message: Message) -> str:
+    return "\n".join([message.text_with(_named), *(call.arguments for call in message.tool_calls)])
 
 
 def _spelled(messages: Sequence[Message]) -> str:
@@ -83,16 +189,3 @@ def _spelled(messages: Sequence[Message]) -> str:
 
 def _named(image: Image) -> str:
     return f"[image {image.digest[:12]}]"
-
-
-def _excerpts(before: str, after: str) -> tuple[str, str]:
-    """The same stretch of both, around their first difference."""
-    lengths = range(1, min(len(before), len(after)) + 1)
-    common = bisect_left(lengths, True, key=lambda length: before[:length] != after[:length])
-    start = max(0, common - EXCERPT_CHARS // 3)
-    end = start + EXCERPT_CHARS
-
-    def excerpt(text: str) -> str:
-        return "…" * (start > 0) + text[start:end] + "…" * (len(text) > end)
-
-    return excerpt(before), excerpt(after)

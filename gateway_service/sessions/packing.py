@@ -9,7 +9,7 @@ from client_sdk.rows.tree import Leaf, Repeat, TreeTurn
 from gateway_service.core.conversation import Image, Message, Part
 from gateway_service.core.tokens import pack_ids
 from gateway_service.sessions.deltas import shared_length
-from gateway_service.sessions.forks import explain_fork
+from gateway_service.sessions.forks import Forks
 from gateway_service.sessions.rows import Share
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
@@ -20,6 +20,7 @@ T = TypeVar("T")
 class Packing:
     def __init__(self, tree: Tree, shares: Sequence[Share]) -> None:
         self._tree = tree
+        self._forks = Forks(tree)
         self._messages: dict[Message, int] = {}
         self._tools: dict[bytes, int] = {}
         self._roots: dict[str, Turn] = {}
@@ -39,7 +40,7 @@ class Packing:
     def _packed(self, turn: Turn) -> TreeTurn:
         context = self._tree.expanded_context(turn)
         messages = pack_ids([_place_in(self._messages, message) for message in (*turn.messages, turn.reply)])
-        fork, repeat = explain_fork(self._tree, turn), None
+        fork, repeat = self._forks.explain(turn), None
         if turn.parent_id:
             self._roots[turn.id] = self._roots[turn.parent_id]
         else:

@@ -11,7 +11,6 @@ from gateway_service.core.conversation import Reply, TurnRequest
 from gateway_service.core.notes import Note
 from gateway_service.runtime.replica import SessionCopy
 from gateway_service.runtime.telemetry import Metrics
-from gateway_service.sessions.forks import explain_fork
 from gateway_service.sessions.turns import Frame, Turn
 from gateway_service.turn.prompts import Prompt
 from gateway_service.turn.sampler import Completion
@@ -89,7 +88,7 @@ def report(
     for note in turn.notes:
         metrics.notes.labels(note).inc()
     # The copy lacks a stored turn only if the store failed just after it took that.
-    fork = explain_fork(session.tree, turn) if turn.id in session.tree.turns else None
+    fork = session.forks.explain(turn) if turn.id in session.tree.turns else None
     if fork:
         metrics.forks.labels(fork.cause).inc()
     log.info(

@@ -21,6 +21,13 @@ async def earlier(gateway, redis_url):
         yield replica
 
 
+def unexplained(rows):
+    """That release forks at the same turns, but compares them with other conversations."""
+    for turn in (turn for row in rows for turn in row.turns):
+        turn.fork = bool(turn.fork)
+    return rows
+
+
 async def test_each_form_gives_the_same_rows(gateway, earlier, client, store):
     met = set()
     async with GatewayClient(earlier.url) as through_earlier:
@@ -32,9 +39,11 @@ async def test_each_form_gives_the_same_rows(gateway, earlier, client, store):
                     codec.decode((await one.request("GET", f"{session.path}/rows", headers=headers)).body)
                     for one in (gateway, earlier)
                 ]
+                for row in (*ours["trajectories"], *theirs["trajectories"]):
+                    row["turns"] = [turn | {"fork": bool(turn["fork"])} for turn in row["turns"]]
                 assert ours == theirs, seed
-            rows = await client.finalize(session.session_id, select="all")
-            assert rows == await through_earlier.finalize(session.session_id, select="all"), seed
+            rows = unexplained(await client.finalize(session.session_id, select="all"))
+            assert rows == unexplained(await through_earlier.finalize(session.session_id, select="all")), seed
             met |= {*theirs["dropped"], *(key for row in theirs["trajectories"] for key in row)}
             met |= {row.kind for row in rows}
     assert met >= {"wrong_stop_token", "frozen", "superseded", "branch"}
@@ -67,7 +76,9 @@ async def test_an_episode_reports_the_same(earlier, client, store, select):
         )
         batch = Batch([replace(episode, session_id="", run_id="", model="", seconds=0, other_seconds=0)])
         batch.groups[0].assign_advantages(of_group=by_turn)
-        return batch.summary(), batch.groups[0].weight_versions, batch.episodes
+        summary = batch.summary()
+        unexplained(episode.trajectories)
+        return summary, batch.groups[0].weight_versions, batch.episodes
 
     async with GatewayClient(earlier.url) as through_earlier:
         for seed in range(SEEDS):
