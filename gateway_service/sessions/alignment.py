@@ -9,7 +9,7 @@ RUN_LENGTHS = (1, 2, 4)
 def rejoining(old: Sequence[int], new: Sequence[int]) -> tuple[int, int] | None:
     """How many messages of each come before the two are in step again. `None` if they never are.
 
-    Agents repeat themselves ("Continue."), so a run of messages that each list has just once is trusted first.
+    Agents repeat themselves ("Continue."), so a run of messages that each has just once is trusted first.
     """
     places = [place for length in RUN_LENGTHS if (place := _first_unique_run(old, new, length))]
     if not places:

@@ -11,7 +11,7 @@ PROBE_OFFSETS = (0, 8, 16, 32, 64, 128, 256)
 
 
 def excerpts(before: str, after: str) -> tuple[str, str]:
-    """Around their first difference. Both begin and end in the same text, so a cut never looks like an edit."""
+    """Around their first difference. Both begin and end in the same text, so no cut looks like an edit."""
     if max(len(before), len(after)) <= WHOLE_CHARS:
         return before, after
     start = _common_start(before, after)

@@ -1,4 +1,4 @@
-"""Says why a turn began a new row: the first way in which it differs from the nearest earlier conversation."""
+"""Says why a turn began a new row: how it first differs from the nearest earlier conversation."""
 
 from collections.abc import Sequence
 from itertools import takewhile

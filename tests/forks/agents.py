@@ -45,7 +45,7 @@ class Agent:
         return [forks[turn_id] for turn_id in self.turn_ids]
 
     async def told(self):
-        """Of each fork: its cause, its change, the number of the other request, and its counts of messages."""
+        """Of each fork: its cause, its change, the other request by number, and its counts of messages."""
         return [
             fork
             and (

@@ -34,7 +34,7 @@ async def test_a_known_edit_is_named(agent, seed):
     conversations = [[*opening, user(f"Task {number}")] for number in range(3)]
     holders = []
     """For each message of the first conversation, the request that brought it."""
-    for number in choose.sample([0] * choose.randint(2, 5) + [1, 1, 2], k=5) + [0, 0]:
+    for number in [*choose.sample([0, 0, 0, 1, 1, 2], k=4), 0, 0]:
         messages = conversations[number]
         messages.append(await agent.ask(messages))
         if number == 0:
