@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import click
 
+from gateway_service.cli.numbers import Whole
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -55,11 +57,9 @@ def client_options(command: F) -> F:
             callback=_json_object,
             help="For the chat template, such as '{\"enable_thinking\": false}'.",
         ),
-        click.option(
-            "--max-tokens", type=click.IntRange(1), help="The limit for each reply. Wins over --sampling."
-        ),
-        click.option("--max-context-tokens", type=click.IntRange(1), help="A limit below the model's own."),
-        click.option("--max-turns", type=click.IntRange(1), help="The most replies that an episode gets."),
+        click.option("--max-tokens", type=Whole(1), help="The limit for each reply. Wins over --sampling."),
+        click.option("--max-context-tokens", type=Whole(1), help="A limit below the model's own."),
+        click.option("--max-turns", type=Whole(1), help="The most replies that an episode gets."),
         click.option(
             "--agents",
             metavar="JSON",

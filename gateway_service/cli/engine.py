@@ -4,14 +4,15 @@ import os
 import click
 
 from gateway_service.cli.lora_paths import TakesLoraPaths, folders_by_name
+from gateway_service.cli.numbers import Whole
 from gateway_service.local_engine.process import DEFAULT_MODEL, exit_with_parent
 
 
 @click.command("engine", cls=TakesLoraPaths)
 @click.option("--model", default=DEFAULT_MODEL, help="Hub id or folder.")
 @click.option("--host", default="127.0.0.1", help="Address to listen on.")
-@click.option("--port", default=30000, type=click.IntRange(0, 65535), help="0 takes a free one.")
-@click.option("--context-length", type=click.IntRange(16), help="Default: the model's.")
+@click.option("--port", default=30000, type=Whole(0, 65535), help="0 takes a free one.")
+@click.option("--context-length", type=Whole(16), help="Default: the model's.")
 @click.option(
     "--lora-paths",
     multiple=True,
@@ -20,7 +21,7 @@ from gateway_service.local_engine.process import DEFAULT_MODEL, exit_with_parent
     help="LoRA adapters, as PEFT saves them.",
 )
 @click.option("--enable-lora", is_flag=True, expose_value=False, help="As in SGLang. Here it is always on.")
-@click.option("--threads", type=click.IntRange(1, 1024), help="CPU threads. Default: one a core.")
+@click.option("--threads", type=Whole(1, 1024), help="CPU threads. Default: one a core.")
 @click.option("--api-key", envvar="ENGINE_API_KEY", show_envvar=True, help="Guards generation.")
 @click.option(
     "--admin-api-key",

@@ -13,6 +13,7 @@ from gateway_service.cli.client_options import (
     withhold_admin_key,
 )
 from gateway_service.cli.harness_options import harness_options
+from gateway_service.cli.numbers import Whole
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -21,8 +22,8 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("tasks_file", metavar="TASKS", type=click.Path(path_type=Path))
 @click.argument("agent", nargs=-1)
 @click.option("-o", "--out", type=FILE, default="trajectories.jsonl", help="Resumed if it exists.")
-@click.option("-n", "--n", type=click.IntRange(1), default=1, help="Episodes a task.")
-@click.option("--concurrency", type=click.IntRange(1), default=16, help="Episodes at once.")
+@click.option("-n", "--n", type=Whole(1), default=1, help="Episodes a task.")
+@click.option("--concurrency", type=Whole(1), default=16, help="Episodes at once.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="The limit for an episode.")
 @click.option(
     "--timeout-reward", type=float, help="For an episode that runs out of time. Else it is unscored."
@@ -39,7 +40,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     default="mean",
     help="mean, grpo, rloo, or a function of a group: module:NAME or file.py:NAME.",
 )
-@click.option("--retries", type=click.IntRange(0), default=0, help="For episodes lost to the infrastructure.")
+@click.option("--retries", type=Whole(0), default=0, help="For episodes lost to the infrastructure.")
 @click.option(
     "--prompt-key",
     default="raw_prompt",

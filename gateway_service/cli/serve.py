@@ -1,4 +1,3 @@
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -6,19 +5,11 @@ from typing import Any
 import click
 
 from gateway_service.cli.lora_paths import TakesLoraPaths, folders_by_name
+from gateway_service.cli.numbers import Bytes, Seconds, Whole
 from gateway_service.settings import Settings
 
-
-class Seconds(click.FloatRange):
-    """No comparison fails for NaN, so a range alone lets it in."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if math.isnan(seconds := float(super().convert(value, param, ctx))):
-            self.fail(f"{value!r} is not a number of seconds.", param, ctx)
-        return seconds
-
-
-POSITIVE = click.IntRange(min=1)
+POSITIVE = Whole(min=1)
+BYTES = Bytes(min=1)
 SECONDS = Seconds(min=0, min_open=True)
 
 
@@ -67,7 +58,7 @@ def key(value: str) -> str:
 )
 @setting("--redis", "Where sessions live. Absent: in this process's memory.", metavar="URL")
 @setting("--host", "Address to listen on.")
-@setting("--port", "Port to listen on; 0 takes a free one.", type=click.IntRange(0, 65535))
+@setting("--port", "Port to listen on; 0 takes a free one.", type=Whole(0, 65535))
 @setting("--workers", "Processes. More than one needs --redis.", type=POSITIVE)
 @setting("--admin-key", "Turns authentication on. Needed to listen beyond loopback.", type=key, metavar="KEY")
 @setting(
@@ -76,9 +67,7 @@ def key(value: str) -> str:
     type=http_url,
     metavar="URL",
 )
-@setting(
-    "--context-length", "Overrides the context length that the engine reports.", type=click.IntRange(min=16)
-)
+@setting("--context-length", "Overrides the context length that the engine reports.", type=Whole(min=16))
 @setting(
     "--chat-template", "Overrides the model's chat template.", type=click.Path(dir_okay=False, path_type=Path)
 )
@@ -90,17 +79,17 @@ def key(value: str) -> str:
 )
 @setting("--escape-special-tokens/--no-escape-special-tokens", "Encode special tokens in messages as text.")
 @setting("--replace-images/--no-replace-images", "Swap each image for a short note, in place of a 400.")
-@setting("--max-body-bytes", "Largest request body of an agent.", type=POSITIVE)
+@setting("--max-body-bytes", "Largest request body of an agent.", type=BYTES)
 @setting("--max-requests", "Most agent requests in flight in one process.", type=POSITIVE)
-@setting("--max-in-flight-bytes", "Memory for those requests and their sessions.", type=POSITIVE)
+@setting("--max-in-flight-bytes", "Memory for those requests and their sessions.", type=BYTES)
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
 @setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
-@setting("--max-session-blob-bytes", "Most bytes of a session's images, experts and masks.", type=POSITIVE)
+@setting("--max-session-blob-bytes", "Most bytes of a session's images, experts and masks.", type=BYTES)
 @setting("--max-images", "Most images in one request, echoed ones too.", type=POSITIVE)
-@setting("--max-image-bytes", "Largest file of an image.", type=POSITIVE)
+@setting("--max-image-bytes", "Largest file of an image.", type=BYTES)
 @setting("--max-image-pixels", "Most pixels in one image.", type=POSITIVE)
-@setting("--max-body-image-bytes", "What images may add to --max-body-bytes, as base64.", type=POSITIVE)
-@setting("--cache-bytes", "Memory for one process's copies of sessions.", type=click.IntRange(min=0))
+@setting("--max-body-image-bytes", "What images may add to --max-body-bytes, as base64.", type=BYTES)
+@setting("--cache-bytes", "Memory for one process's copies of sessions.", type=Bytes(min=0))
 @setting("--stream-interval", "Tokens in each event of a stream; 1 gives them one by one.", type=POSITIVE)
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)
 @setting("--keep-alive-seconds", "Time between a stream's keep-alives, and before the first.", type=SECONDS)

@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 
 from gateway_service.cli.client_options import one_line_errors
+from gateway_service.cli.numbers import Whole
 
 
 @click.command("show", short_help="Look at a saved batch, token by token.")
 @click.argument("path", metavar="BATCH", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--episode", type=click.IntRange(0), help="Show only this episode. They count from 0.")
-@click.option("--row", type=click.IntRange(0), help="Show only this row of --episode. They count from 0.")
+@click.option("--episode", type=Whole(0), help="Show only this episode. They count from 0.")
+@click.option("--row", type=Whole(0), help="Show only this row of --episode. They count from 0.")
 @click.option("--full", is_flag=True, help="List every episode, print every row, and shorten no context.")
 @click.option(
     "--html",

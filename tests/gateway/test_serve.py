@@ -1,6 +1,7 @@
 """The `serve` command, as real processes."""
 
 import asyncio
+import re
 import resource
 import shutil
 import signal
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from click import FloatRange, IntRange
 from click.testing import CliRunner
 
 from gateway_service.cli import main
@@ -144,6 +146,20 @@ def test_nan_is_no_time(flag):
     result = CliRunner().invoke(main, ["serve", "--engine", "none", flag, "nan"])
     assert result.exit_code == 2
     assert f"'{flag}': 'nan' is not a number of seconds" in result.output
+
+
+@pytest.mark.parametrize("name", ["serve", "engine", "run", "session", "show"])
+def test_a_number_with_a_unit_is_told_what_to_write(name):
+    options = [
+        one for one in main.get_command(None, name).params if isinstance(one.type, (IntRange, FloatRange))
+    ]
+    assert options
+    for option in options:
+        flag = option.opts[-1]
+        result = CliRunner().invoke(main, [name, flag, "1GB"])
+        assert result.exit_code == 2
+        assert re.search(rf"'{flag}': '1GB' is not a (whole )?number.* with no unit", result.output)
+        assert ("1073741824 for 1 GiB" in result.output) == flag.endswith("-bytes")
 
 
 async def test_start_up_faults_take_one_line(tmp_path):
