@@ -9,7 +9,7 @@ from base64 import b64encode
 from collections.abc import Container, Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
 import msgspec
 from msgspec.structs import replace
@@ -20,11 +20,10 @@ from client_sdk.episode import Episode
 from client_sdk.formats import jsonl
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import Trajectory, Vocabulary
-from client_sdk.summary import summarize
+from client_sdk.viewer.listings import listings
 from client_sdk.viewer.page import Page
 
 EPISODES_PER_BLOCK = 16
-PREVIEW_CHARS = 200
 
 
 def save_html(batch: Batch, path: str | PathLike[str], *, title: str = "batch") -> None:
@@ -45,7 +44,9 @@ def _blocks(batch: Batch, title: str) -> Iterator[bytes]:
         "episodes_per_block": EPISODES_PER_BLOCK,
         "images": list(images),
         "summary": batch.summary(),
-        "episodes": [_listing(episode) for episode in batch.episodes],
+        # The page could not add them up exactly, as the summary does.
+        "group_means": [mean(group.rewards) if group.rewards else None for group in batch.groups],
+        **listings(batch.episodes),
     }
     yield from _block("vocabulary", [msgspec.json.encode(batch.vocabulary)])
     yield from _block("index", [msgspec.json.encode(to_jsonable(index))])
@@ -66,54 +67,3 @@ def _block(name: str, records: Iterable[bytes], *, compress: bool = True) -> Ite
     for record in records:
         yield b64encode(zlib.compress(record, 3) if compress else record) + b"\n"
     yield b"</script>\n"
-
-
-def _listing(episode: Episode) -> dict[str, Any]:
-    # Without its times, whose percentiles would cost more than all the rest.
-    figures = summarize([replace(episode, model_seconds=None, other_seconds=None)])
-    # The main row comes first, if there is one.
-    messages = next((row.messages for row in episode.trajectories if row.kind != "frozen"), [])
-    return {
-        "group_id": episode.group_id,
-        "session_id": episode.session_id,
-        "run": episode.run_id,
-        "sample": episode.sample_index,
-        "repeat": episode.repeat_index,
-        "status": episode.status,
-        "stop": episode.stop_reason or "",
-        "main_guessed": int(episode.main_guessed),
-        "reward": episode.reward_score,
-        "advantage": episode.advantage,
-        "has_signal": _has_signal(episode),
-        "metrics": episode.reward_metrics,
-        "turns": figures["turns"],
-        "forks": figures["forks"],
-        "tokens": figures["tokens/total"],
-        "trained": figures["tokens/trained"],
-        "seconds": episode.seconds,
-        "prompt": _preview(messages, "user"),
-        "outcome": (episode.error or "")[:PREVIEW_CHARS] or _preview(reversed(messages), "assistant"),
-    }
-
-
-def _has_signal(episode: Episode) -> bool:
-    """An agent or a turn can have an advantage in a group whose episodes all have one reward."""
-    rows = episode.trajectories
-    return any(row.advantage or any(turn.advantage for turn in row.turns) for row in rows)
-
-
-def _preview(messages: Iterable[dict[str, Any]], role: str) -> str:
-    contents = (message.get("content") for message in messages if message.get("role") == role)
-    content = next(contents, None) or ""
-    if isinstance(content, list):
-        content = " ".join(map(_part_preview, content))
-    return str(content)[:PREVIEW_CHARS]
-
-
-def _part_preview(part: object) -> str:
-    match part:
-        case {"type": "image"}:
-            return "[image]"
-        case {"text": text}:
-            return str(text)
-    return str(part)

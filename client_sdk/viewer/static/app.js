@@ -1,5 +1,5 @@
 // Picks the view that the URL names, and draws the frame around it.
-// A view is `{ title, content, keys?, mounted?, self?, parent? }`; the last two are links.
+// A view is `{ title, content, keys?, mounted? }`.
 // A live one may have a `watch`, which runs while it is on screen.
 
 import { fill, h } from "./dom.js";
@@ -13,6 +13,7 @@ import { LiveLoader } from "./loader.js";
 import { Route, link } from "./route.js";
 import { SavedBatch } from "./saved.js";
 import { spelledOut } from "./text.js";
+import { Trail } from "./trail.js";
 import { failureView } from "./widgets.js";
 
 export function start({ live }) {
@@ -24,10 +25,7 @@ export function start({ live }) {
 }
 
 class App {
-  /** The last list seen: the link back to it, and the links in it. */
-  trail = { back: "#", links: [] };
-  /** By the link to a list, the link to what was last opened from it. */
-  opened = new Map();
+  trail = new Trail(this);
   view = {};
 
   constructor(isLive) {
@@ -53,7 +51,7 @@ class App {
       const view = await this.build(route.params);
       if (route === this.route) this.mount(view);
     } catch (error) {
-      if (route === this.route) this.mount(failureView(error.message));
+      if (route === this.route) this.mount(failureView(error.message, this.trail.listLink));
     }
   }
 
@@ -67,7 +65,6 @@ class App {
   mount(view) {
     this.view.watch?.stop();
     this.view = view;
-    if (view.self) this.opened.set(view.parent, view.self);
     document.title = spelledOut(`${view.title} · ${this.source.title ?? "rollout-gateway"}`);
     this.drawBar();
     fill(this.main, view.content);
@@ -76,18 +73,9 @@ class App {
   }
 
   get keys() {
-    const { keys = [], self, parent } = this.view;
-    const place = this.trail.links.indexOf(self);
-    const step = (by) => () => this.trail.links[place + by] && this.route.go(this.trail.links[place + by]);
     return [
-      ...keys,
-      place >= 0 && [["n"], "Next in the list", step(1)],
-      place >= 0 && [["p"], "Previous in the list", step(-1)],
-      parent && [
-        ["Escape", "u"],
-        "Back to the list",
-        () => this.route.go(place >= 0 ? this.trail.back : parent),
-      ],
+      ...(this.view.keys ?? []),
+      ...this.trail.keys,
       this.isLive
         ? [["r"], "Refresh", () => this.loader.refresh()]
         : [["g"], "Groups", () => this.route.go(link({ list: "groups" }))],
@@ -98,17 +86,11 @@ class App {
   }
 
   drawBar() {
-    const { list, group } = this.route.params;
-    const inGroups = list === "groups" || group !== undefined;
-    const tab = (label, href, current) => h("a", { href, "aria-current": current }, label);
-    const tabs = this.isLive
-      ? tab("Sessions", "#", true)
-      : [tab("Episodes", "#", !inGroups), tab("Groups", link({ list: "groups" }), inGroups)];
     const action = (label, onclick) => h("button.quiet", { onclick }, label);
     fill(
       this.bar,
       h("b", "rollout-gateway"),
-      h("nav", tabs),
+      h("nav", this.trail.crumbs()),
       h("span.source", this.source.title),
       this.isLive && action("Refresh", () => this.loader.refresh()),
       this.isLive && this.source.key !== null && action("Forget key", () => this.forgetKey()),

@@ -2,7 +2,6 @@
 
 import { h, longText } from "./dom.js";
 import { Explorer } from "./explorer.js";
-import { link } from "./route.js";
 import { rowsOf } from "./row.js";
 import { decimal, fixed, signed } from "./text.js";
 import { badge, facts, figure, isNotable, panel } from "./widgets.js";
@@ -10,7 +9,7 @@ import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 export const GUESSED = "Which row is main is a guess. Name it with agents or final_turn.";
 const STRAY = "Left out of exports, since the model sampled an image's placeholder";
 
-export async function episodeView({ source, route }) {
+export async function episodeView({ source, route, trail }) {
   const index = route.index("episode", source.episodes.length);
   if (index === null) throw new Error(`This batch has no episode ${route.params.episode}.`);
   const [episode, vocabulary] = await Promise.all([source.episode(index), source.vocabulary()]);
@@ -19,14 +18,13 @@ export async function episodeView({ source, route }) {
   const rows = rowsOf(episode.trajectories, vocabulary);
   return detailView(route, rows, {
     title: `Episode ${index}`,
-    self: link({ episode: index }),
     heading: [
       badge(episode.status),
       isNotable(episode.stop_reason, episode.status) && figure("stop", episode.stop_reason),
       figure("reward", decimal(episode.reward_score)),
       figure("advantage", signed(episode.advantage)),
       figure("sample", episode.sample_index),
-      h("a", { href: link({ group }) }, "Compare with its group"),
+      h("a", { href: trail.groupLink(group) }, "Compare with its group"),
       rewardNote(episode, rows),
       episode.main_guessed && h("p.note", GUESSED),
     ],
@@ -79,9 +77,9 @@ function secondsOf({ seconds, model_seconds: model, other_seconds: other }) {
   return `${fixed(seconds, 1)}: model ${fixed(model, 1)}, other ${fixed(other, 1)}`;
 }
 
-export function detailView(route, rows, { title, self, heading, aside }) {
+export function detailView(route, rows, { title, heading, aside }) {
   const overview = h("div.overview.compact", h("h1", title), heading, strayNote(rows));
-  const view = { title, self, parent: "#", content: [overview] };
+  const view = { title, content: [overview] };
   if (!rows.length) {
     view.content.push(h("div.scroll", h("p.empty", "No rows: no reply of the model was recorded."), aside));
     return view;

@@ -1,39 +1,73 @@
 // The episodes of one group side by side, best first.
 
 import { fill, h, longText, paged } from "./dom.js";
+import { incidentList, promptColumn } from "./episodes.js";
 import { imagesByPart } from "./images.js";
 import { messageList } from "./messages.js";
-import { link } from "./route.js";
-import { counted, decimal } from "./text.js";
+import { counted, decimal, fixed } from "./text.js";
+import { clamp } from "./virtual.js";
 import { advantageBar, badge, figure, isNotable, largestAdvantage } from "./widgets.js";
 
 const COLUMNS_AT_ONCE = 16;
+const OPENING_CHARS = 400;
 
-export async function groupView(app) {
-  const { groups } = app.source;
-  const group = groups[app.route.index("group", groups.length)];
-  if (!group) throw new Error(`This batch has no group ${app.route.params.group}.`);
+export async function groupView({ source, route, trail }) {
+  const group = source.groups[route.index("group", source.groups.length)];
+  if (!group) throw new Error(`This batch has no group ${route.params.group}.`);
   const images = new Map();
   const load = async ({ episode }) => {
-    const row = (await app.source.episode(episode)).trajectories.find((row) => row.kind !== "frozen");
+    const { trajectories, error } = await source.episode(episode);
+    const row = trajectories.find((row) => row.kind !== "frozen");
     if (row) imagesByPart(row).forEach((image, part) => images.set(part, image));
-    return row?.messages ?? [];
+    return { messages: row?.messages ?? [], error };
   };
-  const loaded = group.episodes.slice(0, COLUMNS_AT_ONCE).map(load);
-  const opening = sharedOpening(await Promise.all(loaded));
+  const loaded = await Promise.all(group.episodes.slice(0, COLUMNS_AT_ONCE).map(load));
+  const asked = group.episodes.find((listing) => listing.opening)?.opening ?? 0;
+  const opening = sharedOpening(loaded).slice(0, asked);
   const largest = largestAdvantage(group.episodes);
   const column = (listing, index) => {
-    const body = h("div.messages");
-    (loaded[index] ?? load(listing)).then((messages) =>
-      fill(body, messageList(messages, { images, from: sharedLength(opening, messages) })),
-    );
-    const error = listing.status !== "ok" && h("pre.error", longText(listing.outcome));
-    return h("article.column", columnHead(listing, largest), error, body);
+    const article = h("article.column", columnHead(listing, largest, trail.into("episode", listing.episode)));
+    const draw = ({ messages, error }) =>
+      fill(
+        article,
+        article.firstChild,
+        error && h("pre.error", longText(error, OPENING_CHARS)),
+        h("div.messages", messageList(messages, { images, from: sharedLength(opening, messages) })),
+      );
+    if (loaded[index]) draw(loaded[index]);
+    else load(listing).then(draw);
+    return article;
   };
-  const columns = h("div.columns", paged(group.episodes, COLUMNS_AT_ONCE, column));
-  const shared = opening.length > 0 && h("div.messages.shared", messageList(opening, { images, chars: 400 }));
+  const at = group.episodes.findIndex(({ episode }) => String(episode) === route.params.at);
+  const columns = h("div.columns", paged(group.episodes, Math.max(COLUMNS_AT_ONCE, at + 1), column));
+  // The task needs a line of its own where the shared messages stop short of it, or bury it.
+  const needsTask = !asked || opening.length < asked || source.shared_prompt;
+  const task = needsTask && group.prompt && taskLine(promptColumn(source).show(group.prompt));
+  const shared = opening.length > 0 && sharedPart(opening, images);
+  const body = h("div.scroll", { tabindex: 0 }, task, shared, columns);
+  const links = () => [...columns.querySelectorAll(".column > header a")];
+  const select = (index) => {
+    const link = links()[clamp(index, 0, links().length - 1)];
+    link.focus({ preventScroll: true });
+    link.closest("header").scrollIntoView({ block: "nearest", inline: "nearest" });
+    route.update({ at: group.episodes[links().indexOf(link)].episode });
+  };
+  const move = (by) => () => select(links().indexOf(document.activeElement) + by);
+  return {
+    title: `Group ${group.group}`,
+    content: [groupHeading(group), body],
+    mounted: () => (at < 0 ? body.focus() : select(at)),
+    keys: [
+      [["j"], "Next episode", move(1)],
+      [["k"], "Previous episode", move(-1)],
+      [["Enter"], "Open", () => links()[0].click()],
+    ],
+  };
+}
+
+function groupHeading(group) {
   const isFlat = group.spread === 0 && !group.episodes.some((listing) => listing.has_signal);
-  const heading = h(
+  return h(
     "div.overview.compact",
     h("h1", `Group ${group.group}`),
     figure("sample", group.sample),
@@ -41,35 +75,56 @@ export async function groupView(app) {
     figure("scored", [group.scored, h("small", ` of ${group.episodes.length}`)]),
     isFlat && h("p.note", "All rewards are equal, so this group gives no signal."),
   );
-  const body = h("div.scroll", { tabindex: 0 }, shared, columns);
-  return {
-    title: `Group ${group.group}`,
-    self: link({ group: group.group }),
-    parent: link({ list: "groups" }),
-    content: [heading, body],
-    mounted: () => body.focus(),
-  };
 }
 
-function columnHead({ episode, status, stop, reward, advantage, turns, trained, forks }, largest) {
+/** Examples and preambles are folded away, so that the task is what one sees. */
+function sharedPart(opening, images) {
+  const options = { images, chars: OPENING_CHARS };
+  const task = opening.findLastIndex((message) => message.role === "user");
+  const from = task > 1 ? task : 0;
+  const summary = h("summary", `${counted(from, "message")} before this`);
+  return h(
+    "div.messages.shared",
+    from > 0 && h("details", summary, messageList(opening.slice(0, from), options)),
+    messageList(opening, { ...options, from }),
+  );
+}
+
+function taskLine(text) {
+  return h("p.shared.group-task", h("small", "task"), text);
+}
+
+function columnHead(listing, largest, href) {
+  const { episode, status, stop, reward, advantage, turns, trained, forks, agents, attempts } = listing;
+  const { model_seconds: model, other_seconds: other } = listing;
+  const incidents = incidentList(listing.incidents);
+  const remarks = [
+    isNotable(stop, status) && `stop: ${stop}`,
+    listing.main_guessed && "main row guessed",
+    incidents && `incidents: ${incidents}`,
+    attempts > 1 && `attempt ${attempts}`,
+  ];
   return h(
     "header",
-    h("div", h("a", { href: link({ episode }) }, `Episode ${episode}`), badge(status)),
-    isNotable(stop, status) && h("small", `stop: ${stop}`),
+    h("div", h("a", { href }, `Episode ${episode}`), badge(status)),
     h("div", h("b", `reward ${decimal(reward)}`), advantageBar(advantage, largest)),
     h(
       "small",
       `${counted(turns, "turn")} · ${counted(trained, "trained token")} · ${counted(forks, "fork")}`,
     ),
+    model !== null && h("small", `model ${fixed(model, 1)} s · other ${fixed(other, 1)} s`),
+    agents.length > 0 && h("small", `agents: ${agents.join(", ")}`),
+    h(
+      "p.remarks",
+      remarks.filter(Boolean).map((remark) => h("span.tag.cut", remark)),
+    ),
   );
 }
 
-/** The messages before the first reply that all of them have. */
-function sharedOpening(conversations) {
-  const [first = [], ...others] = conversations.filter((messages) => messages.length);
-  const reply = first.findIndex((message) => message.role === "assistant");
-  const lengths = others.map((messages) => sharedLength(first, messages));
-  return first.slice(0, Math.min(Math.max(reply, 0), ...lengths));
+/** The messages that all of them begin with. */
+function sharedOpening(episodes) {
+  const [first = [], ...others] = episodes.map(({ messages }) => messages).filter(({ length }) => length);
+  return others.reduce((shared, messages) => shared.slice(0, sharedLength(shared, messages)), first);
 }
 
 function sharedLength(opening, messages) {

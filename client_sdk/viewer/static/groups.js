@@ -1,14 +1,19 @@
 // The list of a saved batch's groups.
 
+import { unlessZero } from "./columns.js";
 import { h } from "./dom.js";
-import { link } from "./route.js";
+import { incidentCount, promptColumn } from "./episodes.js";
 import { Table } from "./table.js";
 import { decimal, signed, whole } from "./text.js";
-import { largestAdvantage } from "./widgets.js";
+import { clamp } from "./virtual.js";
+import { isNotable, largestAdvantage } from "./widgets.js";
 
-const CHIPS = 8;
+const MOST_CHIPS = 8;
+const CHIP_PX = 98;
+// What the other columns need.
+const BESIDE_CHIPS_PX = 560;
 
-export function groupsOf(episodes) {
+export function groupsOf(episodes, means) {
   const members = Map.groupBy(episodes, (episode) => episode.group_id).values();
   return Array.from(members, (episodes, group) => {
     const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
@@ -18,43 +23,75 @@ export function groupsOf(episodes) {
       sample: episodes[0].sample,
       prompt: episodes.find((episode) => episode.prompt)?.prompt ?? "",
       episodes: episodes.toSorted((a, b) => (a.reward === null) - (b.reward === null) || b.reward - a.reward),
+      is_cut: episodes.some((episode) => episode.prompt_is_cut),
       scored: rewards.length,
-      mean: rewards.length ? rewards.reduce((sum, reward) => sum + reward / rewards.length, 0) : null,
+      mean: means[group],
       spread: rewards.length ? rewards.at(-1) - rewards[0] : null,
     };
   });
 }
 
-export function groupsView(app) {
-  const largest = largestAdvantage(app.source.episodes);
-  const longest = app.source.groups.reduce((most, group) => Math.max(most, group.episodes.length), 0);
-  const table = new Table(app, {
+export function groupList(source) {
+  const { episodes, groups } = source;
+  const largest = largestAdvantage(episodes);
+  const longest = groups.reduce((most, group) => Math.max(most, group.episodes.length), 0);
+  const room = clamp(Math.floor((innerWidth - BESIDE_CHIPS_PX) / CHIP_PX), 2, MOST_CHIPS);
+  const ofAny = (name) => ({
+    name,
+    text: true,
+    value: (group) => [...new Set(group.episodes.flatMap((episode) => episode[name] ?? []))].sort(),
+  });
+  const total = (name, count) => ({
+    name,
+    width: 96,
+    rank: 4,
+    isQuiet: !episodes.some(count),
+    value: (group) => group.episodes.reduce((sum, episode) => sum + count(episode), 0),
+    show: unlessZero,
+  });
+  const hasStops = episodes.some(({ stop, status }) => isNotable(stop, status));
+  const columns = [
+    { name: "group", width: 60, rank: 0, show: String },
+    { name: "sample", width: 68, rank: 3, show: String },
+    { name: "scored", width: 68, rank: 3 },
+    { name: "mean", width: 72, rank: 1, format: decimal },
+    { name: "spread", width: 72, rank: 1, format: decimal },
+    {
+      name: "episodes",
+      label: "reward and advantage",
+      width: clamp(longest, 2, room) * CHIP_PX + (longest > room ? 76 : 20),
+      rank: 2,
+      value: (group) => group.episodes.length,
+      show: (_, group) => chips(group.episodes, largest, room),
+    },
+    ofAny("status"),
+    { ...ofAny("stop"), width: 170, rank: 4, isQuiet: !hasStops },
+    ofAny("agents"),
+    { ...total("main_guessed", (episode) => episode.main_guessed), label: "guessed" },
+    total("incidents", incidentCount),
+    {
+      name: "attempts",
+      value: (group) => group.episodes.reduce((most, one) => Math.max(most, one.attempts), 1),
+    },
+    promptColumn(source),
+  ];
+  return {
     noun: "group",
-    items: app.source.groups,
-    columns: [
-      { name: "group", width: "68px", show: String },
-      { name: "sample", width: "72px", show: String },
-      { name: "scored", width: "72px" },
-      { name: "mean", width: "76px", show: decimal },
-      { name: "spread", width: "76px", show: decimal },
-      {
-        name: "episodes",
-        label: "reward and advantage",
-        width: `${Math.max(2, Math.min(longest, CHIPS)) * 98 + (longest > CHIPS ? 70 : 20)}px`,
-        value: (group) => group.episodes.length,
-        show: (_, group) => chips(group.episodes, largest),
-      },
-      { name: "prompt", width: "minmax(160px, 1fr)", text: true },
-    ],
-    href: ({ group }) => link({ group }),
+    key: "group",
+    items: groups,
+    columns,
+    cutOff: source.text_chars,
     example: "spread>0 mean<0.5",
     empty: "This batch has no groups.",
-  });
-  return { title: "Groups", content: table.element, keys: table.keys, mounted: () => table.mounted() };
+  };
+}
+
+export function groupsView(app) {
+  return new Table(app, groupList(app.source)).view("Groups");
 }
 
 /** Of a large group, the best and the worst. */
-function chips(episodes, largest) {
+function chips(episodes, largest, room) {
   const chip = ({ episode, status, reward, advantage }) => {
     const shade = {
       "data-sign": Math.sign(advantage),
@@ -68,7 +105,7 @@ function chips(episodes, largest) {
           : status;
     return h("span.chip", { title: `Episode ${episode}`, ...shade }, text);
   };
-  if (episodes.length <= CHIPS) return h("div.chips", episodes.map(chip));
-  const gap = h("small", `${whole(episodes.length - CHIPS)} more`);
-  return h("div.chips", episodes.slice(0, CHIPS / 2).map(chip), gap, episodes.slice(-CHIPS / 2).map(chip));
+  if (episodes.length <= room) return h("div.chips", episodes.map(chip));
+  const [best, worst] = [episodes.slice(0, Math.ceil(room / 2)), episodes.slice(-Math.floor(room / 2))];
+  return h("div.chips", best.map(chip), h("small", `${whole(episodes.length - room)} more`), worst.map(chip));
 }

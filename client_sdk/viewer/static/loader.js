@@ -4,7 +4,6 @@
 
 import { fill, h } from "./dom.js";
 import { SILENCE_SECONDS } from "./request.js";
-import { link } from "./route.js";
 import { sessionView } from "./session.js";
 import { sessionsView } from "./sessions.js";
 import { whole } from "./text.js";
@@ -26,11 +25,10 @@ export class LiveLoader {
   open() {
     this.bookmark = null;
     this.progress = h("p", "Loading…");
-    const { session } = this.app.route.params;
-    const links = session === undefined ? {} : { self: link({ session }), parent: "#" };
-    const back = links.parent && h("a", { href: links.parent }, "Back to the list");
+    const { steps, listLink } = this.app.trail;
+    const back = steps.length > 0 && h("a", { href: listLink }, "Back to the list");
     const content = h("div.empty.loading", this.progress, back);
-    this.app.mount({ title: "Loading", content, ...links, isPlaceholder: true });
+    this.app.mount({ title: "Loading", content, isPlaceholder: true });
     fill(this.notice);
     this.load();
   }
@@ -75,7 +73,7 @@ export class LiveLoader {
     const message = error.isTransient ? `${error.message} Trying again…` : error.message;
     if (error.status === 401) return this.replaceView(unlockView(this.app));
     if (this.app.view.isPlaceholder)
-      return this.replaceView({ ...failureView(message), isPlaceholder: true });
+      return this.replaceView({ ...failureView(message, this.app.trail.listLink), isPlaceholder: true });
     this.app.view.watch?.poll();
     const dismiss = h("button.quiet", { onclick: () => fill(this.notice) }, "Dismiss");
     return fill(this.notice, h("p", h("span.error", { role: "alert" }, message), dismiss));

@@ -8,8 +8,13 @@ export class SavedBatch {
     if (this.episodes) return;
     const { episodes, ...index } = await unpack("index");
     Object.assign(this, index);
-    this.episodes = episodes.map((listing, episode) => ({ ...listing, episode }));
-    this.groups = groupsOf(this.episodes);
+    const prompts = index.prompts.map((own) => own && index.shared_prompt + own);
+    this.episodes = episodes.map((listing, episode) => ({
+      ...listing,
+      episode,
+      prompt: prompts[listing.prompt],
+    }));
+    this.groups = groupsOf(this.episodes, index.group_means);
   }
 
   async episode(index) {

@@ -3,7 +3,6 @@
 import { bookmarkExplorer, trackUnfolding } from "./bookmark.js";
 import { GUESSED, detailView } from "./detail.js";
 import { h } from "./dom.js";
-import { link } from "./route.js";
 import { rowsOf, turnsOf } from "./row.js";
 import { localTime, splitMetadata } from "./sessions.js";
 import { SessionWatch } from "./watch.js";
@@ -26,7 +25,6 @@ export function sessionView({ source, route }, loaded) {
   ];
   const view = detailView(route, rows, {
     title: `Session ${session}`,
-    self: link({ session }),
     heading: [watch.figures, notes.map((note) => note && h("p.note", note)), watch.news],
     aside: [
       panel("Session", facts({ ...place, model, created: localTime(summary.created_at), dropped })),

@@ -1,68 +1,122 @@
-// A table to sort and filter. A column is `{ name, width, label?, text?, value?, show? }`.
-// One with no width is only for the filter.
+// A table to sort and filter. `data` is a list as query.js takes it, with `{ key, example, empty }`.
+// `key` names the field that identifies a line, which is also the parameter that opens it.
 
+import { cell, cellContent, fittingColumns, tracksOf } from "./columns.js";
 import { fill, h } from "./dom.js";
-import { QueryError, compileQuery, sortedBy, valueOf, withTerms } from "./query.js";
-import { link } from "./route.js";
+import { arrange, toggled } from "./query.js";
 import { counted, whole } from "./text.js";
 import { VirtualList, clamp } from "./virtual.js";
 
+// Most terms match nothing until they are typed to the end.
+const TYPING_PAUSE_MS = 700;
+
 export class Table {
-  constructor(app, { noun, items, columns, href, example, order = "", empty }) {
-    Object.assign(this, { app, noun, items, columns, href, empty, route: app.route });
-    this.visible = columns.filter((column) => column.width);
-    this.order = this.route.params.sort ?? order;
+  constructor({ route, trail }, data) {
+    Object.assign(this, { route, trail, data, items: data.items, order: route.params.sort ?? data.order });
     this.input = h("input", {
       type: "search",
-      value: this.route.params.filter,
-      placeholder: `Filter, as in: ${example}`,
+      value: route.params.filter,
+      placeholder: `Filter, as in: ${data.example}`,
       "aria-label": "Filter",
       spellcheck: false,
-      oninput: () => this.apply(),
-      onkeydown: (event) => event.key === "Enter" && this.list.element.focus(),
+      autocapitalize: "off",
+      oninput: () => this.typed(),
+      onkeydown: (event) => this.leaveInput(event),
     });
+    this.menu = h("select", { "aria-label": "Sort by", onchange: () => this.sortByMenu() });
     this.count = h("span.count", { role: "status" });
+    this.notes = h("p.note.filter-notes", { "aria-live": "polite" });
     this.head = h("div.tr.head", { role: "row" });
     this.notice = h("p.empty");
     this.list = new VirtualList(30, (index) => this.line(index), { role: "rowgroup" });
-    const widths = this.visible.map((column) => column.width).join(" ");
-    this.grid = h(
-      "div.table",
-      { role: "table", "--columns": widths },
-      this.head,
-      this.notice,
-      this.list.element,
-    );
-    this.element = h("section.listing", h("div.toolbar", this.input, this.count), this.grid);
+    this.list.element.addEventListener("scroll", () => this.remember());
+    this.grid = h("div.table", { role: "table" }, this.head, this.notice, this.list.element);
+    const toolbar = h("div.toolbar", this.input, this.count, this.notes, this.menu);
+    this.element = h("section.listing", toolbar, this.grid);
   }
 
   get keys() {
+    const move = (index) => () => this.select(index);
+    const line = this.shown[this.selected];
     return [
-      [["j", "ArrowDown"], "Next line", () => this.select(this.selected + 1)],
-      [["k", "ArrowUp"], "Previous line", () => this.select(this.selected - 1)],
-      [["PageDown"], "Down a page", () => this.select(this.selected + this.list.pageSize)],
-      [["PageUp"], "Up a page", () => this.select(this.selected - this.list.pageSize)],
-      [["Home"], "First line", () => this.select(0)],
-      [["End"], "Last line", () => this.select(Infinity)],
-      [["Enter"], "Open", () => this.shown.length && this.route.go(this.href(this.shown[this.selected]))],
+      [["j", "ArrowDown"], "Next line", move(this.selected + 1)],
+      [["k", "ArrowUp"], "Previous line", move(this.selected - 1)],
+      [["PageDown"], "Down a page", move(this.selected + this.list.pageSize)],
+      [["PageUp"], "Up a page", move(this.selected - this.list.pageSize)],
+      [["Home"], "First line", move(0)],
+      [["End"], "Last line", move(Infinity)],
+      [["Enter"], "Open", () => line && this.open(line)],
       [["/"], "Filter", () => this.input.select()],
+      [["Escape"], "Clear the filter", () => this.clear()],
     ];
   }
 
-  /** Coming back to a list lands on what was last opened from it. */
-  mounted() {
-    const opened = [...this.app.opened.values()];
-    this.apply();
-    this.select(
-      this.app.trail.links.findLastIndex((href) => opened.includes(href)),
-      true,
-    );
-    this.list.element.focus();
+  view(title, ...above) {
+    const table = this;
+    return {
+      title,
+      content: [above, this.element],
+      mounted: () => this.mounted(),
+      get keys() {
+        return table.keys;
+      },
+    };
   }
 
-  filter(name, replacement) {
-    this.input.value = withTerms(this.input.value, name, replacement);
+  /** Coming back to a list lands on the line that `at` names. */
+  mounted() {
+    const { at } = this.route.params;
+    const top = this.trail.scrolls.get(this.trail.listLink);
     this.apply();
+    this.list.element.scrollTop = top ?? 0;
+    this.select(this.indexOf(at), true);
+    new ResizeObserver(() => this.grid.isConnected && this.fit()).observe(this.grid);
+  }
+
+  remember() {
+    if (this.grid.isConnected) this.trail.scrolls.set(this.trail.listLink, this.list.element.scrollTop);
+  }
+
+  keyOf(item) {
+    return item && String(item[this.data.key]);
+  }
+
+  indexOf(key) {
+    return this.shown.findIndex((item) => this.keyOf(item) === key);
+  }
+
+  open(item) {
+    this.route.update({ at: this.keyOf(item) });
+    this.route.go(this.trail.into(this.data.key, this.keyOf(item)));
+  }
+
+  typed() {
+    const result = this.arranged();
+    clearTimeout(this.timer);
+    if (result.shown.length) this.apply(result);
+    else this.timer = setTimeout(() => this.grid.isConnected && this.apply(result), TYPING_PAUSE_MS);
+  }
+
+  leaveInput(event) {
+    if (event.isComposing || !["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
+    event.preventDefault();
+    if (event.key === "Escape") return this.clear();
+    if (this.input.value !== (this.route.params.filter ?? "")) this.apply();
+    this.select(this.selected);
+  }
+
+  clear() {
+    const key = this.keyOf(this.shown[this.selected]);
+    this.input.value = "";
+    this.apply();
+    this.select(this.indexOf(key), true);
+  }
+
+  /** Puts `terms` in place of those on the field `name`, or takes them out if they are there. */
+  toggle(name, terms) {
+    this.input.value = toggled(this.input.value, name, terms);
+    this.apply();
+    this.select(0);
   }
 
   sort({ name, text }) {
@@ -70,43 +124,52 @@ export class Table {
     this.order = this.order === first ? second : first;
     this.route.update({ sort: this.order });
     this.apply();
-    this.head.querySelector("[aria-sort] button").focus();
+    this.select(0);
   }
 
-  apply() {
-    this.route.update({ filter: this.input.value });
-    this.shown = sortedBy(this.matching(), this.order, this.columns);
-    this.app.trail = { back: link(this.route.params), links: this.shown.map(this.href) };
-    const total = counted(this.items.length, this.noun);
-    fill(
-      this.count,
-      this.shown.length < this.items.length ? `${whole(this.shown.length)} of ${total}` : total,
-    );
+  sortByMenu() {
+    this.sort(this.sortable[this.menu.selectedIndex - 1]);
+  }
+
+  arranged() {
+    return arrange(this.data, { filter: this.input.value, sort: this.order });
+  }
+
+  apply({ shown, fields, notes, problem } = this.arranged()) {
+    const { items, columns, noun, empty } = this.data;
+    clearTimeout(this.timer);
+    Object.assign(this, { shown, fields, selected: 0 });
+    this.route.update({ filter: this.input.value, at: null });
+    const total = counted(items.length, noun);
+    fill(this.count, shown.length < items.length ? `${whole(shown.length)} of ${total}` : total);
+    fill(this.notes, notes.join(" "));
+    fill(this.notice, items.length ? problem : empty);
+    this.notice.hidden = shown.length > 0;
+    this.sortable = [...columns, ...fields.filter((field) => field.isMixed)];
+    const options = this.sortable.map((field) => h("option", field.name));
+    fill(this.menu, h("option", { disabled: "", selected: "" }, "Sort by…"), options);
+    this.grid.ariaRowCount = shown.length + 1;
+    this.list.element.scrollTop = 0;
+    this.fit();
+  }
+
+  fit() {
+    this.visible = fittingColumns(this.data.columns, this.fields, this.grid.clientWidth);
+    this.grid.style.setProperty("--columns", tracksOf(this.visible));
     fill(
       this.head,
       this.visible.map((column) => this.heading(column)),
     );
-    this.notice.hidden = this.shown.length > 0;
-    this.grid.ariaRowCount = this.shown.length + 1;
     this.list.reset(this.shown.length);
-    this.select(0);
   }
 
-  matching() {
-    try {
-      fill(this.notice, this.items.length ? "Nothing matches the filter." : this.empty);
-      return this.items.filter(compileQuery(this.input.value, this.columns));
-    } catch (error) {
-      if (!(error instanceof QueryError)) throw error;
-      fill(this.notice, error.message);
-      return [];
-    }
-  }
-
+  /** The list takes the focus, so that Enter opens the line and does not press some button again. */
   select(index, jump = false) {
     this.selected = clamp(index, 0, this.shown.length - 1);
+    this.route.update({ at: this.selected ? this.keyOf(this.shown[this.selected]) : null });
     this.list.reveal(this.selected, jump);
     this.list.reset();
+    this.list.element.focus();
   }
 
   heading(column) {
@@ -117,20 +180,18 @@ export class Table {
       { onclick: () => this.sort(column), title: column.name },
       column.label ?? column.name,
     );
-    return h(cellOf(column), { role: "columnheader", "aria-sort": sort }, button);
+    return cell(column, { role: "columnheader", "aria-sort": sort }, button);
   }
 
   line(index) {
     const item = this.shown[index];
-    const cells = this.visible.map((column) => {
-      const show = column.show ?? (column.text ? String : whole);
-      return h(cellOf(column), { role: "cell" }, show(valueOf(column, item), item));
-    });
+    const cells = this.visible.map((column) => cell(column, { role: "cell" }, cellContent(column, item)));
     const place = { role: "row", "aria-rowindex": index + 2, "aria-current": index === this.selected };
-    return h("a.tr", { href: this.href(item), tabindex: -1, ...place }, cells);
+    const onclick = () => {
+      this.route.update({ at: this.keyOf(item) });
+      this.route.flush();
+    };
+    const href = this.trail.into(this.data.key, this.keyOf(item));
+    return h("a.tr", { href, onclick, tabindex: -1, ...place }, cells);
   }
-}
-
-function cellOf(column) {
-  return column.text ? "div.td" : "div.td.number";
 }

@@ -1,6 +1,7 @@
 // Small parts that several views share.
 
 import { h, longText } from "./dom.js";
+import { quoted } from "./terms.js";
 import { asText, signed, whole } from "./text.js";
 
 export function badge(status) {
@@ -29,11 +30,10 @@ export function largestAdvantage(episodes) {
 /** One button for each status, which filters `table`. */
 export function statusFilters(table) {
   const byStatus = Map.groupBy(table.items, (item) => item.status);
-  const toggle = (term) => table.filter("status", table.input.value.includes(term) ? "" : term);
   return Array.from(byStatus, ([status, items]) =>
     h(
       "button.figure",
-      { onclick: () => toggle(`status=${status}`) },
+      { onclick: () => table.toggle("status", `status=${quoted(status)}`) },
       badge(status),
       h("b", whole(items.length)),
     ),
@@ -61,11 +61,11 @@ export function panel(title, ...content) {
   return content.flat().some(Boolean) && h("section.panel", h("h2", title), content);
 }
 
-export function failureView(message) {
+export function failureView(message, listLink) {
   const content = h(
     "div.empty",
     h("p.error", { role: "alert" }, message),
-    h("a", { href: "#" }, "Back to the list"),
+    h("a", { href: listLink }, "Back to the list"),
   );
-  return { title: "Error", content, parent: "#" };
+  return { title: "Error", content };
 }

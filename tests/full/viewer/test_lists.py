@@ -29,7 +29,7 @@ async def test_sorting_keeps_the_unscored_last(page, show, story):
     heading = page.get_by_role("button", name=re.compile("^reward"))
     await heading.click()
     await listed(page, 0, 4, 5, 6, 7, 11, 2, 9, 3, 1, 8, 10)
-    await press(page, "Enter")
+    await heading.click()
     await listed(page, 1, 8, 3, 9, 2, 0, 4, 5, 6, 7, 11, 10)
 
 
