@@ -75,6 +75,8 @@ def _reply_format(codec: Codec, asked: Conversation) -> Outcome:
         detail += f" {msgspec.json.encode(codec.style.format.syntax).decode()}"
     if codec.choice.evidence:
         return "note", f"{detail}, from {codec.choice.evidence}: the template writes no call to prove it"
+    if codec.choice.thinking and probes.THOUGHT.reasoning not in codec.style.written(asked, probes.THOUGHT):
+        return "note", f"{detail}: the template writes no reasoning to prove its markers"
     return "ok", detail
 
 

@@ -98,7 +98,10 @@ class Codec:
         )
         eos_ids = [*files.eos_ids, tokenizer.token_id(files.named_tokens.get("eos_token", ""))]
         self.tokenizer = tokenizer
-        if choice is None and not capabilities.calls:
+        if choice and not capabilities.calls:
+            flag = "--reply-format-file" if reply_format_file else "--reply-format"
+            choice = replace(choice, evidence=flag)
+        elif not capabilities.calls:
             choice = hinted(Trial(template, capabilities), tokenizer) if capabilities.tools else HERMES
         syntax = choice.family.syntax if choice and isinstance(choice.family, Inline) else HERMES_SYNTAX
         self.vision = Vision(files.placeholder_ids, template, capabilities, tokenizer)

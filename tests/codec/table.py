@@ -15,14 +15,15 @@ COLUMNS = ["Templates", "Reply format", "Tools", "Late system message", "Earlier
 
 
 def cells(name):
-    found = {finding.name: finding for finding in check_model(stock(name))}
+    codec = stock(name)
+    found = {finding.name: finding for finding in check_model(codec)}
     inexact = [
         f"{finding.name}: {'FAIL' if finding.verdict == 'FAIL' else re.match('[a-z]+', finding.detail)[0]}"
         for finding in found.values()
         if finding.verdict == "FAIL" or (finding.verdict == "note" and finding.name in CONTINUATIONS)
     ]
     return (
-        f"`{found['reply format'].detail}`",
+        f"`{codec.reply_format}`",
         "own" if found["tools"].verdict == "ok" else "system prompt",
         "as user" if "system_as_user" in found["late system message"].detail else "own",
         re.match("[a-z]+", found["earlier reasoning"].detail)[0],

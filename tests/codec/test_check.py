@@ -47,6 +47,27 @@ def test_a_failure_exits_with_1(tmp_path):
     assert "Not safe to train. Failed: reply format." in outcome.output
 
 
+@pytest.mark.parametrize(
+    ("template", "given", "verdict", "remark"),
+    [
+        ("smollm2", "glm", "note", "from --reply-format: the template writes no call"),
+        ("qwen2_5", "hermes+think", "note", "the template writes no reasoning"),
+        ("qwen3", "hermes+think", "ok", ""),
+    ],
+)
+def test_a_given_format_is_ok_only_if_the_template_proves_it(template, given, verdict, remark):
+    findings = check_model(codec_for(source(template), reply_format=given))
+    found = next(finding for finding in findings if finding.name == "reply format")
+    assert found.verdict == verdict and remark in found.detail
+
+
+def test_a_format_file_that_the_template_cannot_prove_is_a_note(tmp_path):
+    (tmp_path / "format.json").write_text('{"call": "<use $name>$arguments</use>"}')
+    codec = codec_for(source("smollm2"), reply_format_file=tmp_path / "format.json")
+    found = next(finding for finding in check_model(codec) if finding.name == "reply format")
+    assert found.verdict == "note" and "from --reply-format-file" in found.detail
+
+
 def test_a_wrong_joint_is_shown_by_its_first_tokens(monkeypatch):
     join = BridgeBuilder.join
     monkeypatch.setattr(
