@@ -217,3 +217,15 @@ async def test_a_replica_with_another_template_refuses_the_session(start_gateway
         response = await (await first.session()).on(second).ask([user("Hi.")])
         assert response.status == 409
         assert "chat template" in response.error["message"]
+
+
+async def test_a_sessions_vocabulary_is_given_only_by_replicas_with_its_tokenizer(start_gateway, redis_url):
+    async with (
+        start_gateway("smollm2", redis=redis_url) as first,
+        start_gateway("smollm2", redis=redis_url, escape_special_tokens=False) as alike,
+        start_gateway("qwen3", redis=redis_url) as other,
+    ):
+        summary = await (await first.session()).on(other).summary()
+        path = f"/vocabulary/{summary['vocabulary_id']}"
+        assert (await alike.request("GET", path)).json["pieces"][str(first.encode("Hi")[0])] == "Hi"
+        assert (await other.request("GET", path)).status == 404

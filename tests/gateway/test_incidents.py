@@ -52,10 +52,12 @@ async def test_a_request_that_goes_on_from_the_failed_one_makes_it_good(session,
 
 async def test_an_earlier_reply_to_the_same_request_does_not(session):
     history = await talk(session, HI, "One.")
+    assert (await session.summary())["incident_records"] == 0
     await fail(session, HI)
     assert await incidents_of(session) == {"engine": 1}
     await talk(session, [*history, user("More.")], "Two.")
     assert await incidents_of(session) == {}
+    assert (await session.summary())["incident_records"] > 0
 
 
 async def test_the_limit_is_that_of_the_last_request(gateway):

@@ -1,7 +1,8 @@
 // Carries what the URL does not hold, such as scroll positions, from a live view to its refreshed self.
 // Each function here reads the old view, and gives a function that puts the new one in the same state.
 
-const LANDMARKS = "h2, h3, header, dt, dd, p, pre, .prose";
+// No `dd`, since a value such as "turn 1 of main" can pass to another line when the main row changes.
+const LANDMARKS = "h2, h3, header, dt, p, pre, .prose";
 
 export function bookmarkTable(old) {
   const selected = old.shown[old.selected]?.session;
