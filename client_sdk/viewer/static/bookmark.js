@@ -84,7 +84,9 @@ export function trackUnfolding(element) {
 
 function foldKey(button) {
   const neighbour = button.previousSibling ?? button.nextSibling;
-  return `${button.textContent} ${neighbour?.textContent.slice(-200)}`;
+  const owner =
+    button.closest("[data-message]")?.dataset.message ?? button.closest("dd")?.previousSibling.textContent;
+  return `${owner} ${button.textContent} ${neighbour?.textContent.slice(-200)}`;
 }
 
 function unfold(element, keys) {
