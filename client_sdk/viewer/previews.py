@@ -12,7 +12,7 @@ from client_sdk.rows.lazy import peek, recorded_turns
 
 Message = Mapping[str, Any]
 
-PROMPT_KEYS = ("raw_prompt", "prompt", "messages")
+PROMPT_KEYS = ("raw_prompt", "prompt", "messages", "question", "problem", "problem_statement")
 PREAMBLE = re.compile(
     r"<(system[-_]reminder|environment_context|environment_details|session_context|user_instructions)>"
     r".*?(</\1>|\Z)|\A# AGENTS\.md instructions for .*?(</INSTRUCTIONS>|\Z)",
@@ -30,8 +30,8 @@ def task_of(episode: Episode, opening: Sequence[Message]) -> str:
     texts = _requests(opening)
     # An agent may add words of its own after the task. The task is what came from the sample.
     clues = [value.strip() for value in episode.sample.values() if isinstance(value, str)]
-    clues = sorted((clue for clue in clues if len(clue) >= SHORTEST_CLUE), key=len, reverse=True)
-    from_sample = (text for clue in clues for text in reversed(texts) if clue in text)
+    clues = [clue for clue in clues if len(clue) >= SHORTEST_CLUE]
+    from_sample = (text for text in reversed(texts) if any(clue in text for clue in clues))
     return next(from_sample, texts[-1] if texts else "")
 
 
@@ -102,9 +102,14 @@ def _requests(messages: Sequence[Message]) -> list[str]:
     """The user's texts. Where there are none, the task is in the system prompt."""
     for roles in (("user",), ("system", "developer")):
         contents = (message.get("content") for message in messages if message.get("role") in roles)
-        if texts := [text for content in contents if (text := PREAMBLE.sub("", _text(content)).strip())]:
+        if texts := [text for content in contents if (text := _without_preambles(_text(content)))]:
             return texts
     return []
+
+
+def _without_preambles(text: str) -> str:
+    """A tag that is never closed is the user's own text."""
+    return PREAMBLE.sub(lambda found: "" if found[2] or found[3] else found[0], text).strip()
 
 
 def _text(content: object) -> str:

@@ -10,8 +10,8 @@ import { isNotable, largestAdvantage } from "./widgets.js";
 
 const MOST_CHIPS = 8;
 const CHIP_PX = 98;
-// What the other columns need.
-const BESIDE_CHIPS_PX = 560;
+// For the count of those left out, and the table's margins.
+const BESIDE_CHIPS_PX = 100;
 
 export function groupsOf(episodes, means) {
   const members = Map.groupBy(episodes, (episode) => episode.group_id).values();
@@ -35,7 +35,6 @@ export function groupList(source) {
   const { episodes, groups } = source;
   const largest = largestAdvantage(episodes);
   const longest = groups.reduce((most, group) => Math.max(most, group.episodes.length), 0);
-  const room = clamp(Math.floor((innerWidth - BESIDE_CHIPS_PX) / CHIP_PX), 2, MOST_CHIPS);
   const ofAny = (name) => ({
     name,
     text: true,
@@ -56,14 +55,6 @@ export function groupList(source) {
     { name: "scored", width: 68, rank: 3 },
     { name: "mean", width: 72, rank: 1, format: decimal },
     { name: "spread", width: 72, rank: 1, format: decimal },
-    {
-      name: "episodes",
-      label: "reward and advantage",
-      width: clamp(longest, 2, room) * CHIP_PX + (longest > room ? 76 : 20),
-      rank: 2,
-      value: (group) => group.episodes.length,
-      show: (_, group) => chips(group.episodes, largest, room),
-    },
     ofAny("status"),
     { ...ofAny("stop"), width: 170, rank: 4, isQuiet: !hasStops },
     ofAny("agents"),
@@ -75,6 +66,16 @@ export function groupList(source) {
     },
     promptColumn(source),
   ];
+  const taken = columns.reduce((sum, { width = 0, isQuiet }) => sum + (isQuiet ? 0 : width), BESIDE_CHIPS_PX);
+  const room = clamp(Math.floor((innerWidth - taken) / CHIP_PX), 2, MOST_CHIPS);
+  columns.splice(columns.findIndex(({ name }) => name === "spread") + 1, 0, {
+    name: "episodes",
+    label: "reward and advantage",
+    width: clamp(longest, 2, room) * CHIP_PX + (longest > room ? 76 : 20),
+    rank: 2,
+    value: (group) => group.episodes.length,
+    show: (_, group) => chips(group.episodes, largest, room),
+  });
   return {
     noun: "group",
     key: "group",

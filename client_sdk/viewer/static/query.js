@@ -119,7 +119,7 @@ function search({ source, value, isQuoted }, list) {
 function loosely(text) {
   return text
     .replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")
-    .replace(/\s+/g, "\\s+")
+    .replace(/\s+/g, (_, at) => (at ? "\\s+" : "\\s"))
     .replace(/["“”]/g, '["“”]')
     .replace(/['‘’]/g, "['‘’]");
 }

@@ -29,7 +29,6 @@ export class Table {
     this.head = h("div.tr.head", { role: "row" });
     this.notice = h("p.empty");
     this.list = new VirtualList(30, (index) => this.line(index), { role: "rowgroup" });
-    this.list.element.addEventListener("scroll", () => this.remember());
     this.grid = h("div.table", { role: "table" }, this.head, this.notice, this.list.element);
     const toolbar = h("div.toolbar", this.input, this.count, this.notes, this.menu);
     this.element = h("section.listing", toolbar, this.grid);
@@ -73,8 +72,10 @@ export class Table {
     new ResizeObserver(() => this.grid.isConnected && this.fit()).observe(this.grid);
   }
 
-  remember() {
-    if (this.grid.isConnected) this.trail.scrolls.set(this.trail.listLink, this.list.element.scrollTop);
+  keepPlace(item) {
+    this.trail.scrolls.set(this.trail.listLink, this.list.element.scrollTop);
+    this.route.update({ at: this.keyOf(item) });
+    this.route.flush();
   }
 
   keyOf(item) {
@@ -86,7 +87,7 @@ export class Table {
   }
 
   open(item) {
-    this.route.update({ at: this.keyOf(item) });
+    this.keepPlace(item);
     this.route.go(this.trail.into(this.data.key, this.keyOf(item)));
   }
 
@@ -147,7 +148,7 @@ export class Table {
     this.notice.hidden = shown.length > 0;
     this.sortable = [...columns, ...fields.filter((field) => field.isMixed)];
     const options = this.sortable.map((field) => h("option", field.name));
-    fill(this.menu, h("option", { disabled: "", selected: "" }, "Sort by…"), options);
+    fill(this.menu, h("option", { disabled: "", selected: "" }, "Sort by"), options);
     this.grid.ariaRowCount = shown.length + 1;
     this.list.element.scrollTop = 0;
     this.fit();
@@ -187,11 +188,7 @@ export class Table {
     const item = this.shown[index];
     const cells = this.visible.map((column) => cell(column, { role: "cell" }, cellContent(column, item)));
     const place = { role: "row", "aria-rowindex": index + 2, "aria-current": index === this.selected };
-    const onclick = () => {
-      this.route.update({ at: this.keyOf(item) });
-      this.route.flush();
-    };
     const href = this.trail.into(this.data.key, this.keyOf(item));
-    return h("a.tr", { href, onclick, tabindex: -1, ...place }, cells);
+    return h("a.tr", { href, onclick: () => this.keepPlace(item), tabindex: -1, ...place }, cells);
   }
 }

@@ -5,12 +5,9 @@ from playwright.async_api import expect
 
 from client_sdk import Batch
 from tests.full.viewer.chromium import column, follow, press
+from tests.full.viewer.lists import listed
 from tests.full.viewer.story import ANSWER, TASKS
 from tests.viewer.batches import many_episodes
-
-
-async def listed(page, *episodes):
-    await expect(column(page, 1)).to_have_text([str(episode) for episode in episodes])
 
 
 async def test_the_list_gives_each_episodes_figures(page, show, story):
