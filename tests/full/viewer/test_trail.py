@@ -47,7 +47,8 @@ async def test_a_list_keeps_its_place_sort_and_filter(page, show):
     await press(page, "End", "PageUp", "j", "j")
     number = int(await selected(page).text_content())
     place = await selected(page).bounding_box()
-    await selected(page).click()
+    # A click by locator may scroll first.
+    await page.mouse.click(place["x"] + 5, place["y"] + 5)
     await expect(page.locator("h1")).to_have_text(f"Episode {number}")
     await page.go_back()
     await expect(selected(page)).to_have_text(str(number))
