@@ -93,7 +93,7 @@ def _print_chart(screen: Screen, timing: Timing) -> None:
 
 def _label(lane: Sequence[Bar]) -> str:
     rows, agent = {bar.row for bar in lane}, lane[0].agent
-    name = f"row {lane[0].row}" if len(rows) == 1 else f"{len(rows)} rows"
+    name = f"row {min(rows)}" + (f" +{len(rows) - 1}" if len(rows) > 1 else "")
     return name if agent is None else f"{name} ({agent})"
 
 

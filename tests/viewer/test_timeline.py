@@ -21,7 +21,7 @@ def episodes():
 
 @pytest.fixture
 def timeline(show, episodes, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("COLUMNS", "61")
+    monkeypatch.setenv("COLUMNS", "63")
 
     def timeline(name, *words):
         output = show(Batch([episodes[name]], VOCABULARY), "--episode", "0", *words)
@@ -33,9 +33,9 @@ def timeline(show, episodes, monkeypatch):  # noqa: F811
 def test_shared_and_overlapping_turns_count_once(timeline):
     assert timeline("overlap") == [
         "model 10.000 s (40%), other 15.000 s",
-        "row 0  ████░░░░░░░░░░░░░░░░░░░░██░░░░░░████████",
-        "2 rows           ██                      ██████████",
-        "       0                                   22.000 s",
+        "row 0    ████░░░░░░░░░░░░░░░░░░░░██░░░░░░████████",
+        "row 1 +1           ██                      ██████████",
+        "         0                                   22.000 s",
         "█ model (▁ briefly)  ░ after a tool call  · after no call",
         "slowest turn: 5.000 s, turn 2 of row 1",
         "longest wait: 10.000 s, after turn 1 of row 0, which called bash",
@@ -70,12 +70,12 @@ def test_with_nothing_to_draw_there_is_no_chart(timeline):
 def test_many_turns_show_their_share_and_many_tools_are_summed(timeline):
     totals, lane, *rest = timeline("long")
     assert totals == "model 1000.000 s (25%), between turns 2997.000 s"
-    assert lane == "row 0 " + "▂" * 45
+    assert lane == "row 0 " + "▂" * 47
     assert rest[-1] == "  1332.000 s after other replies"
 
 
 def test_rows_get_lanes_of_their_own_only_where_they_overlap(timeline):
-    assert [line[:8] for line in timeline("in a row") if "row" in line[:8]] == ["300 rows"]
+    assert [line[:10] for line in timeline("in a row") if line.startswith("row")] == ["row 0 +299"]
     lanes = [line[:14].strip() for line in timeline("at once")[1:9]]
     assert lanes == [*(f"row {n}" for n in range(7)), "293 more lanes"]
 

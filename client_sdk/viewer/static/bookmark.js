@@ -27,8 +27,10 @@ export function bookmarkExplorer(old, unfolded) {
   const scrollTree = bookmarkList(old.tree.list, turnKeys(old));
   const scrollTokens = bookmarkList(old.tokens.list, lineKeys(old));
   const scrollPanes = panes(old).map(bookmarkPane);
+  const pageTop = old.element.parentElement.scrollTop;
   const folds = new Set(unfolded.filter(({ parent }) => parent.isConnected).map(({ key }) => key));
   return (explorer) => {
+    explorer.element.parentElement.scrollTop = pageTop;
     explorer.finder.input.value = old.finder.input.value;
     if (explorer.turn?.id !== old.turn?.id) return;
     explorer.finder.recount();

@@ -1,12 +1,15 @@
 // The page of one saved episode, and the layout that it shares with a live session.
 
-import { h, longText } from "./dom.js";
+import { h } from "./dom.js";
+import { endingOf } from "./ending.js";
 import { Explorer } from "./explorer.js";
 import { rowsOf } from "./row.js";
-import { decimal, fixed, signed } from "./text.js";
+import { decimal, signed } from "./text.js";
 import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 
-export const GUESSED = "Which row is main is a guess. Name it with agents or final_turn.";
+const NAMED_ROWS = 5;
+export const GUESSED =
+  "Which row is main, the one with the final answer, is a guess. Name it with agents or final_turn.";
 const STRAY = "Left out of exports, since the model sampled an image's placeholder";
 
 export async function episodeView({ source, route, trail }) {
@@ -18,6 +21,7 @@ export async function episodeView({ source, route, trail }) {
   const rows = rowsOf(episode.trajectories, vocabulary);
   return detailView(route, rows, {
     title: `Episode ${index}`,
+    totals: episode,
     heading: [
       badge(episode.status),
       isNotable(episode.stop_reason, episode.status) && figure("stop", episode.stop_reason),
@@ -25,11 +29,11 @@ export async function episodeView({ source, route, trail }) {
       figure("advantage", signed(episode.advantage)),
       figure("sample", episode.sample_index),
       h("a", { href: trail.groupLink(group) }, "Compare with its group"),
+      endingOf(episode),
       rewardNote(episode, rows),
       episode.main_guessed && h("p.note", GUESSED),
     ],
     aside: [
-      panel("Error", episode.error && h("pre.error", longText(episode.error))),
       panel("Earlier attempts", episode.earlier_attempts?.map(attemptFacts)),
       panel("Metrics", facts(episode.reward_metrics)),
       panel(
@@ -41,7 +45,7 @@ export async function episodeView({ source, route, trail }) {
           model,
           finished,
           attempts,
-          incidents: episode.incidents,
+          "before turn rewards": Number.isFinite(episode.base_reward) ? decimal(episode.base_reward) : null,
           seconds: secondsOf(episode),
           components,
           dropped,
@@ -59,13 +63,17 @@ function rewardNote(episode, rows) {
   const unpaid = rows.filter(
     ({ isFrozen, trajectory }) => !isFrozen && trajectory.agent && trajectory.reward_score === null,
   );
-  const names = unpaid.map((row) => row.name).join(", ");
-  return unpaid.length > 0 && h("p.note", `No reward, so not for training: ${names}.`);
+  return unpaid.length > 0 && h("p.note", `No reward, so not for training: ${namesOf(unpaid)}.`);
 }
 
 function strayNote(rows) {
-  const names = rows.filter((row) => row.trajectory.stray_placeholder).map((row) => row.name);
-  return names.length > 0 && h("p.note", `${STRAY}: ${names.join(", ")}.`);
+  const strays = rows.filter((row) => row.isLeftOut);
+  return strays.length > 0 && h("p.note", `${STRAY}: ${namesOf(strays)}.`);
+}
+
+function namesOf(rows) {
+  const names = rows.slice(0, NAMED_ROWS).map((row) => row.name);
+  return names.join(", ") + (rows.length > NAMED_ROWS ? ` and ${rows.length - NAMED_ROWS} more` : "");
 }
 
 function attemptFacts({ stop_reason: stop, session_id: session, error }) {
@@ -73,23 +81,27 @@ function attemptFacts({ stop_reason: stop, session_id: session, error }) {
 }
 
 function secondsOf({ seconds, model_seconds: model, other_seconds: other }) {
-  if (![model, other].every(Number.isFinite)) return fixed(seconds, 1);
-  return `${fixed(seconds, 1)}: model ${fixed(model, 1)}, other ${fixed(other, 1)}`;
+  if (![model, other].every(Number.isFinite)) return decimal(seconds);
+  return `${decimal(seconds)}: model ${decimal(model)}, other ${decimal(other)}`;
 }
 
-export function detailView(route, rows, { title, heading, aside }) {
+export function detailView(route, rows, { title, heading, aside, totals }) {
   const overview = h("div.overview.compact", h("h1", title), heading, strayNote(rows));
-  const view = { title, content: [overview] };
+  // The page before this one may have been scrolled, and an error is at the top.
+  const view = { title, content: [overview], mounted: () => overview.scrollIntoView() };
   if (!rows.length) {
-    view.content.push(h("div.scroll", h("p.empty", "No rows: no reply of the model was recorded."), aside));
+    view.content.push(h("div.rowless", h("p.empty", "No rows: no reply of the model was recorded."), aside));
     return view;
   }
-  const explorer = new Explorer(route, rows, aside);
-  view.content.push(explorer.element);
+  const explorer = new Explorer(route, rows, aside, totals);
+  view.content.push(explorer.timeline.element, explorer.element);
   return {
     ...view,
     explorer,
-    mounted: () => explorer.mounted(),
+    mounted() {
+      view.mounted();
+      explorer.mounted();
+    },
     get keys() {
       return explorer.keys;
     },

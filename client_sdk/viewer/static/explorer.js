@@ -9,32 +9,41 @@ import { imagesByPart } from "./images.js";
 import { messagesAround } from "./messages.js";
 import { Minimap } from "./minimap.js";
 import { turnsOf } from "./row.js";
+import { Surprises } from "./surprises.js";
 import { counted, whole } from "./text.js";
+import { Timeline } from "./timeline.js";
 import { legend } from "./token.js";
 import { TokenPane } from "./tokens.js";
 import { TurnTree } from "./tree.js";
-import { rowPanel, turnPanel } from "./turn.js";
+import { replyTag, rowLabel, rowPanel, turnPanel } from "./turn.js";
 import { clamp } from "./virtual.js";
 import { panel } from "./widgets.js";
 
 const FORKS_AT_ONCE = 10;
 
 export class Explorer {
-  constructor(route, rows, aside) {
+  /** `totals` is for the timeline. */
+  constructor(route, rows, aside, totals) {
     Object.assign(this, { route, rows, turns: turnsOf(rows) });
     this.forks = [...this.turns.values()].filter((turn) => turn.fork);
     const jump = (position) => this.goTo(this.row, position);
     this.tree = new TurnTree(this.turns, (turn) => this.goToTurn(turn));
     this.tokens = new TokenPane(this.turns, (position) => this.goTo(this.row, position, false));
     this.minimap = new Minimap(jump);
-    this.finder = new Finder(() => this, jump);
+    this.timeline = new Timeline(this.turns, totals, (turn) => this.goToTurn(turn, turn.row));
+    this.surprises = new Surprises(rows);
+    this.finder = new Finder(
+      () => this,
+      (hit) => {
+        if (hit) jump(hit.start);
+        this.tokens.mark(this.row, hit);
+      },
+    );
     this.messages = h("div.scroll.messages", { tabindex: 0 });
     this.modes = ["tokens", "messages"].map((mode) =>
       h("button", { onclick: () => this.setMode(mode) }, mode),
     );
-    const options = rows.map((row) =>
-      h("option", `${row.name}: ${whole(row.trained)} of ${counted(row.length, "token")} trained`),
-    );
+    const options = rows.map((row) => h("option", rowLabel(row)));
     this.picker = h(
       "select",
       { "aria-label": "Row", onchange: () => this.goToRow(this.picker.selectedIndex) },
@@ -42,6 +51,7 @@ export class Explorer {
     );
     this.explanation = h("div");
     const toolbar = h("div.toolbar", this.picker, h("div.segments", this.modes), this.finder.element);
+    this.middle = h("section.row", toolbar, this.minimap.element, this.tokens.element, this.messages);
     this.element = h(
       "div.explorer",
       h(
@@ -50,7 +60,7 @@ export class Explorer {
         this.tree.element,
         legend(),
       ),
-      h("section.row", toolbar, this.minimap.element, this.tokens.element, this.messages),
+      this.middle,
       h("aside", { tabindex: 0 }, this.explanation, aside),
     );
   }
@@ -59,10 +69,12 @@ export class Explorer {
     return [
       ...(this.mode === "tokens" ? this.tokens.keys : []),
       ...this.tree.keys,
+      ...this.timeline.keys,
       [["]"], "Next row", () => this.goToRow(this.row.index + 1)],
       [["["], "Previous row", () => this.goToRow(this.row.index - 1)],
       [["f"], "Next fork", () => this.goToNextFork()],
-      [["s"], "Least likely token, then the next", () => this.goToNextSurprise()],
+      [["s"], "Least likely token of all rows, then the next", () => this.goToSurprise(1)],
+      [["S"], "The one before it", () => this.goToSurprise(-1)],
       [["m"], "Tokens or messages", () => this.setMode(this.mode === "tokens" ? "messages" : "tokens")],
       [["/"], "Find in the row", () => this.finder.input.select()],
     ];
@@ -72,6 +84,7 @@ export class Explorer {
     const { row, cursor } = placeAt(this.route, this.rows);
     Object.assign(this, { row, cursor: cursor ?? this.firstOwnToken(row) });
     this.setMode(this.route.params.as === "messages" ? "messages" : "tokens");
+    this.isMounted = true;
   }
 
   setMode(mode) {
@@ -86,7 +99,7 @@ export class Explorer {
   }
 
   focus() {
-    (this.mode === "tokens" ? this.tokens.list.element : this.messages).focus();
+    (this.mode === "tokens" ? this.tokens.list.element : this.messages).focus({ preventScroll: true });
   }
 
   goTo(row, position, jump = true) {
@@ -95,17 +108,20 @@ export class Explorer {
     this.picker.selectedIndex = row.index;
     this.minimap.show(row, this.cursor);
     if (this.mode === "tokens") this.tokens.show(row, this.cursor, jump);
+    // In a small window the page scrolls. It opens at its top, where an error is, and then follows the cursor.
+    if (this.isMounted) this.middle.scrollIntoView({ block: "nearest" });
     const turn = row.turnAt(this.cursor);
     if (turn === this.turn) return;
     this.turn = turn;
     this.tree.show(row, turn);
+    this.timeline.show(turn);
     this.explain();
     if (this.mode === "messages") this.showMessages();
   }
 
-  /** Stays in the current row if that has the turn. */
-  goToTurn({ id, row, start }) {
-    this.goTo(this.row.turns.some((turn) => turn.id === id) ? this.row : row, start);
+  /** Stays in the `preferred` row if that has the turn. */
+  goToTurn({ id, row, start }, preferred = this.row) {
+    this.goTo(preferred.turns.some((turn) => turn.id === id) ? preferred : row, start);
     this.focus();
   }
 
@@ -124,11 +140,13 @@ export class Explorer {
     if (this.forks.length) this.goToTurn(this.forks[next % this.forks.length]);
   }
 
-  goToNextSurprise() {
-    const { surprises } = this.row;
-    const next = this.cursor === this.surprise ? surprises.indexOf(this.cursor) + 1 : 0;
-    this.surprise = surprises[next % surprises.length];
-    if (surprises.length) this.goTo(this.row, this.surprise);
+  goToSurprise(by) {
+    const next = this.surprises.step(by, this.row, this.cursor);
+    if (this.mode !== "tokens") this.setMode("tokens");
+    if (!next) return this.tokens.remark("no token is trained");
+    this.goTo(next.row, next.position);
+    const { rank, ranked } = this.surprises;
+    return this.tokens.remark(`least likely ${whole(rank + 1)} of ${whole(ranked.length)}`);
   }
 
   /** The current turn's fork comes first. */
@@ -152,15 +170,17 @@ export class Explorer {
     const turnOf = new Map(Array.from(replies, ([turn, index]) => [index, turn]));
     const tag = (index) => {
       const turn = turnOf.get(index);
-      if (!turn) return null;
-      return this.row.isTrained(turn.end - 1)
-        ? h("span.tag.trained", `turn ${turn.number} · trained`)
-        : h("span.tag", `turn ${turn.number} · ${this.row.isFrozen ? "frozen" : "not trained here"}`);
+      return turn && replyTag(this.row, turn);
     };
     const current = replies.get(this.turn) ?? 0;
     fill(this.messages, messagesAround(trajectory.messages, current, { tag, images: imagesByPart(trajectory) }));
     const message = this.messages.querySelector(`[data-message="${current}"]`);
     message?.classList.add("current");
-    message?.scrollIntoView({ block: "nearest" });
+    // Unlike `scrollIntoView`, this leaves the page where it is.
+    if (message) this.messages.scrollTop = Math.min(message.offsetTop, scrollToEndOf(message, this.messages));
   }
+}
+
+function scrollToEndOf({ offsetTop, offsetHeight }, { scrollTop, clientHeight }) {
+  return Math.max(scrollTop, offsetTop + offsetHeight - clientHeight);
 }

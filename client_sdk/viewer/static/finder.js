@@ -4,7 +4,7 @@ import { fill, h } from "./dom.js";
 import { whole } from "./text.js";
 
 export class Finder {
-  /** `place()` gives the current `{ row, cursor }`. */
+  /** `place()` gives the current `{ row, cursor }`. `onMove(hit)` gets the tokens of a match, or null. */
   constructor(place, onMove) {
     Object.assign(this, { place, onMove });
     this.input = h("input", {
@@ -19,29 +19,26 @@ export class Finder {
     this.element = h("div.finder", this.count, this.input);
   }
 
-  /** Counts the matches, and stays where it is. */
-  recount() {
-    const { row, cursor } = this.place();
-    if (this.input.value) this.showCount(row.find(this.input.value), cursor);
+  get hits() {
+    return this.input.value ? this.place().row.spelling.find(this.input.value) : [];
   }
 
-  showCount(hits, position) {
-    const number = hits.indexOf(position) + 1;
+  /** Counts the matches, and stays where it is. */
+  recount(hits = this.hits) {
+    const number = hits.findIndex(({ start }) => start === this.place().cursor) + 1;
     const found = number ? `${whole(number)} of ${whole(hits.length)}` : `${whole(hits.length)} found`;
-    fill(this.count, hits.length ? found : "no match");
+    fill(this.count, this.input.value && (hits.length ? found : "no match"));
   }
 
   /** Goes to the match after the cursor, before it, or with 0 from it on. It wraps around. */
   find(direction) {
-    if (!this.input.value) return fill(this.count);
-    const { row, cursor } = this.place();
-    const hits = row.find(this.input.value);
-    if (!hits.length) return this.showCount(hits, cursor);
+    const { cursor } = this.place();
+    const { hits } = this;
     const hit =
       direction < 0
-        ? (hits.findLast((position) => position < cursor) ?? hits.at(-1))
-        : (hits.find((position) => position >= cursor + direction) ?? hits[0]);
-    this.showCount(hits, hit);
-    return this.onMove(hit);
+        ? (hits.findLast(({ start }) => start < cursor) ?? hits.at(-1))
+        : (hits.find(({ start }) => start >= cursor + direction) ?? hits[0]);
+    this.onMove(hit ?? null);
+    this.recount(hits);
   }
 }

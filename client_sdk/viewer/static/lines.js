@@ -49,7 +49,9 @@ function describeStretch({ start, end, turn, kind, version }, row, turns) {
   const home = turns.get(turn.id);
   const isShared = home.row !== row && home.row.isTrained(start);
   const untrained = row.isFrozen ? "frozen" : "masked";
-  const state = kind === "trained" ? kind : isShared ? `context here, trained in ${home.row.name}` : untrained;
+  const shared = `context here, ${home.row.isLeftOut ? "left out with" : "trained in"} ${home.row.name}`;
+  const own = row.isLeftOut ? "left out of exports" : "trained";
+  const state = kind === "trained" ? own : isShared ? shared : untrained;
   const details = [
     state,
     counted(turn.end - turn.start, "token"),

@@ -1,12 +1,14 @@
 // One row, with the prompt and the response as one sequence. A position counts from the prompt's start.
 
 import { callsOf } from "./messages.js";
+import { Spelling } from "./spelling.js";
 import { asText } from "./text.js";
 
 export class Row {
   constructor(trajectory, index, name, vocabulary) {
     Object.assign(this, { trajectory, index, name, pieces: vocabulary.pieces });
     this.isFrozen = trajectory.kind === "frozen";
+    this.isLeftOut = Boolean(trajectory.stray_placeholder);
     this.special = new Set(vocabulary.special_ids);
     this.offset = trajectory.prompt_ids.length;
     this.ids = trajectory.prompt_ids.concat(trajectory.response_ids);
@@ -69,25 +71,13 @@ export class Row {
     )?.version;
   }
 
-  /** The trained positions, least likely first. */
-  get surprises() {
-    this.ranked ??= Array.from(this.ids.keys())
-      .filter((position) => this.isTrained(position))
-      .sort((a, b) => this.logprob(a) - this.logprob(b));
-    return this.ranked;
+  get trainedPositions() {
+    return (this.positions ??= Array.from(this.ids.keys()).filter((position) => this.isTrained(position)));
   }
 
-  /** The positions at which `text` begins, whatever tokens it spans. Case counts. */
-  find(text) {
-    const all = (this.spelled ??= this.text(0, this.length));
-    const positions = [];
-    for (let position = 0, end = 0, hit = all.indexOf(text); hit >= 0 && position < this.length; position++) {
-      end += (this.piece(position) ?? `<${this.ids[position]}>`).length;
-      if (hit >= end) continue;
-      positions.push(position);
-      hit = all.indexOf(text, end);
-    }
-    return positions;
+  /** Its text, with the characters whole that are split over tokens. */
+  get spelling() {
+    return (this.spelled ??= new Spelling(this));
   }
 
   /** By turn, the index of its reply among the messages, where that can be told. */
@@ -106,7 +96,7 @@ function pairReplies(row) {
   for (const turn of row.turns.toReversed()) {
     // The agent can write assistant messages too. While any are left, only the text tells them apart.
     const isCertain = candidates.length === turn.number || turn === row.turns.at(-1);
-    const sampled = isCertain ? "" : row.text(turn.start, turn.end);
+    const sampled = isCertain ? "" : row.spelling.text(turn.start, turn.end);
     const place = isCertain
       ? candidates.length - 1
       : candidates.findLastIndex((index) => isIn(messages[index], sampled));

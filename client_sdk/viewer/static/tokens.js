@@ -54,6 +54,8 @@ export class TokenPane {
     const width = this.room;
     if (width < 0 || !row.length) return;
     this.cursor = row.spanAt(cursor).start;
+    // First, since the facts can take another line from the tokens.
+    fill(this.status, tokenFacts(row, this.cursor));
     if (row !== this.row || width !== this.width) {
       const { fontSize, fontFamily } = getComputedStyle(this.list.element);
       if (row !== this.row) this.ruler = tokenRuler(row, `${fontSize} ${fontFamily}`);
@@ -65,7 +67,23 @@ export class TokenPane {
     this.element.querySelector(".cursor")?.classList.remove("cursor");
     this.element.querySelector(`[data-position="${this.cursor}"]`)?.classList.add("cursor");
     this.tip.hidden = true;
-    fill(this.status, tokenFacts(row, this.cursor));
+  }
+
+  /** Marks the tokens `{ start, end }` of `row`, or none. */
+  mark(row, span) {
+    this.found = span && { ...span, row };
+    for (const token of this.element.querySelectorAll("[data-position]"))
+      token.classList.toggle("found", this.isFound(positionOf(token)));
+  }
+
+  isFound(position) {
+    return this.found?.row === this.row && this.found.start <= position && position < this.found.end;
+  }
+
+  /** Adds to the facts of the token under the cursor, until that moves. */
+  remark(text) {
+    this.status.append(h("span.fact.remark", text));
+    this.list.reveal(this.cursorLine);
   }
 
   get cursorLine() {
@@ -83,11 +101,15 @@ export class TokenPane {
   line({ kind, start, end, label, detail, turn, image }) {
     if (kind === "fork")
       return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn));
-    if (label) return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), detail);
+    if (label) {
+      const rest = h("span.detail", { title: detail }, detail);
+      return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), rest);
+    }
     const tokens = image
       ? [imageFigure(image, { "data-position": start, "--below": SPARE_LINES })]
       : Array.from({ length: end - start }, (_, offset) => tokenElement(this.row, start + offset));
     tokens[this.cursor - start]?.classList.add("cursor");
+    tokens.forEach((token, offset) => token.classList.toggle("found", this.isFound(start + offset)));
     return h(`div.line.${kind}`, h("span.gutter", { "data-start": end > start ? start : null }), tokens);
   }
 
@@ -96,7 +118,8 @@ export class TokenPane {
     const tokens = [...this.element.querySelectorAll("[data-position]")];
     const picked = tokens.filter((token) => getSelection().containsNode(token, true)).map(positionOf);
     if (!picked.length) return;
-    event.clipboardData.setData("text/plain", this.row.text(picked[0], this.row.spanAt(picked.at(-1)).end));
+    const text = this.row.spelling.text(picked[0], this.row.spanAt(picked.at(-1)).end);
+    event.clipboardData.setData("text/plain", text);
     event.preventDefault();
   }
 
@@ -107,7 +130,7 @@ export class TokenPane {
     const { left, top } = target.closest("[data-position]").getBoundingClientRect();
     fill(this.tip, tokenFacts(this.row, position));
     this.tip.style.left = `${clamp(left, 0, innerWidth - this.tip.offsetWidth - 8)}px`;
-    this.tip.style.top = `${top - this.tip.offsetHeight - 6}px`;
+    this.tip.style.top = `${Math.max(0, top - this.tip.offsetHeight - 6)}px`;
   }
 }
 

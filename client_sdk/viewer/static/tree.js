@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { callsOf } from "./messages.js";
-import { asText, counted } from "./text.js";
+import { asText, counted, decimal } from "./text.js";
 import { VirtualList, clamp } from "./virtual.js";
 
 const DEEPEST_LANE = 5;
@@ -54,10 +54,14 @@ export class TurnTree {
       onclick: () => this.pick(index),
     };
     const versions = [...new Set(turn.weight_versions.map((span) => span.version))].join(" → ");
+    // A leaf's tag names its agent.
+    const details = [!isLeaf && turn.row.trajectory.agent, counted(turn.end - turn.start, "token"), versions];
+    const reward = Number.isFinite(turn.reward) && `reward ${decimal(turn.reward)}`;
     const tags = [
       turn.fork && h("span.tag.fork", "fork"),
       turn.finish_reason === "length" && h("span.tag.cut", "cut"),
       turn.notes.includes("malformed_call") && h("span.tag.cut", "malformed call"),
+      reward && h("span.tag.earned", reward),
       isLeaf && h("span.tag", turn.row.name),
     ];
     return h(
@@ -67,7 +71,8 @@ export class TurnTree {
       h("div", h("b", turn.number), h("span.preview", replyPreview(turn))),
       h(
         "div",
-        h("small", [counted(turn.end - turn.start, "token"), versions].filter(Boolean).join(" · ")),
+        { title: [...details, ...tags.map((tag) => tag?.textContent)].filter(Boolean).join(" · ") },
+        h("small", details.filter(Boolean).join(" · ")),
         tags,
       ),
     );

@@ -1,7 +1,22 @@
 // What is known of one turn, and of its row.
 
+import { h } from "./dom.js";
 import { counted, decimal, signed, whole } from "./text.js";
 import { facts, panel } from "./widgets.js";
+
+export function rowLabel({ name, trained, length, isLeftOut }) {
+  const tokens = counted(length, "token");
+  return `${name}: ${isLeftOut ? `${tokens}, left out of exports` : `${whole(trained)} of ${tokens} trained`}`;
+}
+
+/** For the heading of the message that is the turn's reply. */
+export function replyTag(row, turn) {
+  const isTrained = row.isTrained(turn.end - 1) && !row.isLeftOut;
+  const untrained = row.isFrozen ? "frozen" : "not trained here";
+  const reward = Number.isFinite(turn.reward) ? ` · reward ${decimal(turn.reward)}` : "";
+  const text = `turn ${turn.number} · ${isTrained ? "trained" : untrained}${reward}`;
+  return h(isTrained ? "span.tag.trained" : "span.tag", text);
+}
 
 /** Only for a row whose figures can differ from its episode's, or that has more than text. */
 export function rowPanel(row) {
@@ -12,17 +27,22 @@ export function rowPanel(row) {
     "Row",
     facts({
       agent,
-      trained: row.isFrozen ? "no, this agent is frozen" : null,
+      trained: whyUntrained(row),
       ...(hasOwn && earned),
       ...beyondText(row),
     }),
   );
 }
 
+function whyUntrained(row) {
+  if (row.isFrozen) return "no, this agent is frozen";
+  return row.isLeftOut ? "no, exports leave it out" : null;
+}
+
 function beyondText(row) {
   const { routed_experts: experts, columns = {} } = row.trajectory;
   const meanOf = (column, value) => {
-    const total = row.surprises.reduce((sum, position) => sum + value(row.item(column, position)), 0);
+    const total = row.trainedPositions.reduce((sum, at) => sum + value(row.item(column, at)), 0);
     return decimal(row.trained ? total / row.trained : null);
   };
   const imageTokens = row.images.reduce((sum, { start, end }) => sum + end - start, 0);
@@ -54,7 +74,7 @@ export function turnPanel(turn) {
     facts({
       id: turn.id,
       finish: turn.finish_reason,
-      tokens: `${whole(end - start)} sampled, ${whole(logprobs.length)} trained here`,
+      tokens: `${whole(end - start)} sampled, ${whole(row.isLeftOut ? 0 : logprobs.length)} trained here`,
       cached: ifKnown(turn.cached_tokens, (count) => `${whole(count)} of ${whole(start)} prompt tokens`),
       seconds: ifKnown(turn.seconds, decimal),
       reward: ifKnown(turn.reward, decimal),

@@ -1,6 +1,7 @@
 // Keeps what the page says of a live session true. It never moves what somebody is reading.
 
 import { fill, h } from "./dom.js";
+import { incidentsInWords } from "./ending.js";
 import { localTime } from "./sessions.js";
 import { counted } from "./text.js";
 import { badge, figure } from "./widgets.js";
@@ -107,7 +108,7 @@ export class SessionWatch {
       "span",
       badge(status),
       limit && figure("limit", limit),
-      causes.length > 0 && figure("incidents", causes.join(", ")),
+      causes.length > 0 && figure("incidents", causes.join(", "), incidentsInWords(incidents)),
     );
     if (figures.textContent !== this.figures.textContent) fill(this.figures, [...figures.children]);
     if (news !== this.news.textContent) fill(this.news, news);

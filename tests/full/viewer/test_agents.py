@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from client_sdk import Batch, TaskResult
 from tests.full.viewer.chromium import column, follow, press, visit
 from tests.released.files import BATCH
-from tests.viewer.batches import MARKUP
+from tests.viewer.batches import MARKUP, batch_with, long_row, with_every_extra
 from tests.viewer.dialogue import AGENTS, ANSWER, WISH, ask, booking, endings, record
 from tools.support.gateway import assistant, user
 
@@ -54,6 +54,10 @@ async def test_a_turn_has_its_reward_time_cache_and_malformed_call(page, show, b
     await expect(fact(page, "Turn 1", "cached")).to_have_text(f"16 of {len(row.prompt_ids)} prompt tokens")
     await expect(fact(page, "Turn 1", "notes")).to_contain_text("malformed_call")
     await expect(page.locator(".node .tag", has_text="malformed call")).to_have_count(1)
+    await expect(page.locator(".node .tag.earned")).to_have_text("reward -0.250")
+    await expect(fact(page, "Episode", "before turn rewards")).to_have_text("1.000")
+    await press(page, "m")
+    await expect(page.locator(".message .tag").first).to_have_text("turn 1 · trained · reward -0.250")
     await press(page, "j")
     await expect(fact(page, "Turn 2", "finish")).to_have_text("stop")
     await expect(fact(page, "Turn 2", "reward")).to_have_count(0)
@@ -79,13 +83,32 @@ async def test_the_list_says_why_each_ended_and_a_failure_can_be_scored(page, sh
     await follow(page, "episode=1")
     await expect(page.locator(".overview")).to_contain_text("stopmax_turnsreward-1.000")
     await expect(page.locator("main")).not_to_contain_text("Not scored")
+    for words in ("more turns than max_turns allows", "Incidents: max_turns 1 (requests that failed"):
+        await expect(page.locator(".ending p")).to_contain_text(words)
 
 
 async def test_a_guess_and_an_earlier_attempt_are_told(page, show, batches):
     await show(batches["endings"], "episode=0")
     await expect(page.locator(".note")).to_contain_text("is a guess")
+    await expect(page.locator(".ending")).to_contain_text("after 1 earlier attempt (infrastructure)")
     await expect(fact(page, "Earlier attempts", "stop")).to_have_text("infrastructure")
     await expect(fact(page, "Earlier attempts", "error")).to_contain_text("The sandbox went away.")
+
+
+async def test_a_command_that_crashed_and_was_graded_says_so(page, show):
+    batch = batch_with(long_row(1, 2, 2))
+    batch.episodes[0].metadata = {"agent_exit_status": 3, "agent_output": "No such tool."}
+    await show(batch, "episode=0")
+    await expect(page.locator("pre.error")).to_have_text("The agent exited with status 3. No such tool.")
+
+
+async def test_a_row_that_exports_leave_out_is_not_called_trained(page, show):
+    await show(batch_with(with_every_extra(long_row(1, 2, 2))), "episode=0")
+    await expect(page.locator("option")).to_have_text("main: 4 tokens, left out of exports")
+    await expect(page.locator(".tokens .heading").last).to_contain_text("turn 1left out of exports")
+    await expect(fact(page, "Turn 1", "tokens")).to_have_text("2 sampled, 0 trained here")
+    await press(page, "m")
+    await expect(page.locator(".message .tag")).to_have_text("turn 1 · not trained here")
 
 
 async def test_a_frozen_row_never_stands_in_for_the_main_one(page, show, batches):

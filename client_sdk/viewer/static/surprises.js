@@ -1,0 +1,22 @@
+// Steps through the trained tokens of all rows, from the least likely.
+
+export class Surprises {
+  constructor(rows) {
+    this.rows = rows;
+  }
+
+  get ranked() {
+    return (this.sorted ??= this.rows
+      .flatMap((row) => row.trainedPositions.map((at) => ({ row, position: at, logprob: row.logprob(at) })))
+      .sort((a, b) => a.logprob - b.logprob));
+  }
+
+  /** The next or the previous one, if the cursor is still on the last that was given. If not, the first. */
+  step(by, row, cursor) {
+    const { ranked } = this;
+    const last = ranked[this.rank];
+    const goesOn = last?.row === row && last.position === cursor;
+    this.rank = goesOn ? (this.rank + by + ranked.length) % ranked.length : 0;
+    return ranked[this.rank];
+  }
+}
