@@ -125,4 +125,6 @@ def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
         facts.append(f"{decimal(turn.seconds)} s")
     if full and turn.cached_tokens is not None:
         facts.append(counted(turn.cached_tokens, "cached token"))
+    if full and turn.weight_versions:
+        facts.append("weights " + " then ".join(one_line(span.version) for span in turn.weight_versions))
     return facts + [note for note in turn.notes if full or note == "malformed_call"]

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from rich.cells import cell_len
 
 from client_sdk import Batch
-from client_sdk.records import Vocabulary
+from client_sdk.records import VersionSpan, Vocabulary
 from gateway_service.cli import main
 from tests.released.files import BATCH
 from tests.viewer.batches import VOCABULARY, batch_with, episode, long_row, timed_row
@@ -38,7 +38,9 @@ async def test_rows_and_turns_have_what_they_earned(gateway, show):
     assert "Before its turn rewards were added, the reward was 1.000." in output
     turn = batch.episodes[0].main.turns[1]
     turn.cached_tokens = 16
-    assert f"turn 2  │ {turn.seconds:.3f} s, 16 cached tokens" in show(batch, "--episode", "0", "--full")
+    turn.weight_versions = [VersionSpan("step-1", 0, 1), VersionSpan("step-2", 1, 2)]
+    facts = f"turn 2  │ {turn.seconds:.3f} s, 16 cached tokens, weights step-1 then step-2"
+    assert facts in show(batch, "--episode", "0", "--full")
     assert ", malformed_calls 2\n" in show(batch)
 
 
