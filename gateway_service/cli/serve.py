@@ -67,7 +67,7 @@ def key(value: str) -> str:
     type=http_url,
     metavar="URL",
 )
-@setting("--context-length", "Overrides the context length that the engine reports.", type=Whole(min=16))
+@setting("--context-length", "Lowers the context length that the engine reports.", type=Whole(min=16))
 @setting(
     "--chat-template", "Overrides the model's chat template.", type=click.Path(dir_okay=False, path_type=Path)
 )
