@@ -49,6 +49,12 @@ class Environment:
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
+    def shell(self, script, **variables):
+        """As in a terminal where the environment is activated."""
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        done = self.run("env", *settings, "sh", "-ec", f". venv/bin/activate\n{script}")
+        return done.stdout + done.stderr
+
     def python(self, *arguments):
         return self.run(self.bin / "python", *arguments).stdout
 

@@ -8,8 +8,12 @@ from importlib.metadata import version
 from urllib.request import urlopen
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from client_sdk import Batch
+from gateway_service.local_engine.scoring import largest_logprob_gap
+from tests.engines.support import real_model
+from tests.full.install import tutorial
 from tests.full.install.environment import ROOT, SAVED_BATCH, Environment
 from tools.support.models import SMOLLM2
 
@@ -118,3 +122,19 @@ def test_the_local_extra_runs_the_demo(installed):
     batch = Batch.load(local.folder / "out" / "demo.jsonl")
     assert [[row.num_turns for row in episode.trajectories] for episode in batch.episodes] == [[2]] * 16
     assert batch.summary()["groups/mixed"] > 0
+
+
+def test_the_tutorial_explains_its_fork_and_trains_the_model(wheel, tmp_path):
+    local = Environment(tmp_path)
+    local.install_cpu_torch()
+    local.install(f"rollout-gateway[local] @ {wheel.as_uri()}")
+    printed = tutorial.follow(local)
+
+    forked, mended, after = (Batch.load(tmp_path / f"{name}.jsonl") for name in ("forked", "batch", "after"))
+    assert [one.main.turns[0].fork.cause for one in forked.episodes] == ["system_prompt"] * 16
+    assert [[row.num_turns for row in one.trajectories] for one in mended.episodes] == [[2]] * 16
+    gap, better, worse = map(float, re.findall(r"(?:gap|better episodes|worse episodes): (\S+)", printed))
+    assert gap < 1e-3 and better > worse
+    assert "weights step-1" in printed
+    trained, rows = AutoModelForCausalLM.from_pretrained(tmp_path / "step-1"), after.episodes[0].trajectories
+    assert largest_logprob_gap(trained, rows) < 1e-3 < largest_logprob_gap(real_model(), rows)
