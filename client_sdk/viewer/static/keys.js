@@ -11,7 +11,7 @@ export function dispatchKey(event, bindings) {
     if (key === "Escape") target.blur();
     return;
   }
-  if (key === "Enter" && target.matches("a, button")) return;
+  if (key === "Enter" && target.matches("a, button, summary")) return;
   const binding = bindings.find(([keys]) => keys.includes(key));
   if (!binding) return;
   event.preventDefault();

@@ -73,3 +73,6 @@ async def test_an_agent_that_edits_its_history_keeps_its_task(page, show, gatewa
     await expect(page.locator(".shared").get_by_text(TASK)).to_be_visible()
     await expect(page.get_by_text(TASK)).to_have_count(1)
     await expect(page.get_by_text("What is 1 + 1?")).to_be_hidden()
+    if shots == SHOTS:
+        await page.locator(".shared summary").press("Enter")
+        await expect(page.get_by_text("What is 1 + 1?")).to_be_visible()
