@@ -13,10 +13,12 @@ const STOPS = {
 /** The error comes first, and scrolls by itself, so that its start is in sight in any window. */
 export function endingOf({ error, stop_reason: stop, incidents, earlier_attempts: earlier = [], metadata }) {
   const reasons = [...new Set(earlier.map((attempt) => attempt.stop_reason ?? "unknown"))].join(", ");
+  const failures = incidentsInWords(incidents);
   const remarks = [
     Object.hasOwn(STOPS, stop) && STOPS[stop],
-    incidentsInWords(incidents),
-    earlier.length > 0 && `It was run again after ${counted(earlier.length, "earlier attempt")} (${reasons}).`,
+    failures && `Incidents: ${failures}.`,
+    earlier.length > 0 &&
+      `It was run again after ${counted(earlier.length, "earlier attempt")} (${reasons}).`,
   ].filter(Boolean);
   const problem = error || crashOf(metadata);
   if (!problem && !remarks.length) return null;
@@ -35,5 +37,5 @@ function crashOf({ agent_exit_status: status, agent_output: output = "" } = {}) 
 export function incidentsInWords(incidents = {}) {
   const counts = Object.entries(incidents).map(([cause, count]) => `${cause} ${count}`);
   const meaning = "requests that failed and never got a reply, by cause";
-  return counts.length > 0 && `Incidents: ${counts.join(", ")} (${meaning}).`;
+  return counts.length > 0 ? `${counts.join(", ")} (${meaning})` : null;
 }

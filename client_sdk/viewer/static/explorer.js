@@ -108,7 +108,7 @@ export class Explorer {
     this.picker.selectedIndex = row.index;
     this.minimap.show(row, this.cursor);
     if (this.mode === "tokens") this.tokens.show(row, this.cursor, jump);
-    // In a small window the page scrolls. It opens at its top, where an error is, and then follows the cursor.
+    // In a small window the page scrolls. It opens at its top, for an error, and then follows the cursor.
     if (this.isMounted) this.middle.scrollIntoView({ block: "nearest" });
     const turn = row.turnAt(this.cursor);
     if (turn === this.turn) return;
@@ -173,7 +173,10 @@ export class Explorer {
       return turn && replyTag(this.row, turn);
     };
     const current = replies.get(this.turn) ?? 0;
-    fill(this.messages, messagesAround(trajectory.messages, current, { tag, images: imagesByPart(trajectory) }));
+    fill(
+      this.messages,
+      messagesAround(trajectory.messages, current, { tag, images: imagesByPart(trajectory) }),
+    );
     const message = this.messages.querySelector(`[data-message="${current}"]`);
     message?.classList.add("current");
     // Unlike `scrollIntoView`, this leaves the page where it is.

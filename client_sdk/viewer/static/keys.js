@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 
 const KEY_LABELS = { ArrowLeft: "←", ArrowRight: "→", ArrowUp: "↑", ArrowDown: "↓", Escape: "Esc" };
+const SCROLLING_KEY = /^(Arrow(Up|Down)|Page(Up|Down)|Home|End)$/;
 
 export function dispatchKey(event, bindings) {
   const { target, key } = event;
@@ -12,6 +13,7 @@ export function dispatchKey(event, bindings) {
     return;
   }
   if (key === "Enter" && target.matches("a, button, summary")) return;
+  if (SCROLLING_KEY.test(key) && target.matches("aside, pre.error")) return;
   const binding = bindings.find(([keys]) => keys.includes(key));
   if (!binding) return;
   event.preventDefault();

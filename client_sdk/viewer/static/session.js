@@ -27,7 +27,11 @@ export function sessionView({ source, route }, loaded) {
     title: `Session ${session}`,
     heading: [watch.figures, notes.map((note) => note && h("p.note", note)), watch.news],
     aside: [
-      panel("Session", facts({ ...place, model, created: localTime(summary.created_at), dropped })),
+      panel(
+        "Session",
+        facts({ ...place, model, created: localTime(summary.created_at), dropped }),
+        watch.details,
+      ),
       panel("Metadata", facts(metadata)),
     ],
   });

@@ -27,7 +27,7 @@ export class Spelling {
     const { text, offsets } = query.includes("\\x")
       ? (this.escaped ??= searchable(this.drawn, String))
       : (this.joined ??= searchable(this.drawn, this.characterOf));
-    const wanted = Array.from(query, folded).join("");
+    const wanted = undotted(Array.from(query, folded).join(""));
     const hits = [];
     let [start, last] = [0, 0];
     for (let at = text.indexOf(wanted); wanted && at >= 0; at = text.indexOf(wanted, at + 1)) {
@@ -82,5 +82,10 @@ function searchable(drawn, characterOf) {
 
 /** One form for "ß", "ẞ" and "SS", and for "é" whether or not its accent is a character of its own. */
 function folded(character) {
-  return character.toLowerCase().toUpperCase().toLowerCase().normalize("NFD");
+  return undotted(character.toLowerCase().toUpperCase().toLowerCase().normalize("NFD"));
+}
+
+/** The lower case of "İ" is "i" and a second dot, which nobody types. */
+function undotted(text) {
+  return text.replaceAll("i\u0307", "i");
 }

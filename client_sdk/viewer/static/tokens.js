@@ -99,8 +99,7 @@ export class TokenPane {
   }
 
   line({ kind, start, end, label, detail, turn, image }) {
-    if (kind === "fork")
-      return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn));
+    if (kind === "fork") return h("div.line.heading.fork", h("span.gutter"), h("b", "fork"), forkTitle(turn));
     if (label) {
       const rest = h("span.detail", { title: detail }, detail);
       return h(`div.line.heading.${kind}`, h("span.gutter"), h("b", label), rest);

@@ -6,7 +6,8 @@ import { facts, panel } from "./widgets.js";
 
 export function rowLabel({ name, trained, length, isLeftOut }) {
   const tokens = counted(length, "token");
-  return `${name}: ${isLeftOut ? `${tokens}, left out of exports` : `${whole(trained)} of ${tokens} trained`}`;
+  if (isLeftOut) return `${name}: ${tokens}, left out of exports`;
+  return `${name}: ${whole(trained)} of ${tokens} trained`;
 }
 
 /** For the heading of the message that is the turn's reply. */

@@ -4,7 +4,7 @@ import { fill, h } from "./dom.js";
 import { incidentsInWords } from "./ending.js";
 import { localTime } from "./sessions.js";
 import { counted } from "./text.js";
-import { badge, figure } from "./widgets.js";
+import { badge, facts, figure } from "./widgets.js";
 
 const POLL_MS = 3000;
 // The gateway logs each request that it refuses.
@@ -12,6 +12,8 @@ const POLL_AFTER_REFUSAL_MS = 15_000;
 
 export class SessionWatch {
   figures = h("span.contents");
+  /** The same trouble in words, for a panel. */
+  details = h("div.contents");
   news = h("p.note", { role: "status" });
 
   /** `loaded` is from `LiveGateway.session`, and `turns` counts those in its rows. */
@@ -108,9 +110,12 @@ export class SessionWatch {
       "span",
       badge(status),
       limit && figure("limit", limit),
-      causes.length > 0 && figure("incidents", causes.join(", "), incidentsInWords(incidents)),
+      causes.length > 0 && figure("incidents", causes.join(", ")),
     );
-    if (figures.textContent !== this.figures.textContent) fill(this.figures, [...figures.children]);
+    if (figures.textContent !== this.figures.textContent) {
+      fill(this.figures, [...figures.children]);
+      fill(this.details, facts({ limit, incidents: incidentsInWords(incidents) }));
+    }
     if (news !== this.news.textContent) fill(this.news, news);
   }
 }

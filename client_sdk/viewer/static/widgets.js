@@ -13,8 +13,8 @@ export function isNotable(stopReason, status) {
   return Boolean(stopReason) && stopReason !== { ok: "done", failed: "error", timeout: "timeout" }[status];
 }
 
-export function figure(label, value, title) {
-  return h("div.figure", { title }, h("span", label), h("b", value));
+export function figure(label, value) {
+  return h("div.figure", h("span", label), h("b", value));
 }
 
 /** The number, and a bar to either side of zero. */

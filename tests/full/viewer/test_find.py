@@ -35,6 +35,7 @@ async def test_a_character_that_is_split_over_tokens(page, show):
     for size in (1, 2, 5):
         await show(batch_of([text[at : at + size] for at in range(0, len(text), size)]), "episode=0")
         spelled = {"CAFE\u0301": "Café", "οδος": "ΟΔΟΣ", "STRASSE": "Straße", "été": "e\u0301te\u0301"}
+        spelled |= {"ii ss": "İİ ẞ", "İİ".lower(): "İİ"}
         for query in ("界", "世界 👩", "🚀", "\ufffd", "end", *spelled):
             wanted = spelled.get(query, query).encode()
             start = text.index(wanted)

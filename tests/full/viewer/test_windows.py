@@ -69,6 +69,12 @@ async def test_the_next_episode_opens_at_its_error_too(page, show):
     await expect(page.locator("pre.error", has_text="OSError")).to_be_in_viewport(ratio=1)
 
 
+async def test_a_long_error_can_be_read_to_its_end_by_keyboard(page, show):
+    await show(crowded("a frame\n" * 1000), "episode=0")
+    await page.locator("pre.error").press("End")
+    await expect(page.locator("pre.error .more")).to_be_in_viewport()
+
+
 async def test_the_error_of_an_episode_with_no_rows_is_at_the_top(page, show):
     await page.set_viewport_size({"width": 400, "height": 320})
     batch = crowded("OSError\n" * 1000)
