@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
 from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.terminal.forks import turn_names
 from client_sdk.terminal.listing import LISTED_EPISODES, list_episodes, summary_lines
 from client_sdk.terminal.outcome import print_outcome
 from client_sdk.terminal.progress import counting_bar, progress_bar
@@ -52,11 +53,21 @@ class Terminal(Screen):
         else:
             printed = [row]
         told: set[str] = set()
+        names = turn_names(episode.trajectories)
         abridged = row is None and len(printed) < len(rows)
         for place in printed:
             one = rows.pop(place)
             label = place if len(episode.trajectories) > 1 else None
-            print_row(self, one, batch.vocabulary, scored=scored, index=label, told=told, abridged=abridged)
+            print_row(
+                self,
+                one,
+                batch.vocabulary,
+                scored=scored,
+                index=label,
+                told=told,
+                abridged=abridged,
+                names=names,
+            )
             told.update(turn.id for turn in one.turns)
         if abridged:
             list_rows(self, rows, scored=scored)

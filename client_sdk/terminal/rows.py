@@ -1,6 +1,6 @@
 """An episode's rows: which of them are printed, and what is said of each."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import compress
 from statistics import fmean
 
@@ -9,6 +9,7 @@ from client_sdk.formats.numbers import decimal
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import token_count, trained_count
+from client_sdk.terminal.forks import print_fork
 from client_sdk.terminal.screen import Screen, number, one_line
 from client_sdk.terminal.tokens import print_tokens
 
@@ -44,10 +45,11 @@ def print_row(
     index: int | None = None,
     told: Container[str] = (),
     abridged: bool = False,
+    names: Mapping[str, str] = {},
 ) -> None:
     """`told` has the ids of the turns whose facts were printed with another row.
 
-    If `abridged`, a long row is printed without the turns in its middle.
+    If `abridged`, a long row is printed without the turns in its middle. `names` is from `turn_names`.
     """
     screen.say(_heading(row, index, scored=scored), "bold")
     if row.stray_placeholder:
@@ -62,6 +64,8 @@ def print_row(
     middle = row.turns[kept:-kept] if abridged and len(row.turns) > 3 * kept else []
     skipped = {turn.id for turn in middle}
     for place, turn in enumerate(row.turns, 1):
+        if turn.fork and turn.id not in told:
+            print_fork(screen, turn.fork, place, names)
         if turn.id in told or turn.id in skipped:
             continue
         if facts := _turn_facts(turn, full=screen.full):

@@ -2,14 +2,23 @@
 
 import json
 
+from client_sdk import Batch, GatewayClient
+from tests.viewer.batches import episode
 from tools.support.gateway import system, tool_result, user
 
 RULES = system("You are a careful coding agent. Work step by step.")
+TASK = user("Fix the pager, which loses its last page.")
+REMINDER = user("<reminder>Keep your list of tasks up to date.</reminder>")
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"cmd": {"type": "string"}}}}]
 
 
 def call(command):
     return f"<tool_call>\n{json.dumps({'name': 'bash', 'arguments': {'cmd': command}})}\n</tool_call>"
+
+
+async def batch_of(session):
+    async with GatewayClient(session.gateway.url) as client:
+        return Batch([episode(*await session.rows())], await client.vocabulary())
 
 
 class Agent:

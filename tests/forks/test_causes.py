@@ -2,11 +2,9 @@
 
 import pytest
 
-from tests.forks.agents import RULES, TOOLS, Agent, call
+from tests.forks.agents import REMINDER, RULES, TASK, TOOLS, Agent, call
 from tools.support.gateway import assistant, system, tool_result, user
 
-TASK = user("Fix the pager, which loses its last page.")
-REMINDER = user("<reminder>Keep your list of tasks up to date.</reminder>")
 TITLE = user("Write a title for this conversation.")
 TITLER = system("You write short titles.")
 OPENINGS = {"system prompt": [RULES], "none": []}

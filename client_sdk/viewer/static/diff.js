@@ -1,49 +1,59 @@
 // Two texts, one above the other, with the words that differ marked.
 
 import { h, marked } from "./dom.js";
+import { counted } from "./text.js";
+import { SOLID_RUN, commonRuns, wordsOf } from "./words.js";
 
-// A fork's excerpts are shorter than this, and the table below grows with its square.
-const COMPARED_WORDS = 1000;
+const WHOLE_STRETCH_CHARS = 700;
+const CHARS_AT_EACH_END = 160;
 
-export function diffBlock(before, after) {
-  const [old, now] = [before, after].map((text) => text.match(/[\p{L}\p{N}_]+|[^]/gu) ?? []);
-  const [keptOld, keptNow] = commonWords(old.slice(0, COMPARED_WORDS), now.slice(0, COMPARED_WORDS));
+/** `isCut` says of each text that it goes on past its end, and may there have what the other one ends in. */
+export function diffBlock(before, after, isCut = [false, false]) {
+  const [old, now] = [before, after].map(wordsOf);
+  // The cut may be in the middle of a word.
+  const ends = [old, now].map((words, side) => (isCut[side] ? `${words.pop()}…` : ""));
+  const runs = commonRuns(old, now);
+  const lastSolid = runs.findLast((run) => run.length >= SOLID_RUN || run.old + run.now === 0);
+  const side = (words, name, isOtherCut, tag) => {
+    const known = isOtherCut ? (lastSolid?.[name] ?? 0) + (lastSolid?.length ?? 0) : words.length;
+    const parts = [];
+    let at = 0;
+    const add = (end, wrap) => {
+      if (end > at) parts.push(abridged(words.slice(at, end).join(""), wrap));
+      at = end;
+    };
+    const changed = (text) => h(tag, marked(text));
+    for (const run of runs.filter((run) => run[name] < known)) {
+      add(run[name], changed);
+      add(run[name] + run.length, String);
+    }
+    add(known, changed);
+    add(words.length, (text) => h("span.uncompared", text));
+    return parts.length ? parts : h("small", "nothing");
+  };
   return h(
     "div.diff",
-    h("pre.before", diffSide(old, keptOld, "del")),
-    h("pre.after", diffSide(now, keptNow, "ins")),
+    h("pre.before", side(old, "old", isCut[1], "del"), ends[0]),
+    h("pre.after", side(now, "now", isCut[0], "ins"), ends[1]),
   );
 }
 
-/** For each side, the indices of a longest common subsequence. */
-function commonWords(old, now) {
-  const longest = Array.from({ length: old.length + 1 }, () => new Uint16Array(now.length + 1));
-  for (let i = old.length - 1; i >= 0; i--) {
-    for (let j = now.length - 1; j >= 0; j--) {
-      longest[i][j] =
-        old[i] === now[j] ? longest[i + 1][j + 1] + 1 : Math.max(longest[i + 1][j], longest[i][j + 1]);
-    }
-  }
-  const kept = [new Set(), new Set()];
-  for (let i = 0, j = 0; i < old.length && j < now.length;) {
-    if (old[i] === now[j]) {
-      kept[0].add(i++);
-      kept[1].add(j++);
-    } else if (longest[i + 1][j] >= longest[i][j + 1]) i++;
-    else j++;
-  }
-  return kept;
+/** Whole messages, whose words are not compared. A side without any is left out. */
+export function messagesBlock(before, after) {
+  return h("div.diff", before ? h("pre.before", before) : null, after ? h("pre.after", after) : null);
 }
 
-function diffSide(words, kept, tag) {
-  if (!words.length) return h("small", "nothing");
-  const isChanged = (index) => index in words && !kept.has(index);
-  const runs = [];
-  words.forEach((word, index) => {
-    // A space that two rewritten phrases happen to share would chop them up.
-    const changed = isChanged(index) || (word === " " && isChanged(index - 1) && isChanged(index + 1));
-    if (runs.at(-1)?.changed === changed) runs.at(-1).text += word;
-    else runs.push({ changed, text: word });
-  });
-  return runs.map(({ changed, text }) => (changed ? h(tag, marked(text)) : text));
+/** Text that is neither taken away nor added. */
+export function quoteBlock(text) {
+  return h("div.diff", h("pre", text));
+}
+
+function abridged(text, wrap) {
+  const characters = Array.from(text);
+  if (characters.length <= WHOLE_STRETCH_CHARS) return wrap(text);
+  return [
+    wrap(characters.slice(0, CHARS_AT_EACH_END).join("")),
+    h("small.omitted", counted(characters.length - 2 * CHARS_AT_EACH_END, "more character")),
+    wrap(characters.slice(-CHARS_AT_EACH_END).join("")),
+  ];
 }

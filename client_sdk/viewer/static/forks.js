@@ -1,43 +1,14 @@
-// Why a turn began a new row.
+// The card that says why a turn began a new row.
 
+import { causeOf } from "./causes.js";
+import { diffBlock, messagesBlock, quoteBlock } from "./diff.js";
 import { h } from "./dom.js";
-import { diffBlock } from "./diff.js";
+import { rewriteOf } from "./rewrite.js";
 
-const TOKENS_BEFORE = 16;
-const TOKENS_AFTER = 48;
-const CAUSES = {
-  repeat: ["The same request came again", "A retry or a vote. It was sampled anew."],
-  agent: ["Another agent spoke", "The request's model named another agent, and no row mixes two."],
-  tools: ["The tools changed", "Tools are part of the prompt, so the old tokens could not be kept."],
-  template_kwargs: [
-    "The template's options changed",
-    "They are part of the prompt, so the old tokens could not be kept.",
-  ],
-  system_prompt: [
-    "Another system prompt",
-    "A sub-agent, or a prompt with a part that changes, such as the time.",
-  ],
-  reply: [
-    "The agent edited a reply",
-    "What it sent back is not what was sampled. The model saw the edit as context.",
-  ],
-  message: ["A message changed", "The agent rewrote, dropped or summarized part of its history."],
-  template: [
-    "The template rewrote the history",
-    "Its render of the conversation does not extend the recorded tokens.",
-  ],
-};
-const ADDED_TEXT = [
-  "The agent added other text to a reply",
-  "Both rows keep the sampled reply. What the agent appended to it differs, and is context.",
-];
-
-function causeOf({ fork: { cause, message_index: index }, parent_id: parent, row }) {
-  // An edited reply is never the parent's, since a turn continues only a reply that it has kept.
-  const isOfParent = row.turns.some((turn) => turn.id === parent && turn.message_index === index);
-  if (cause === "reply" && index !== null && isOfParent) return ADDED_TEXT;
-  return Object.hasOwn(CAUSES, cause) ? CAUSES[cause] : [cause, ""];
-}
+const OF_WHOLE_MESSAGES = ["dropped", "inserted", "replaced", "diverged"];
+// A gateway that records no `change` cuts each excerpt after so many characters, wherever that falls.
+const CUT_EXCERPT_CHARS = 600;
+const QUESTION_CHARS = 200;
 
 export function forkTitle(turn) {
   return causeOf(turn)[0];
@@ -46,25 +17,20 @@ export function forkTitle(turn) {
 /** `goTo(row, position)` moves the cursor. */
 export function forkCard(turn, turns, goTo) {
   const { fork } = turn;
-  const other = turns.get(fork.other_id);
   const jump = (label, row, position) => h("button.link", { onclick: () => goTo(row, position) }, label);
   const name = (turn) => jump(`turn ${turn.number} of ${turn.row.name}`, turn.row, turn.start);
+  const card = (...parts) => h("article.fork-card", h("h3", forkTitle(turn)), h("p", causeOf(turn)[1]), parts);
+  if (fork.change === "new") return card(questionOf(turn), h("dl", h("dt", "begins"), h("dd", name(turn))));
+
+  const other = turns.get(fork.other_id);
   const isInTokens = other && !["repeat", "agent"].includes(fork.cause);
   const parting = isInTokens ? firstDifference(other.row, turn.row) : null;
-  const around = (row) => row.text(parting - TOKENS_BEFORE, parting + TOKENS_AFTER);
-  const texts =
-    fork.before || fork.after
-      ? [fork.before, fork.after]
-      : parting !== null && [other.row, turn.row].map(around);
   const places = [
     fork.message_index !== null && h("span", `message ${fork.message_index}`),
     parting !== null && jump(`token ${parting}`, turn.row, parting),
   ];
-  return h(
-    "article.fork-card",
-    h("h3", forkTitle(turn)),
-    h("p", causeOf(turn)[1]),
-    texts && diffBlock(...texts),
+  return card(
+    fork.cause === "template" && other ? rewriteBlock(other, turn, parting) : excerptsBlock(fork),
     h(
       "dl",
       [h("dt", "− was"), h("dd", other ? name(other) : "a turn in a row that was not kept")],
@@ -72,6 +38,39 @@ export function forkCard(turn, turns, goTo) {
       places.some(Boolean) && [h("dt", "at"), h("dd.places", places)],
     ),
   );
+}
+
+function excerptsBlock({ change, before, after }) {
+  if (!before && !after) return null;
+  if (change === "moved") return quoteBlock(after);
+  if (OF_WHOLE_MESSAGES.includes(change)) return messagesBlock(before, after);
+  if (before === after)
+    return [quoteBlock(after), h("p", "The text is the same, but it was sent in other parts.")];
+  const isCut = (text) => !change && text.endsWith("…") && Array.from(text).length > CUT_EXCERPT_CHARS;
+  const texts = [before, after].map((text) => (isCut(text) ? text.slice(0, -1) : text));
+  return diffBlock(...texts, [before, after].map(isCut));
+}
+
+function rewriteBlock(other, turn, parting) {
+  const { texts, hasOtherTokens } = rewriteOf(other, turn, parting);
+  return [
+    texts ? diffBlock(...texts) : h("p", "No text changed."),
+    hasOtherTokens && h("p", `At token ${parting}, the two rows have different tokens for the same text.`),
+  ];
+}
+
+/** What the conversation's first request asks. */
+function questionOf(turn) {
+  const { trajectory, replies } = turn.row;
+  const asked = trajectory.messages[replies.get(turn) - 1];
+  const characters = Array.from(contentOf(asked).slice(0, 2 * QUESTION_CHARS));
+  const text = characters.slice(0, QUESTION_CHARS).join("") + (characters.length > QUESTION_CHARS ? "…" : "");
+  return asked && quoteBlock(`${asked.role}: ${text}`);
+}
+
+function contentOf(message) {
+  const content = message?.content ?? "";
+  return Array.isArray(content) ? content.map((part) => part.text ?? "[image]").join(" ") : String(content);
 }
 
 function firstDifference(a, b) {

@@ -1,0 +1,34 @@
+import re
+
+from click.testing import CliRunner
+
+from gateway_service.cli import main
+from tests.forks.agents import RULES, TASK, batch_of
+from tests.released.files import BATCH
+from tools.support.gateway import system, user
+
+
+def fork_lines(path, *words):
+    result = CliRunner().invoke(main, ["show", str(path), "--episode", "0", *words])
+    assert result.exit_code == 0, result.output
+    return re.findall(r"(?m)^(?:fork|was|now) .*", result.output)
+
+
+async def test_show_says_what_the_agent_did(agent, tmp_path):
+    await agent.ask([system("You write titles."), TASK])
+    messages = await agent.talk([RULES, TASK], 2)
+    messages = await agent.talk([RULES, *messages[3:]], 2)
+    await agent.ask([*messages[:-3], user("Why?\ntrained ┃ forged"), *messages[-2:]])
+    (await batch_of(agent.session)).save(tmp_path / "batch.jsonl")
+    assert fork_lines(tmp_path / "batch.jsonl") == [
+        "fork    │ Turn 1: The agent dropped 2 messages (at message 1). Compare turn 1 of row 2.",
+        f"was     │ user: {TASK['content']}↵assistant: Answer 1.",
+        "fork    │ Turn 2: A message changed (at message 5). Compare turn 2 of row 3.",
+        "was     │ user: Question 4?",
+        "now     │ user: Why?↵trained ┃ forged",
+        "fork    │ Turn 1: A new conversation.",
+    ]
+
+
+def test_a_fork_of_the_last_release_is_printed():
+    assert fork_lines(BATCH) == []
