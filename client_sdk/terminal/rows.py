@@ -64,10 +64,10 @@ def print_row(
     middle = row.turns[kept:-kept] if abridged and len(row.turns) > 3 * kept else []
     skipped = {turn.id for turn in middle}
     for place, turn in enumerate(row.turns, 1):
-        if turn.fork and turn.id not in told:
-            print_fork(screen, turn.fork, place, names)
         if turn.id in told or turn.id in skipped:
             continue
+        if turn.fork:
+            print_fork(screen, turn.fork, place, names)
         if facts := _turn_facts(turn, full=screen.full):
             screen.tell(f"turn {place}", ", ".join(facts))
     at_mask_1 = "sampled" if row.stray_placeholder or (scored and _is_unpaid(row)) else "trained"

@@ -121,7 +121,7 @@ def _is_new(rival: Rival, step: Step, edit: Edit, *, is_reply: bool) -> bool:
     if not rival.shares_question:
         return True
     first = rival.steps[0]
-    has_same_setup = first.frame == step.frame and _system_prompt(first)[:1] == _system_prompt(step)[:1]
+    has_same_setup = (first.frame, first.system) == (step.frame, step.system)
     is_compacted = has_same_setup and rival.converses and edit.change in ("dropped", "replaced")
     is_touched_up = edit.change == "edited" and _are_alike(edit.old[0], edit.new[0])
     return not (is_reply or is_compacted or is_touched_up)

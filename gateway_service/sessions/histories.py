@@ -17,7 +17,8 @@ from gateway_service.sessions.turns import Frame, Turn
 COMPARED_HOLDERS = 8
 HOLDERS_A_MESSAGE = 2
 FAR_LONGER_BY = 256
-"""Messages. To read such a conversation for each of many short requests would take quadratic time."""
+"""Messages. Such a conversation is read last, and only under the same system prompt: to read it for each
+request of a judge who quotes its latest step would take quadratic time."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +30,8 @@ class Step:
     """In the order of the log."""
     before: "Step | None"
     frame: Frame
+    system: int | None
+    """The key of its conversation's first message, if that is a system prompt."""
     offset: int
     """How many messages come before its own."""
     messages: Sequence[Message]
@@ -54,6 +57,10 @@ class Rival(NamedTuple):
     """Both hold a message that the model has answered. A system prompt or an example is none."""
     converses: bool
     """It is more than one request with its reply."""
+
+    @property
+    def is_related(self) -> bool:
+        return self.shares_reply or self.shares_question
 
     def messages(self) -> list[Message]:
         return [message for step in self.steps for message in (*step.messages, step.turn.reply)]
@@ -94,12 +101,12 @@ class Histories:
         """`None` if no earlier request went on from the same reply."""
         siblings = _latest(step.before.followers if step.before else self._roots, step)
         own = _latest(self._by_agent[step.turn.agent, step.before], step)
-        asked = set(step.keys[:-1])
-        holders = list(dict.fromkeys([*siblings, *own, *self._likely_holders(step)]))
-        near = [holder for holder in holders if holder.end <= step.end + FAR_LONGER_BY]
-        rivals = self._rivals(near, step, asked)
-        if not any(rival.shares_reply or rival.shares_question for rival in rivals):
-            rivals += self._rivals([holder for holder in holders if holder not in near], step, asked)
+        holders, longest = self._likely_holders(step), step.end + FAR_LONGER_BY
+        near = [holder for holder in holders if holder.end <= longest]
+        rivals = self._rivals([*siblings, *own, *near], step)
+        if not any(rival.is_related for rival in rivals):
+            far = [holder for holder in holders if holder.end > longest and holder.system == step.system]
+            rivals += self._rivals(far, step)
         return max(rivals, key=lambda rival: _nearness(rival, step), default=None)
 
     def _likely_holders(self, step: Step) -> list[Step]:
@@ -114,8 +121,8 @@ class Histories:
         openers = (_latest(self._holders[key], step, HOLDERS_A_MESSAGE) for key in step.keys[:-1][:2])
         return [*found, *chain.from_iterable(openers)]
 
-    def _rivals(self, holders: list[Step], step: Step, asked: set[int]) -> list[Rival]:
-        rivals, read = [], set[Step]()
+    def _rivals(self, holders: list[Step], step: Step) -> list[Rival]:
+        rivals, read, asked = [], set[Step](), set(step.keys[:-1])
         for holder in sorted(holders, key=attrgetter("number"), reverse=True):
             if holder in read or not (steps := _conversation(holder, step)):
                 continue
@@ -142,10 +149,14 @@ class Histories:
         if turn.echoed_id != turn.parent_id:
             # The template made it store the history too.
             messages = messages[offset - (self._steps[turn.parent_id].end if turn.parent_id else 0) :]
-        frame = before.frame if before else turn.frame
-        assert frame
         keys = [*map(self._key, messages), _content_key(turn.reply)]
-        step = self._steps[turn.id] = Step(turn, len(self._steps), before, frame, offset, messages, keys)
+        if before:
+            frame, system = before.frame, before.system
+        else:
+            assert turn.frame
+            frame, system = turn.frame, keys[0] if messages and messages[0].role == "system" else None
+        step = Step(turn, len(self._steps), before, frame, system, offset, messages, keys)
+        self._steps[turn.id] = step
         (before.followers if before else self._roots).append(step)
         self._by_agent.setdefault((turn.agent, before), []).append(step)
         self._by_request.setdefault(turn.request, []).append(step)
@@ -189,7 +200,7 @@ def _conversation(holder: Step, step: Step) -> list[Step]:
 def _nearness(rival: Rival, step: Step) -> tuple[int, ...]:
     first = rival.steps[0]
     return (
-        rival.shares_reply or rival.shares_question,
+        rival.is_related,
         first.turn.agent == step.turn.agent,
         first.turn.added == step.turn.added,
         len(rival.shared),

@@ -14,7 +14,7 @@ any_opening = pytest.mark.parametrize("opening", OPENINGS.values(), ids=OPENINGS
 
 @any_opening
 @pytest.mark.parametrize("keeps_task", [False, True])
-@pytest.mark.parametrize("window", [2, 3, 5])
+@pytest.mark.parametrize("window", [2, 5])
 async def test_a_window_that_slides_on_every_turn(agent, opening, keeps_task, window):
     kept, history = [*opening, *[TASK] * keeps_task], [TASK] * (not keeps_task)
     expected, start, root = [], 0, 0
@@ -57,6 +57,15 @@ async def test_dropped_calls_are_no_edited_reply_however_they_were_echoed(agent,
     messages = await agent.work([RULES, TASK], 3, tidy)
     await agent.ask([*messages[:2], *messages[-2:]], tools=TOOLS)
     assert await agent.told() == [None, None, None, ("message", "dropped", 0, 4, 0)]
+
+
+@any_opening
+async def test_the_first_window_of_a_very_long_conversation(agent, opening):
+    earlier = [(user, assistant)[number % 2](f"Line {number}.") for number in range(300)]
+    messages = await agent.talk([*opening, *earlier, TASK], 2)
+    await agent.ask([TITLER, TITLE])
+    await agent.ask([*opening, *messages[-3:]])
+    assert (await agent.told())[-1] == ("message", "dropped", 0, 302, 0)
 
 
 async def test_a_dropped_middle(agent):

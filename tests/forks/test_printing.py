@@ -2,9 +2,11 @@ import re
 
 from click.testing import CliRunner
 
+from client_sdk import Batch
+from client_sdk.records import Fork
 from gateway_service.cli import main
 from tests.forks.agents import RULES, TASK, batch_of
-from tests.released.files import BATCH
+from tests.viewer.batches import VOCABULARY, episode, long_row
 from tools.support.gateway import system, user
 
 
@@ -30,5 +32,12 @@ async def test_show_says_what_the_agent_did(agent, tmp_path):
     ]
 
 
-def test_a_fork_of_the_last_release_is_printed():
-    assert fork_lines(BATCH) == []
+def test_an_earlier_gateways_guess_is_not_repeated(tmp_path):
+    row = long_row(1, 4, 4)
+    row.turns[0].fork = Fork("reply", "gone", 2, "assistant: One.", "user: Two?")
+    Batch([episode(row)], VOCABULARY).save(tmp_path / "batch.jsonl")
+    assert fork_lines(tmp_path / "batch.jsonl") == [
+        "fork    │ Turn 1: The history differs at a reply (at message 2).",
+        "was     │ assistant: One.",
+        "now     │ user: Two?",
+    ]
