@@ -31,14 +31,11 @@ def shortened(text: str) -> str:
 
 
 def are_alike(one: str, other: str) -> bool:
-    """Whether one reads as an edit of the other: they begin alike, and at least half is the same."""
+    """Whether one reads as an edit of the other: at least half is the same."""
     start = _common_start(one, other)
-    same = start + _common_start(one[start:][::-1], other[start:][::-1])
-    if start and 2 * same >= max(len(one), len(other)):
-        return True
-    # Edits at both ends leave only the lines between them in common.
-    lines = set(one.splitlines()).intersection(other.splitlines())
-    return start > 0 and 2 * sum(map(len, lines)) >= max(len(one), len(other))
+    at_the_ends = start + _common_start(one[start:][::-1], other[start:][::-1])
+    in_lines = sum(map(len, set(one.splitlines()).intersection(other.splitlines())))
+    return 2 * max(at_the_ends, in_lines) >= max(len(one), len(other))
 
 
 def _changed_lengths(before: str, after: str) -> tuple[int, int]:

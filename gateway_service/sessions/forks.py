@@ -150,7 +150,7 @@ def _new_conversation(other: Step, step: Step, index: int) -> Fork:
     has_other_prompt = _system_prompt(other) != _system_prompt(step)
     if not has_other_prompt and (setting := _other_setting(other, step)):
         return replace(setting, change="new")
-    is_similar = not has_other_prompt and bool(new) and _are_alike(old[0], new[0])
+    is_similar = not has_other_prompt and bool(new) and _are_alike(*old, *new) and not _is_quoted(*old, *new)
     return Fork(
         "system_prompt" if has_other_prompt else "message",
         other.turn.id,
@@ -171,7 +171,14 @@ def _system_prompt(root: Step) -> list[bytes]:
 
 
 def _are_alike(one: Message, other: Message) -> bool:
-    return one.role == other.role and are_alike(_content(one), _content(other))
+    answers_same_call = one.tool_call_id != "" and one.tool_call_id == other.tool_call_id
+    return answers_same_call or (one.role == other.role and are_alike(_content(one), _content(other)))
+
+
+def _is_quoted(one: Message, other: Message) -> bool:
+    """Whether one holds the whole of the other, as a request for a title holds the task."""
+    shorter, longer = sorted(map(_content, (one, other)), key=len)
+    return shorter in longer
 
 
 def _content(message: Message) -> str:

@@ -87,6 +87,13 @@ async def test_old_tool_results_are_elided_one_more_on_each_turn(agent):
     assert [fork.message_index for fork in (await agent.forks())[3:]] == [3, 5, 7]
 
 
+async def test_the_latest_tool_result_is_shortened_and_sent_again(agent):
+    messages = await agent.work([RULES, TASK], 1)
+    await agent.ask(messages, tools=TOOLS)
+    await agent.ask([*messages[:-1], messages[-1] | {"content": "[too long]"}], tools=TOOLS)
+    assert (await agent.told())[-1] == ("message", "edited", 1, 1, 1)
+
+
 @pytest.mark.parametrize("speaker", [user, assistant, system])
 @pytest.mark.parametrize(("head", "tail", "replaced"), [(2, 0, 7), (1, 3, 6), (2, 3, 5)])
 async def test_a_summary_takes_the_place_of_messages(agent, speaker, head, tail, replaced):

@@ -53,7 +53,7 @@ async def test_the_page_and_the_terminal_name_what_the_agent_did(page, session, 
         messages += [await agent.ask(messages), user("Continue.")]
     messages.insert(2, REMINDER)
     messages += [await agent.ask(messages), user("And now?")]
-    messages.append(messages.pop(2))
+    messages.insert(4, messages.pop(2))
     await agent.ask(messages)
     messages = [RULES, user("In short: it fails."), *messages[-3:]]
     messages += [await agent.ask(messages), user("Why?")]
@@ -67,7 +67,7 @@ async def test_the_page_and_the_terminal_name_what_the_agent_did(page, session, 
         *["The agent dropped 2 messages"] * 2,
         "The agent inserted 1 message",
         "The agent moved 1 message",
-        "The agent replaced 10 messages with 1",
+        "The agent replaced 9 messages with 1",
         "Another request from the same point",
         "The same request came again",
     ]
