@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from client_sdk.records import Fork, ForkCause
-from gateway_service.core.conversation import Image, Message
+from gateway_service.core.conversation import Image, Message, digest
 from gateway_service.sessions.alignment import moved, rejoining
 from gateway_service.sessions.echoes import is_same
 from gateway_service.sessions.excerpts import are_alike, excerpts, shortened
@@ -65,7 +65,7 @@ class Forks:
         if other.stray_placeholder:
             return Fork("reply", other.id, first.end - 1, change="stray_placeholder")
         # All that is left to differ is the form in which the two sent back the reply before them.
-        return Fork("reply", other.id, step.offset - 1, change="reformatted")
+        return Fork("reply", other.id, step.offset - 1 if step.before else None, change="reformatted")
 
 
 def _kept_messages(other: Step, step: Step) -> int:
@@ -138,7 +138,8 @@ def _other_setting(other: Step, step: Step) -> Fork | None:
         "template_kwargs": (other.frame.template_kwargs, step.frame.template_kwargs),
     }
     for cause, values in settings.items():
-        if values[0] != values[1]:
+        # Matching does not mind the order of keys.
+        if values[0] != values[1] and len({digest(msgspec.json.decode(value)) for value in values}) > 1:
             texts = (msgspec.json.format(value).decode() for value in values)
             return Fork(cause, other.turn.id, None, *excerpts(*texts), change="edited")
     return None

@@ -7,9 +7,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgspec
-
-from gateway_service.core.conversation import Message
+from gateway_service.core.conversation import Message, digest
 from gateway_service.sessions.echoes import END_THINK
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Frame, Turn
@@ -180,8 +178,8 @@ class Histories:
 def _content_key(message: Message) -> int:
     """Without what agents change at will: call ids, reasoning, the spelling of JSON and outer whitespace."""
     text = message.text.rpartition(END_THINK)[2] if message.role == "assistant" else message.text
-    calls = [(call.name, call.parsed_arguments()) for call in message.tool_calls]
-    return hash((message.role, text.strip(), msgspec.json.encode(calls, order="sorted"), *message.images))
+    calls = [digest((call.name, call.parsed_arguments())) for call in message.tool_calls]
+    return hash((message.role, text.strip(), *calls, *message.images))
 
 
 def _conversation(holder: Step, step: Step) -> list[Step]:

@@ -231,6 +231,14 @@ async def test_other_tools_or_options(agent, cause, parameters):
     assert (await agent.told())[2:] == [(cause, "new", 0, 0, 0), (cause, "edited", 0, 0, 0)]
 
 
+async def test_the_order_of_a_schemas_keys_is_no_change_of_tools(agent):
+    messages = await agent.talk([RULES, TASK], 2, tools=TOOLS)
+    parameters = {"cmd": {"type": "string"}, "cwd": {"type": "string"}}
+    for kept, keys in ((messages, parameters), ([RULES, *messages[3:]], dict(reversed(parameters.items())))):
+        await agent.ask(kept, tools=[{"type": "function", "function": {"name": "bash", "parameters": keys}}])
+    assert (await agent.told())[-1] == ("message", "dropped", 2, 2, 0)
+
+
 async def test_a_retry_is_known_after_any_number_of_other_requests(agent):
     for task in [TASK, *(user(f"Task {number}.") for number in range(18)), TASK, TASK]:
         await agent.ask([RULES, task])

@@ -134,6 +134,11 @@ async def test_another_image_forks_and_so_does_a_dropped_one(gateway, session):
     assert_exact(gateway, main, [B])
     [fork] = [row.turns[0].fork for row in branches if row.images[0].data == picture(5)]
     assert (fork.cause, fork.before) == ("message", f"user: [image {blob_digest(A)[:12]}]")
+    assert (fork.change, main.turns[0].fork.change, main.turns[0].fork.after) == (
+        "edited",
+        "edited",
+        "user: [dropped]",
+    )
 
 
 async def test_an_image_matches_however_it_is_spelled_and_is_stored_once(gateway, session, redis_url):
@@ -284,6 +289,7 @@ async def test_a_sampled_placeholder_flags_its_row_and_the_next_turn_goes_round_
     assert (main.stray_placeholder, trained_ids(main)) == (False, first + later)
     assert (flagged.stray_placeholder, trained_ids(flagged)) == (True, stray)
     assert [turn.notes for turn in main.turns] == [(), ("stray_placeholder_as_text",), ()]
+    assert (main.turns[1].fork.cause, main.turns[1].fork.change) == ("reply", "stray_placeholder")
 
 
 async def test_a_flagged_main_row_leaves_the_tokens_that_it_shares_to_a_branch(gateway, session):
