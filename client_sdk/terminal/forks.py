@@ -1,7 +1,7 @@
 """Why a turn began a new row. The titles are those of the viewer's cards, in `causes.js`."""
 
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
+from itertools import zip_longest
 
 from client_sdk.formats.values import counted
 from client_sdk.records import Fork, Trajectory
@@ -56,7 +56,8 @@ def print_fork(screen: Screen, fork: Fork, place: int, names: Mapping[str, str])
     other = f" Compare {names[fork.other_id]}." if fork.other_id in names else ""
     screen.tell("fork", f"{title}{where}.{other}")
     texts = {"moved": fork.after} if fork.change == "moved" else {"was": fork.before, "now": fork.after}
-    start = max(0, len(commonprefix([fork.before, fork.after])) - CHARS_BEFORE) * (fork.before != fork.after)
+    pairs = enumerate(zip_longest(fork.before, fork.after))
+    start = max(0, next((at for at, (old, new) in pairs if old != new), 0) - CHARS_BEFORE)
     for kind, text in texts.items():
         if text:
             screen.tell(kind, text if screen.full else _part(text, start), "dim")

@@ -32,6 +32,15 @@ async def test_show_says_what_the_agent_did(agent, tmp_path):
     ]
 
 
+async def test_a_long_excerpt_is_printed_from_just_before_its_difference(agent, tmp_path):
+    rules = "Be careful. " * 40
+    messages = await agent.talk([system(rules), TASK], 1)
+    await agent.ask([system(f"{rules}It is Monday."), *messages[1:]])
+    (await batch_of(agent.session)).save(tmp_path / "batch.jsonl")
+    assert fork_lines(tmp_path / "batch.jsonl")[-1] == f"now     │ …{rules[-40:]}It is Monday."
+    assert fork_lines(tmp_path / "batch.jsonl", "--full")[-1] == f"now     │ system: {rules}It is Monday."
+
+
 def test_an_earlier_gateways_guess_is_not_repeated(tmp_path):
     row = long_row(1, 4, 4)
     row.turns[0].fork = Fork("reply", "gone", 2, "assistant: One.", "user: Two?")

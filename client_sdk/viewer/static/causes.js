@@ -22,7 +22,7 @@ const BY_CAUSE = {
   message: ["A message changed", "The agent sent an earlier message with other content."],
   template: [
     "The template rewrote the history",
-    "The agent only added messages, but the chat template's text for them does not extend the recorded tokens.",
+    "The agent only added messages, but the template's text for them does not extend the recorded tokens.",
   ],
 };
 const BY_CHANGE = {
@@ -66,7 +66,7 @@ const BY_CHANGE = {
 };
 // A gateway that records no `change` does not tell these apart.
 const EARLIER_WORDS = {
-  system_prompt: ["Another system prompt", "A sub-agent, a side request, or a prompt with a part that changes."],
+  system_prompt: ["Another system prompt", "A sub-agent, a side request, or a prompt that changes."],
   message: ["The history differs", "The agent rewrote, dropped or summarized messages, or began anew."],
   reply: ["The history differs at a reply", "The agent edited that reply, or dropped it."],
 };

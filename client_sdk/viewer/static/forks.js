@@ -19,7 +19,8 @@ export function forkCard(turn, turns, goTo) {
   const { fork } = turn;
   const jump = (label, row, position) => h("button.link", { onclick: () => goTo(row, position) }, label);
   const name = (turn) => jump(`turn ${turn.number} of ${turn.row.name}`, turn.row, turn.start);
-  const card = (...parts) => h("article.fork-card", h("h3", forkTitle(turn)), h("p", causeOf(turn)[1]), parts);
+  const card = (...parts) =>
+    h("article.fork-card", h("h3", forkTitle(turn)), h("p", causeOf(turn)[1]), parts);
   if (fork.change === "new") return card(questionOf(turn), h("dl", h("dt", "begins"), h("dd", name(turn))));
 
   const other = turns.get(fork.other_id);
@@ -64,8 +65,8 @@ function questionOf(turn) {
   const { trajectory, replies } = turn.row;
   const asked = trajectory.messages[replies.get(turn) - 1];
   const characters = Array.from(contentOf(asked).slice(0, 2 * QUESTION_CHARS));
-  const text = characters.slice(0, QUESTION_CHARS).join("") + (characters.length > QUESTION_CHARS ? "…" : "");
-  return asked && quoteBlock(`${asked.role}: ${text}`);
+  const more = characters.length > QUESTION_CHARS ? "…" : "";
+  return asked && quoteBlock(`${asked.role}: ${characters.slice(0, QUESTION_CHARS).join("")}${more}`);
 }
 
 function contentOf(message) {

@@ -6,8 +6,8 @@ const TOKENS_BEFORE = 16;
 const CHARS_BEFORE_END_TOKEN = 40;
 
 /**
- * `parting` is the first token in which the rows of `other` and `turn` differ. `texts` run from just before it
- * to the end of the first turn that reads differently, and are `null` if none does.
+ * `parting` is the first token in which the rows of `other` and `turn` differ. `texts` run from just before
+ * it to the end of the first turn that reads differently, and are `null` if none does.
  * `hasOtherTokens` means that the tokens part where the text is still the same.
  */
 export function rewriteOf(other, turn, parting) {
