@@ -11,6 +11,11 @@ export function bookmarkTable(old) {
   const scroll = bookmarkList(old.list, keys(old));
   const wasInSight = old.selected * old.list.lineHeight < old.list.element.clientHeight;
   return (table) => {
+    // A filter that is still being typed may not be in the URL yet.
+    if (table.input.value !== old.input.value) {
+      table.input.value = old.input.value;
+      table.typed();
+    }
     const index = keys(table).indexOf(selected);
     table.select(index < 0 ? old.selected : index);
     scroll(table.list, keys(table));
@@ -24,6 +29,7 @@ export function bookmarkExplorer(old, unfolded) {
   // A conversation only grows, so a position names the same token in whichever row now has it.
   const lineKeys = ({ tokens }) => tokens.lines.map(({ start, end }) => `${start}-${end}`);
   const panes = ({ element }) => [...element.querySelectorAll(".messages, aside")];
+  const lanesTop = old.timeline.lanes?.scrollTop;
   const scrollTree = bookmarkList(old.tree.list, turnKeys(old));
   const scrollTokens = bookmarkList(old.tokens.list, lineKeys(old));
   const scrollPanes = panes(old).map(bookmarkPane);
@@ -34,7 +40,10 @@ export function bookmarkExplorer(old, unfolded) {
     explorer.finder.input.value = old.finder.input.value;
     if (explorer.turn?.id !== old.turn?.id) return;
     explorer.finder.recount();
+    if (old.tokens.found?.row === old.row) explorer.tokens.mark(explorer.row, old.tokens.found);
+    if (old.surprises.isAt(old.row, old.cursor)) explorer.surprises.resume(explorer.row, explorer.cursor);
     unfold(explorer.element, folds);
+    explorer.timeline.lanes?.scrollTo({ top: lanesTop });
     scrollTree(explorer.tree.list, turnKeys(explorer));
     scrollTokens(explorer.tokens.list, lineKeys(explorer));
     panes(explorer).forEach((pane, index) => scrollPanes[index](pane));

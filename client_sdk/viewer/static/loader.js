@@ -89,7 +89,7 @@ export class LiveLoader {
     const input = [...this.app.main.querySelectorAll("input")].find(
       (one) => field && one.ariaLabel === field,
     );
-    input?.focus();
+    input?.focus({ preventScroll: true });
     input?.setSelectionRange(selectionStart, selectionEnd);
   }
 }

@@ -14,9 +14,17 @@ export class Surprises {
   /** The next or the previous one, if the cursor is still on the last that was given. If not, the first. */
   step(by, row, cursor) {
     const { ranked } = this;
-    const last = ranked[this.rank];
-    const goesOn = last?.row === row && last.position === cursor;
-    this.rank = goesOn ? (this.rank + by + ranked.length) % ranked.length : 0;
+    this.rank = this.isAt(row, cursor) ? (this.rank + by + ranked.length) % ranked.length : 0;
     return ranked[this.rank];
+  }
+
+  isAt(row, cursor) {
+    const last = this.sorted?.[this.rank];
+    return last?.row === row && last.position === cursor;
+  }
+
+  /** Takes that token for the last that was given. */
+  resume(row, cursor) {
+    this.rank = this.ranked.findIndex((token) => token.row === row && token.position === cursor);
   }
 }

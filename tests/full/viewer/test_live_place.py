@@ -1,5 +1,6 @@
 """A refresh, a reload and a shared link all keep the reader's place, though rows are renumbered."""
 
+import re
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -90,6 +91,19 @@ async def test_new_turns_move_nothing(page, front, gateway, mode, pane):
     await expect(page.locator(".more")).to_have_count(folded)
 
 
+async def test_a_find_and_a_walk_through_unlikely_tokens_go_on(page, front, session):
+    history = await talk(session, [user("Hi")], "one two three four")
+    await front.visit(f"session={session.session_id}")
+    await page.locator(".finder input").fill("two three")
+    await page.locator("h1").click()
+    await press(page, "s", "s", "s")
+    await talk(session, history, "five")
+    await refresh(page, 2)
+    await expect(page.locator(".found")).to_have_count(2)
+    await press(page, "s")
+    await expect(page.locator(".remark")).to_contain_text(re.compile("least likely [4-6] of"))
+
+
 async def test_an_address_names_the_turn_and_its_conversation(page, front, session):
     shared = await talk(session, [user("Hi")], "Some words")
     first = await talk(session, [*shared, user("Left")], "Apple")
@@ -141,3 +155,14 @@ async def test_a_refreshed_list_keeps_its_selection_and_scroll(page, front, gate
     await press(page, "r")
     await expect(page.locator(".count")).to_have_text("86 sessions")
     assert (await lines.evaluate(TOP, "code"), await selected.text_content()) == before
+
+
+async def test_a_refresh_keeps_a_filter_that_is_half_typed(page, front, gateway, session):
+    await front.visit()
+    await expect(page.locator(".count")).to_have_text("1 session")
+    await gateway.session()
+    listing = front.hold("/sessions$")
+    await press(page, "r", "/", *"zz")
+    listing.let_go()
+    await expect(page.locator(".count")).to_contain_text("2 sessions")
+    await expect(page.get_by_label("Filter")).to_have_value("zz")

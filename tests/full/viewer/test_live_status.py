@@ -90,7 +90,7 @@ async def test_the_status_is_unknown_while_the_gateway_is_away(page, front, gate
     await expect_status(page, "active")
 
 
-async def test_a_hidden_tab_asks_nothing_and_catches_up_when_shown(page, front, session):
+async def test_a_hidden_tab_catches_up_when_shown(page, front, session):
     await open_session(front, session)
     await page.evaluate(SET_HIDDEN, True)
     await session.finalize()
