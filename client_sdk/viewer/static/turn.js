@@ -28,16 +28,11 @@ export function rowPanel(row) {
     "Row",
     facts({
       agent,
-      trained: whyUntrained(row),
+      trained: row.isFrozen ? "no, this agent is frozen" : null,
       ...(hasOwn && earned),
       ...beyondText(row),
     }),
   );
-}
-
-function whyUntrained(row) {
-  if (row.isFrozen) return "no, this agent is frozen";
-  return row.isLeftOut ? "no, exports leave it out" : null;
 }
 
 function beyondText(row) {
