@@ -1,7 +1,9 @@
 """Episodes with several agents and with every ending, through a real gateway. The replies are scripted."""
 
+import asyncio
+
 from client_sdk import GatewayClient, InfrastructureError, TaskResult
-from tools.support.gateway import SessionUnderTest, system, user
+from tools.support.gateway import SessionUnderTest, system, tool_result, user
 
 AGENTS = {"solver": {}, "critic": {}, "customer": {"train": False}}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
@@ -18,6 +20,16 @@ async def ask(agent, model, reply, *messages, **parameters):
     response = await agent.ask([system(f"You are the {model}."), *messages], model=model, **parameters)
     assert response.status == 200, response.body
     return response.json["id"], response.json["choices"][0]["message"]
+
+
+async def use_a_slow_tool(agent):
+    """The customer speaks. Then the solver calls `look`, which takes 0.05 s, and answers."""
+    await ask(agent, "customer", WISH, user("Begin."))
+    call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+    _, reply = await ask(agent, "solver", call, user(WISH), tools=TOOLS)
+    await asyncio.sleep(0.05)
+    result = tool_result(reply["tool_calls"][0], "Free.")
+    await ask(agent, "solver", "Done.", user(WISH), reply, result, tools=TOOLS)
 
 
 async def record(gateway, play, **options):

@@ -1,15 +1,13 @@
 """Where an episode's time went, as `show` prints it."""
 
-import asyncio
 import re
 
 import pytest
 
 from client_sdk import Batch, TaskResult
 from tests.viewer.batches import VOCABULARY, timed_episodes
-from tests.viewer.dialogue import AGENTS, TOOLS, WISH, ask, record
+from tests.viewer.dialogue import AGENTS, record, use_a_slow_tool
 from tests.viewer.test_terminal import show  # noqa: F401
-from tools.support.gateway import tool_result, user
 
 CLOCKS = "The clocks that timed these turns disagree, so the gaps and overlaps are not exact."
 
@@ -82,12 +80,7 @@ def test_rows_get_lanes_of_their_own_only_where_they_overlap(timeline):
 
 async def test_a_real_episode_agrees_with_its_own_totals(gateway, show):  # noqa: F811
     async def play(agent, _):
-        await ask(agent, "customer", WISH, user("Begin."))
-        call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
-        _, reply = await ask(agent, "solver", call, user(WISH), tools=TOOLS)
-        await asyncio.sleep(0.05)
-        result = tool_result(reply["tool_calls"][0], "Free.")
-        await ask(agent, "solver", "Done.", user(WISH), reply, result, tools=TOOLS)
+        await use_a_slow_tool(agent)
         return TaskResult(reward=1.0)
 
     batch = await record(gateway, play, agents=AGENTS)

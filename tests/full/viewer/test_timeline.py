@@ -1,4 +1,3 @@
-import asyncio
 import re
 
 import pytest
@@ -7,8 +6,7 @@ from playwright.async_api import expect
 from client_sdk import Batch
 from tests.full.viewer.chromium import follow, press, visit
 from tests.viewer.batches import VOCABULARY, timed_episodes
-from tests.viewer.dialogue import AGENTS, TOOLS, WISH, ask
-from tools.support.gateway import tool_result, user
+from tests.viewer.dialogue import AGENTS, use_a_slow_tool
 
 CLOCKS = "The clocks that timed these turns disagree"
 PLACES = """(bars) => bars.map((bar) => {
@@ -118,12 +116,7 @@ async def test_rows_get_lanes_of_their_own_only_where_they_overlap(page, open_ep
 
 async def test_a_live_session_has_a_lane_for_each_agent(page, gateway):
     session = await gateway.session(agents=AGENTS)
-    await ask(session, "customer", WISH, user("Begin."))
-    call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
-    _, reply = await ask(session, "solver", call, user(WISH), tools=TOOLS)
-    await asyncio.sleep(0.05)
-    result = tool_result(reply["tool_calls"][0], "Free.")
-    await ask(session, "solver", "Done.", user(WISH), reply, result, tools=TOOLS)
+    await use_a_slow_tool(session)
     await visit(page, f"{gateway.url}/ui#session={session.session_id}")
     await expect(page.locator(".lane > small")).to_have_text(["main (solver)", "frozen 1 (customer)"])
     await expect(page.locator(".totals")).to_contain_text("between turns")
