@@ -19,7 +19,7 @@ from client_sdk.episode import Episode
 from client_sdk.errors import FormatError
 from client_sdk.formats.saved_blobs import LineBlobs, SavedRow, check_digests, encoded_blobs
 from client_sdk.formats.values import to_jsonable
-from client_sdk.records import Trajectory, Vocabulary
+from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.result import is_scalar
 from client_sdk.rewards import RESERVED_KEYS
 from client_sdk.rows.lazy import built_copy, peek
@@ -44,6 +44,7 @@ OPTIONAL_ROW_FIELDS = frozenset(
 OPTIONAL_TURN_FIELDS = frozenset(
     ["message_index", "began_at", "seconds", "cached_tokens", "adapter", "reward", "advantage"]
 )
+FORK_FIELDS_WITHOUT_CHANGE = ("cause", "other_id", "message_index", "before", "after")
 
 
 class Stamp(Struct):
@@ -114,8 +115,15 @@ def _encoded_row(row: Trajectory, blobs: LineBlobs) -> msgspec.Raw:
         del fields["tools"]
     if row.packed_experts:
         fields["routed_experts"] = fields.pop("packed_experts")
-    fields["turns"] = [_fields(turn, OPTIONAL_TURN_FIELDS) for turn in row.turns]
+    fields["turns"] = [_turn_fields(turn) for turn in row.turns]
     return msgspec.Raw(msgspec.json.encode(fields, enc_hook=to_jsonable))
+
+
+def _turn_fields(turn: TurnSpan) -> dict[str, Any]:
+    fields = _fields(turn, OPTIONAL_TURN_FIELDS)
+    if turn.fork and turn.fork.change is None:
+        fields["fork"] = {name: getattr(turn.fork, name) for name in FORK_FIELDS_WITHOUT_CHANGE}
+    return fields
 
 
 def _fields(record: Struct, optional: frozenset[str]) -> dict[str, Any]:
