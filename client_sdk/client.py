@@ -1,6 +1,7 @@
 """The client that a trainer holds."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, Unpack
@@ -9,6 +10,7 @@ from weakref import WeakSet
 
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
+from client_sdk.errors import RolloutError
 from client_sdk.records import Select, Session, SessionPage, SessionSummary, Trajectory, Vocabulary
 from client_sdk.runners.base import Runners, Sample, require_sample, require_several
 from client_sdk.running.backlog import Backlog
@@ -35,6 +37,8 @@ from client_sdk.terminal import progress_bar
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_CONCURRENCY = 64
 
+logger = logging.getLogger(__name__)
+
 
 class GatewayClient:
     """Belongs to one event loop. `patience` is how many seconds of an outage each request sits out."""
@@ -47,6 +51,7 @@ class GatewayClient:
         self._scheduler = Scheduler()
         self._suppliers: WeakSet[Supplier] = WeakSet()
         self._vocabulary: Vocabulary | None = None
+        self._last_models: set[str] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -156,17 +161,30 @@ class GatewayClient:
         with progress_bar(len(checked) * n, shown=progress) as advance:
             stream = self._groups(checked, runner, n, concurrency, options, advance)
             # First, so that a wrong URL or key shows at once, and finished episodes need nothing more.
-            vocabulary = await self.vocabulary()
+            await self.vocabulary()
             groups = [group async for group in stream]
+        vocabulary = await self._vocabulary_of(groups)
         batch = Batch.from_groups(sorted(groups, key=lambda group: group.sample_index), vocabulary)
         report_failures(batch)
         return batch
 
     async def vocabulary(self) -> Vocabulary:
-        """The text of each token id. It is fetched once."""
+        """The text of each token id. It is fetched once, and again when a batch is of another model."""
         if self._vocabulary is None:
             self._vocabulary = await self._control.read(Vocabulary, "GET", "/vocabulary")
         return self._vocabulary
+
+    async def _vocabulary_of(self, groups: list[Group]) -> Vocabulary:
+        """The gateway may have been restarted with another model since the last batch."""
+        models = {episode.model for group in groups for episode in group.episodes if episode.model}
+        if self._last_models and models - self._last_models:
+            self._vocabulary = None
+        self._last_models = models or self._last_models
+        try:
+            return await self.vocabulary()
+        except RolloutError as error:
+            logger.warning("The batch has its token ids but not their text. %s", error)
+            return Vocabulary()
 
     async def list_sessions(self) -> list[SessionSummary]:
         """All that the gateway holds, whoever made them."""

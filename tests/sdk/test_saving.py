@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from client_sdk import Batch, FormatError, TaskResult
+from client_sdk import Batch, FormatError, GatewayClient, TaskResult
 from gateway_service.cli import main
 from tests.sdk.agents import chat, giving, solve, user
 
@@ -158,3 +158,15 @@ def test_episodes_that_no_newline_parts_are_refused_and_not_dropped(tmp_path, be
     (tmp_path / "batch.jsonl").write_bytes(between.join(lines))
     with pytest.raises(FormatError, match="Line 1"):
         Batch.load(tmp_path / "batch.jsonl")
+
+
+async def test_a_batch_has_the_vocabulary_of_the_model_that_the_gateway_restarted_with(start_gateway):
+    async with start_gateway("smollm2") as before:
+        before.engine.script = lambda _: before.encode("Hello.<|im_end|>")
+        client = GatewayClient(before.url)
+        await client.run_batch([{}], solve)
+    async with client, start_gateway("qwen3", port=int(before.url.rpartition(":")[2])) as after:
+        after.engine.script = lambda _: after.encode("Hello.<|im_end|>")
+        batch = await client.run_batch([{}], solve)
+        async with GatewayClient(after.url) as fresh:
+            assert batch.vocabulary == Batch.from_groups(batch.groups, await fresh.vocabulary()).vocabulary
