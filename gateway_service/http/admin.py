@@ -50,10 +50,6 @@ class RowsQuery(Struct):
     form: Form = "rows"
 
 
-class StrictRowsQuery(RowsQuery, forbid_unknown_fields=True):
-    """Not for finalize, where a caller that has always sent a stray name would lose its episodes."""
-
-
 class EngineAddress(Struct, forbid_unknown_fields=True):
     url: Annotated[str, Meta(max_length=2048)]
 
@@ -131,20 +127,18 @@ async def _abort(request: Request, _: bytes) -> Response:
 
 
 async def _finalize(request: Request, _: bytes) -> Response:
-    return _answer_with_rows(request, finalizing.finalize, RowsQuery)
+    return _answer_with_rows(request, finalizing.finalize)
 
 
 async def _rows(request: Request, _: bytes) -> Response:
-    return _answer_with_rows(request, finalizing.rows, StrictRowsQuery)
+    return _answer_with_rows(request, finalizing.rows)
 
 
 def _answer_with_rows(
-    request: Request,
-    take: Callable[..., AbstractAsyncContextManager[finalizing.Outcome]],
-    shape: type[RowsQuery],
+    request: Request, take: Callable[..., AbstractAsyncContextManager[finalizing.Outcome]]
 ) -> Response:
     try:
-        query = convert(dict(request.query_params), shape)
+        query = convert(dict(request.query_params), RowsQuery)
     except InvalidRequest as error:
         raise InvalidRequest(f"{error}. This route takes {ROWS_USAGE}.", error.param) from None
     opening = take(gateway_of(request), request.path_params["session_id"], query.final_turn, query.select)
@@ -206,7 +200,7 @@ OPERATIONS = (
         query=RowsQuery,
     ),
     Operation("POST", f"{ONE}/abort", _abort, "Close a session without rows.", status=204),
-    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows, query=StrictRowsQuery),
+    Operation("GET", f"{ONE}/rows", _rows, "A session's rows so far.", SessionRows, query=RowsQuery),
     Operation("GET", "/vocabulary", _vocabulary, "The text of each token id.", Vocabulary),
     Operation(
         "GET",

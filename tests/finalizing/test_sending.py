@@ -68,11 +68,9 @@ async def test_an_unknown_choice_is_refused_and_closes_nothing(gateway, query):
     assert (await session.summary())["status"] == "active"
 
 
-async def test_a_mistyped_parameter_is_refused_by_rows_but_costs_no_episode(gateway, session):
-    answer = await gateway.request("GET", f"{session.path}/rows?selct=main")
-    assert (answer.status, answer.error["param"]) == (400, "selct")
-    assert "select=" in answer.error["message"]
-    assert (await gateway.request("POST", f"{session.path}/finalize?selct=main")).status == 200
+async def test_a_released_callers_stray_parameter_is_ignored(gateway, session):
+    assert (await gateway.request("GET", f"{session.path}/rows?_=1")).status == 200
+    assert (await gateway.request("POST", f"{session.path}/finalize?_=1")).status == 200
 
 
 @pytest.fixture
