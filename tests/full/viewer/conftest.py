@@ -2,7 +2,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import PROGRAMS, WINDOW, launch, visit
+from tests.full.viewer.browsers import PROGRAMS, WINDOW, launch, visit
 from tests.full.viewer.story import record_batch
 
 expect.set_options(timeout=30_000)

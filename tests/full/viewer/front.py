@@ -7,7 +7,7 @@ from itertools import cycle
 
 from aiohttp import test_utils, web
 
-from tests.full.viewer.chromium import visit
+from tests.full.viewer.browsers import visit
 
 # Timers of a second or more wait for `tick`, so that no test depends on the machine's speed.
 CLOCK = """{

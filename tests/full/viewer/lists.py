@@ -1,6 +1,6 @@
 from playwright.async_api import expect
 
-from tests.full.viewer.chromium import column
+from tests.full.viewer.browsers import column
 
 
 async def listed(page, *keys):

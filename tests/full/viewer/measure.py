@@ -12,7 +12,7 @@ from statistics import median
 
 from client_sdk import Batch
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import WINDOW, launch
+from tests.full.viewer.browsers import WINDOW, launch
 from tests.viewer.batches import VOCABULARY, episode, long_row, many_episodes
 
 RUNS = 3

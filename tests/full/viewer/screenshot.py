@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import launch
+from tests.full.viewer.browsers import launch
 from tests.full.viewer.story import record_batch
 from tools.support.gateway import start_gateway
 

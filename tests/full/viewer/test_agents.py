@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch, TaskResult
-from tests.full.viewer.chromium import column, follow, press, visit
+from tests.full.viewer.browsers import column, follow, press, visit
 from tests.released.files import BATCH
 from tests.viewer.batches import MARKUP, batch_with, long_row, with_every_extra
 from tests.viewer.dialogue import AGENTS, ANSWER, WISH, ask, booking, endings, record

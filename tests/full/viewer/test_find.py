@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from client_sdk import Batch, TaskResult
 from client_sdk.records import Vocabulary
-from tests.full.viewer.chromium import press
+from tests.full.viewer.browsers import press
 from tests.viewer.batches import VOCABULARY, episode, long_row
 from tests.viewer.dialogue import ask, record
 from tools.support.gateway import user

@@ -7,7 +7,7 @@ from client_sdk import Batch
 from client_sdk.records import Fork, Vocabulary
 from client_sdk.terminal import Terminal
 from tests.forks.agents import REMINDER, RULES, TASK, Agent, batch_of
-from tests.full.viewer.chromium import press, visit
+from tests.full.viewer.browsers import press, visit
 from tests.full.viewer.story import ANSWER, TOOLS
 from tests.viewer.batches import VOCABULARY, episode, long_row
 from tools.support.gateway import assistant, system, user

@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from tests.engines.teacher import gateway_of, shown
 from tests.engines.test_local_engine import serving
 from tests.engines.tiny_vision import make_vision_model
-from tests.full.viewer.chromium import follow, press, visit
+from tests.full.viewer.browsers import follow, press, visit
 from tests.viewer.batches import MARKUP, batch_with, long_row, row_with_images, screenshot, with_every_extra
 from tools.support.gateway import user
 

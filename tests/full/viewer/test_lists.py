@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch
-from tests.full.viewer.chromium import column, follow, press
+from tests.full.viewer.browsers import column, follow, press
 from tests.full.viewer.lists import listed
 from tests.full.viewer.story import ANSWER, TASKS
 from tests.viewer.batches import many_episodes

@@ -4,7 +4,7 @@ from aiohttp import test_utils, web
 from playwright.async_api import expect
 from structlog.testing import capture_logs
 
-from tests.full.viewer.chromium import column, follow, press, visit
+from tests.full.viewer.browsers import column, follow, press, visit
 from tests.viewer.batches import MARKUP
 from tools.support.gateway import user
 

@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.async_api import expect
 
-from tests.full.viewer.chromium import follow, press
+from tests.full.viewer.browsers import follow, press
 from tests.full.viewer.front import front_of, talk, tick
 from tools.support.gateway import system, user
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.full.viewer.chromium import column, follow, press
+from tests.full.viewer.browsers import column, follow, press
 from tests.full.viewer.front import front_of, talk, tick
 from tools.support.gateway import user
 

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 from redis.asyncio import Redis
 
 from gateway_service.stores.redis import SESSION_PREFIX
-from tests.full.viewer.chromium import press
+from tests.full.viewer.browsers import press
 from tests.full.viewer.front import front_of, talk, tick
 from tools.support.gateway import user
 from tools.support.models import model_folder

@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from client_sdk import Batch
 from gateway_service.cli import main
-from tests.full.viewer.chromium import column, follow
+from tests.full.viewer.browsers import column, follow
 from tests.viewer.batches import many_episodes
 
 SHOWN = [

@@ -3,7 +3,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch, GatewayClient, TaskResult
-from tests.full.viewer.chromium import follow
+from tests.full.viewer.browsers import follow
 from tests.viewer.batches import VOCABULARY, episode, long_row
 from tests.viewer.dialogue import agent_of
 from tools.support.gateway import assistant, system, user

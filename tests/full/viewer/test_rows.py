@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from client_sdk import Batch
 from client_sdk.records import Sampling, Vocabulary
-from tests.full.viewer.chromium import follow, press
+from tests.full.viewer.browsers import follow, press
 from tests.full.viewer.story import ANSWER
 from tests.viewer.batches import VOCABULARY, episode, long_row
 

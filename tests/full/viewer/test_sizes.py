@@ -1,7 +1,7 @@
 from playwright.async_api import expect
 
 from client_sdk import Batch
-from tests.full.viewer.chromium import column, press
+from tests.full.viewer.browsers import column, press
 from tests.viewer.batches import VOCABULARY, episode, long_row, many_episodes
 
 MOST_ELEMENTS = 3000

@@ -3,7 +3,7 @@ from playwright.async_api import expect
 
 from client_sdk import Batch
 from client_sdk.records import Vocabulary
-from tests.full.viewer.chromium import follow
+from tests.full.viewer.browsers import follow
 from tests.viewer.batches import CONTROLS, MARKUP, episode, long_row, with_text_everywhere
 
 SPELLED_OUT = "U+202Egnp.exeU+2066 U+0000 U+001B[31mU+000D U+200B U+00A0 U+2028 U+E0041"

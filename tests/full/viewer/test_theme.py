@@ -2,7 +2,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk.viewer import save_html
-from tests.full.viewer.chromium import launch, press
+from tests.full.viewer.browsers import launch, press
 
 BACKGROUNDS = {"light": "rgb(255, 255, 255)", "dark": "rgb(21, 23, 28)"}
 

@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch
-from tests.full.viewer.chromium import follow, press, visit
+from tests.full.viewer.browsers import follow, press, visit
 from tests.viewer.batches import VOCABULARY, timed_episodes
 from tests.viewer.dialogue import AGENTS, use_a_slow_tool
 

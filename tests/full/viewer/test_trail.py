@@ -2,7 +2,7 @@ import re
 
 from playwright.async_api import expect
 
-from tests.full.viewer.chromium import press
+from tests.full.viewer.browsers import press
 from tests.full.viewer.lists import listed
 from tests.viewer.batches import many_episodes
 from tests.viewer.crowd import crowd

@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from client_sdk import Batch
 from client_sdk.records import VersionSpan, Vocabulary
-from tests.full.viewer.chromium import follow, press
+from tests.full.viewer.browsers import follow, press
 from tests.viewer.batches import VOCABULARY, episode, timed_row, with_every_extra
 
 SIZES = [(1360, 800), (900, 700), (700, 500), (400, 700), (400, 320), (1200, 300)]
