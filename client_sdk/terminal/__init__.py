@@ -10,7 +10,7 @@ from client_sdk.terminal.listing import LISTED_EPISODES, list_episodes, summary_
 from client_sdk.terminal.outcome import print_outcome
 from client_sdk.terminal.progress import counting_bar, progress_bar
 from client_sdk.terminal.rows import list_rows, print_row, rows_to_print
-from client_sdk.terminal.screen import Screen
+from client_sdk.terminal.screen import Screen, one_line
 from client_sdk.terminal.timeline import print_timeline
 from client_sdk.terminal.tokens import CONTEXT_TOKENS_AT_EACH_END, THUMBNAIL_PIXELS, TRAINED_STYLES
 
@@ -37,7 +37,7 @@ class Terminal(Screen):
 
     def summary(self, figures: Mapping[str, float]) -> None:
         for name, text in summary_lines(figures):
-            self.say(f"{name:<9} {text}")
+            self.say(f"{name:<9} {one_line(text)}")
 
     def episodes(self, batch: Batch) -> None:
         list_episodes(self, batch.episodes)

@@ -8,7 +8,7 @@ from client_sdk.episode import Episode
 from client_sdk.formats.numbers import brief
 from client_sdk.formats.values import counted, printable
 from client_sdk.rows.lazy import recorded_turns
-from client_sdk.terminal.screen import Screen, number
+from client_sdk.terminal.screen import Screen, number, signed
 
 LISTED_EPISODES = 32
 
@@ -31,7 +31,7 @@ def _cells(episode: Episode) -> list[str]:
         str(episode.sample_index),
         episode.status,
         number(episode.reward_score),
-        number(episode.advantage, "+"),
+        signed(episode.advantage),
         str(len(turns)),
         str(len(episode.trajectories)),
         printable(_cause(episode)[:100]),
@@ -47,7 +47,7 @@ def _cause(episode: Episode) -> str:
 
 def summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     def listed(*names: str) -> str:
-        return ", ".join(f"{name.rpartition('/')[2]} {brief(figures[name])}" for name in names)
+        return ", ".join(f"{name.split('/', 1)[-1]} {brief(figures[name])}" for name in names)
 
     def occurring(prefix: str) -> list[str]:
         return [name for name in figures if name.startswith(prefix) and figures[name]]

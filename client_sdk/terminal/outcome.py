@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from client_sdk.episode import Episode
 from client_sdk.runners.command import crash_of
-from client_sdk.terminal.screen import Screen, number
+from client_sdk.terminal.screen import Screen, number, signed
 
 STOPS = {
     "context_overflow": "Its last request did not fit in the context.",
@@ -17,7 +17,7 @@ STOPS = {
 def print_outcome(screen: Screen, episode: Episode, index: int) -> None:
     screen.say(
         f"Episode {index}: sample {episode.sample_index}, {_ending(episode)}, "
-        f"reward {number(episode.reward_score)}, advantage {number(episode.advantage, '+')}",
+        f"reward {number(episode.reward_score)}, advantage {signed(episode.advantage)}",
         "bold",
     )
     if episode.stop_reason in STOPS:

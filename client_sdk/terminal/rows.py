@@ -10,7 +10,7 @@ from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import token_count, trained_count
 from client_sdk.terminal.forks import print_fork
-from client_sdk.terminal.screen import Screen, number, one_line
+from client_sdk.terminal.screen import Screen, number, one_line, signed
 from client_sdk.terminal.tokens import print_tokens
 
 PRINTED_ROWS = 5
@@ -102,7 +102,7 @@ def _use(row: Trajectory, *, scored: bool) -> str:
         return "none trained, since its agent has no reward"
     if row.agent is None:
         return f"{count} trained"
-    return f"{count} trained, reward {number(row.reward_score)}, advantage {number(row.advantage, '+')}"
+    return f"{count} trained, reward {number(row.reward_score)}, advantage {signed(row.advantage)}"
 
 
 def _extras(row: Trajectory) -> list[str]:
@@ -124,7 +124,7 @@ def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
     if turn.reward is not None:
         facts.append(f"reward {number(turn.reward)}")
     if turn.advantage is not None:
-        facts.append(f"advantage {number(turn.advantage, '+')}")
+        facts.append(f"advantage {signed(turn.advantage)}")
     if full and turn.seconds is not None:
         facts.append(f"{decimal(turn.seconds)} s")
     if full and turn.cached_tokens is not None:

@@ -37,5 +37,9 @@ def one_line(text: str) -> str:
     return text.replace("\n", "↵")
 
 
-def number(value: float | None, sign: str = "") -> str:
-    return "none" if value is None else (sign if value >= 0 else "") + decimal(value)
+def number(value: float | None) -> str:
+    return "none" if value is None else decimal(value)
+
+
+def signed(value: float | None) -> str:
+    return ("+" if value and value > 0 else "") + number(value)

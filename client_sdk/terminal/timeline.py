@@ -1,15 +1,17 @@
 """An episode's time as a chart and a few lines."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from math import ceil, floor
+from math import ceil
 
 from rich.text import Text
 
 from client_sdk.episode import Episode
+from client_sdk.formats.numbers import fixed
 from client_sdk.formats.values import counted, printable
 from client_sdk.terminal.screen import GUTTER_WIDTH, Screen, gutter, number, one_line
 from client_sdk.terminal.timing import Bar, Timing
 
+FEW_TURNS = 3
 DRAWN_LANES = 8
 NAMED_TOOLS = 5
 LABEL_WIDTH = 20
@@ -19,14 +21,24 @@ MARKS, ASCII_MARKS = "·░▁▂▃▄▅▆▇█", ".~_=#"
 
 def print_timeline(screen: Screen, episode: Episode) -> None:
     timing = Timing(episode)
-    if timing.bars or timing.has_totals:
+    can_be_drawn = timing.span > 0 and len(timing.bars) > 1
+    if can_be_drawn and (screen.full or not _is_plain(timing)):
         screen.tell("time", _totals(timing))
-    if timing.span > 0 and len(timing.bars) > 1:
         _print_chart(screen, timing)
         for line in _findings(timing, full=screen.full):
             screen.tell("time", line)
+    elif can_be_drawn and timing.has_totals and timing.is_whole:
+        screen.tell("time", f"{_totals(timing)}, of which {_seconds(timing.gaps)} between turns")
+    elif timing.bars or timing.has_totals:
+        screen.tell("time", _totals(timing))
     for caveat in _caveats(timing):
         screen.tell("time", caveat, "bold" if timing.bars else "dim")
+
+
+def _is_plain(timing: Timing) -> bool:
+    """Whether a chart would add little to the totals."""
+    bars = timing.bars
+    return len(bars) <= FEW_TURNS and not any(bar.tools for bar in bars) and len(timing.lanes()) == 1
 
 
 def _seconds(value: float) -> str:
@@ -35,7 +47,7 @@ def _seconds(value: float) -> str:
 
 def _totals(timing: Timing) -> str:
     total = timing.model + timing.other
-    share = f" ({floor(100 * timing.model / total + 0.5)}%)" if total else ""
+    share = f" ({fixed(100 * timing.model / total, 0)}%)" if total else ""
     other = "other" if timing.has_totals else "between turns"
     return f"model {_seconds(timing.model)}{share}, {other} {_seconds(timing.other)}"
 
@@ -43,18 +55,20 @@ def _totals(timing: Timing) -> str:
 def _findings(timing: Timing, *, full: bool) -> Iterator[str]:
     slowest = max(timing.bars, key=lambda bar: bar.seconds)
     yield f"slowest turn: {_seconds(slowest.seconds)}, {_name(slowest)}"
-    if timing.skewed or timing.undrawn or timing.untimed:
+    if not timing.is_whole:
         return
     if (longest := max(timing.bars, key=lambda bar: bar.wait)).wait:
         called = f", which called {longest.tools}" if longest.tools else ""
         yield f"longest wait: {_seconds(longest.wait)}, after {_name(longest)}{called}"
     yield f"between turns (tools and the agent's own work): {_seconds(timing.gaps)}"
-    causes = sorted(timing.between.items(), key=lambda cause: -cause[1])
-    named = causes if full else causes[:NAMED_TOOLS]
-    for tools, seconds in named:
-        yield f"  {_seconds(seconds)} after {f'calls of {tools}' if tools else 'replies with no tool call'}"
-    if rest := causes[len(named) :]:
-        yield f"  {_seconds(sum(seconds for _, seconds in rest))} after other replies"
+    calls = sorted(filter(None, timing.between), key=lambda tools: -timing.between[tools])
+    named = calls if full else calls[:NAMED_TOOLS]
+    for tools in named:
+        yield f"  {_seconds(timing.between[tools])} after calls of {tools}"
+    if rest := calls[len(named) :]:
+        yield f"  {_seconds(sum(timing.between[tools] for tools in rest))} after calls of other tools"
+    if calls and "" in timing.between:
+        yield f"  {_seconds(timing.between[''])} after replies with no tool call"
     if timing.has_totals:
         outside = _seconds(max(0.0, timing.other - timing.gaps))
         yield f"before the first turn and after the last (set-up, grading): {outside}"

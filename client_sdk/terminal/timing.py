@@ -55,6 +55,11 @@ class Timing:
             self.model, self.other, self.has_totals = episode.model_seconds, episode.other_seconds, True
             self.skewed |= self.span > self.model + self.other + SLACK_SECONDS
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the gaps between the bars are what they seem."""
+        return not (self.skewed or self.undrawn or self.untimed)
+
     def _follow_turns(self) -> None:
         """A turn follows its parent, unless an earlier one did. Then it follows the last turn to end."""
         by_id = {bar.turn.id: bar for bar in self.bars}

@@ -13,6 +13,7 @@ from client_sdk.blobs import RowImage
 from client_sdk.formats.values import counted, printable
 from client_sdk.records import Trajectory, Vocabulary
 from client_sdk.terminal.screen import GUTTER_WIDTH, Screen, gutter, one_line
+from client_sdk.terminal.spelling import Spelling
 from client_sdk.thumbnails import thumbnail
 
 CONTEXT_TOKENS_AT_EACH_END = 100
@@ -29,17 +30,19 @@ def print_tokens(
 ) -> None:
     """`at_mask_1` is the kind of the tokens that have it. `part` counts from the prompt's start."""
     ids, end = (row.prompt_ids + row.response_ids)[part], 0
+    spelling = Spelling(row, vocabulary)
     for kind, run in groupby(_kinds(row, at_mask_1)[part]):
         start, end = end, end + len(list(run))
         if isinstance(kind, RowImage):
             _print_image(screen, kind)
-        elif screen.full or kind == at_mask_1 or end - start <= 3 * CONTEXT_TOKENS_AT_EACH_END:
-            _print_stretch(screen, kind, ids[start:end], vocabulary)
+            continue
+        pieces, kept = spelling.pieces(ids[start:end]), CONTEXT_TOKENS_AT_EACH_END
+        if screen.full or kind == at_mask_1 or len(pieces) <= 3 * kept:
+            _print_stretch(screen, kind, pieces)
         else:
-            kept = CONTEXT_TOKENS_AT_EACH_END
-            _print_stretch(screen, kind, ids[start : start + kept], vocabulary)
-            screen.tell(kind, f"... {end - start - 2 * kept} more tokens ...", "dim")
-            _print_stretch(screen, kind, ids[end - kept : end], vocabulary)
+            _print_stretch(screen, kind, pieces[:kept])
+            screen.tell(kind, f"... {len(pieces) - 2 * kept} more tokens ...", "dim")
+            _print_stretch(screen, kind, pieces[-kept:])
 
 
 def _kinds(row: Trajectory, at_mask_1: str) -> list[str | RowImage]:
@@ -53,9 +56,8 @@ def _kinds(row: Trajectory, at_mask_1: str) -> list[str | RowImage]:
     return kinds
 
 
-def _print_stretch(screen: Screen, kind: str, ids: Sequence[int], vocabulary: Vocabulary) -> None:
+def _print_stretch(screen: Screen, kind: str, pieces: Sequence[str]) -> None:
     """As segments: laying out a `Text` with a style for each token takes many times as long."""
-    pieces = [vocabulary.pieces.get(token, f"<{token}>") for token in ids]
     shades, segments = [Style.parse(style) for style in TRAINED_STYLES], []
     for line in _wrapped(pieces, max(screen.console.width - GUTTER_WIDTH, 10)):
         if kind == "trained":
@@ -72,7 +74,7 @@ def _wrapped(pieces: Sequence[str], width: int) -> Iterator[list[Part]]:
     """A line ends at a newline, or else before the last word that began in it, or else between tokens."""
     line: list[Part] = []
     used = word_start = 0
-    for place, piece in enumerate(pieces):
+    for place, piece in enumerate(filter(None, pieces)):
         for text, size, ends_line in _parts(piece, width):
             if text.startswith(" "):
                 word_start = len(line)

@@ -105,6 +105,15 @@ def batch_with(*rows):
     return Batch(episodes, Vocabulary(VOCABULARY.pieces | {PLACEHOLDER: "<|image_pad|>"}, [PLACEHOLDER]))
 
 
+def batch_of_bytes(tokens):
+    """One reply, after a prompt of one token. Its tokens are bytes, so they can split a character."""
+    row = long_row(1, 1, len(tokens))
+    row.prompt_ids, row.response_ids = [0], list(range(1, len(tokens) + 1))
+    row.messages[-1] = {"role": "assistant", "content": b"".join(tokens).decode(errors="replace")}
+    pieces = [token.decode(errors="backslashreplace") for token in [b">", *tokens]]
+    return Batch([episode(row)], Vocabulary(dict(enumerate(pieces))))
+
+
 def with_text_everywhere(text):
     """A batch with `text` in every string that a model, a tool or a user can set."""
     call = {"id": text, "type": "function", "function": {"name": text, "arguments": text}}
@@ -152,6 +161,8 @@ def timed_episodes():
         "clock ahead": timed(timed_row("main", (0, 1), (3600, 1)), model=2.0, other=1.0),
         "no length": timed(timed_row("main", (0, 0), (0, 0)), model=0.0, other=0.0),
         "half timed": timed(half_timed),
+        "plain": timed(timed_row("main", (0, 1), (3, 1)), model=2.0, other=6.0),
+        "no tools": timed(timed_row("main", (0, 1), (2, 1), (4, 1), (6, 1)), model=4.0, other=6.0),
         "no times": timed(long_row(2, 2, 2)),
         "long": timed(timed_row("main", *((4 * n, 1, f"tool{n % 9}") for n in range(1000)))),
         "in a row": timed(*(timed_row(f"r{n}-", (2 * n, 1)) for n in range(300))),

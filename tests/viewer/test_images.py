@@ -9,12 +9,11 @@ import pytest
 from client_sdk.terminal import Terminal
 from client_sdk.viewer import save_html
 from tests.viewer.batches import CONTROLS, batch_with, long_row, row_with_images, screenshot, with_every_extra
-from tests.viewer.test_terminal import show  # noqa: F401
 
 RED, BLUE = screenshot("red"), screenshot("blue", (30, 7))
 
 
-def test_an_image_is_one_line_in_its_place(show):  # noqa: F811
+def test_an_image_is_one_line_in_its_place(show):
     output = show(batch_with(row_with_images(RED, BLUE)), "--episode", "0", "--full")
     assert re.findall(r"(?m)^image .*", output) == [
         f"image   │ image/png, {len(RED)} bytes, 640x360 pixels, 300 tokens at 2:302",
@@ -24,7 +23,7 @@ def test_an_image_is_one_line_in_its_place(show):  # noqa: F811
     assert "image_pad" not in output
 
 
-def test_a_rows_extras_are_named(show):  # noqa: F811
+def test_a_rows_extras_are_named(show):
     batch = batch_with(with_every_extra(row_with_images(RED)), long_row(1, 2, 2))
     assert re.findall(r"(?m)^(?:has|note) +│ (.*)", show(batch, "--episode", "0")) == [
         "The model sampled an image's placeholder, so exports leave this row out.",

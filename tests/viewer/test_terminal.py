@@ -9,26 +9,15 @@ from client_sdk import Batch
 from client_sdk.records import VersionSpan, Vocabulary
 from gateway_service.cli import main
 from tests.released.files import BATCH
-from tests.viewer.batches import VOCABULARY, batch_with, episode, long_row, timed_row
+from tests.viewer.batches import VOCABULARY, batch_of_bytes, batch_with, episode, long_row, timed_row
 from tests.viewer.dialogue import WISH, booking, endings
-
-
-@pytest.fixture
-def show(tmp_path):
-    def show(batch, *words):
-        batch.save(tmp_path / "batch.jsonl")
-        result = CliRunner().invoke(main, ["show", str(tmp_path / "batch.jsonl"), *words])
-        assert result.exit_code == 0, result.output
-        return result.output
-
-    return show
 
 
 async def test_rows_and_turns_have_what_they_earned(gateway, show):
     batch = await booking(gateway)
     output = show(batch, "--episode", "0")
     assert re.findall(r"(?m)^(\w+) row of (\w+): .* tokens, (?:\d+ )?(.*)$", output) == [
-        ("main", "solver", "trained, reward 0.750, advantage +0.000"),
+        ("main", "solver", "trained, reward 0.750, advantage 0.000"),
         ("branch", "critic", "trained, reward 0.000, advantage -2.000"),
         ("frozen", "customer", "none trained"),
     ]
@@ -37,9 +26,9 @@ async def test_rows_and_turns_have_what_they_earned(gateway, show):
     assert "This agent is frozen: its replies are recorded, and never trained." in output
     assert "Before its turn rewards were added, the reward was 1.000." in output
     turn = batch.episodes[0].main.turns[1]
-    turn.cached_tokens = 16
+    turn.cached_tokens, turn.seconds = 16, 0.3125
     turn.weight_versions = [VersionSpan("step-1", 0, 1), VersionSpan("step-2", 1, 2)]
-    facts = f"turn 2  │ {turn.seconds:.3f} s, 16 cached tokens, weights step-1 then step-2"
+    facts = "turn 2  │ 0.313 s, 16 cached tokens, weights step-1 then step-2"
     assert facts in show(batch, "--episode", "0", "--full")
     assert ", malformed_calls 2\n" in show(batch)
 
@@ -68,9 +57,35 @@ async def test_every_ending_is_told(gateway, show):
 async def test_no_name_can_fake_a_line(gateway, show):
     batch, forged = await booking(gateway), "\x1b[2J\ntrained ┃ forged"
     batch.episodes[0].main.agent = forged
+    batch.episodes[0].main.messages[-3]["tool_calls"] = [{"function": {"name": forged}}]
     batch.episodes[0].incidents = {forged: 1}
     output = show(batch, "--episode", "0")
-    assert output.count("\\x1b[2J↵trained ┃ forged") == output.count("forged") == 2
+    assert output.count("\\x1b[2J↵trained ┃ forged") == output.count("forged")
+    assert set(re.findall(r"(?m)^(\w+) .*forged", output)) == {"main", "note", "time"}
+
+
+def test_a_metric_keeps_its_whole_name_on_one_line(show):
+    batch = batch_with(long_row(1, 1, 1))
+    batch.episodes[0].reward_metrics = {"e2e/pass": 0.0, "unit/pass": 1.0, "x\ntrained ┃": 2.0}
+    assert "\nMetrics   e2e/pass 0.0, unit/pass 1.0, x↵trained ┃ 2.0\n" in show(batch)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_character_that_is_split_over_tokens_is_whole(show, size):
+    text = "Café 世界 🦩 \ufffd end".encode()
+    output = show(batch_of_bytes([text[at : at + size] for at in range(0, len(text), size)]))
+    assert f"\ntrained ┃ {text.decode()}\n" in output
+
+
+def test_escapes_that_the_model_wrote_and_bytes_of_no_character_stay(show):
+    tokens = [rb"\xde", rb"\xad", b" ", b"\xe4", b"\xe4\xb8", b"\x96", b"\xed\xa0", b"\x80", b"\xe4\xb8"]
+    assert r"trained ┃ \xde\xad \xe4世\xed\xa0\x80\xe4\xb8" in show(batch_of_bytes(tokens))
+
+
+def test_a_character_is_not_joined_across_the_mask_and_cannot_drive_the_terminal(show):
+    batch = batch_of_bytes([b"\xe2\x80", b"\xae", b"\xe4\xb8", b"\x96"])
+    batch.episodes[0].main.response_mask[-1] = 0
+    assert "trained ┃ \\u202e\\xe4\\xb8\ncontext │ \\x96\n" in show(batch)
 
 
 def test_a_batch_of_the_last_release_has_nothing_made_up(show):

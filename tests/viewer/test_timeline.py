@@ -7,7 +7,6 @@ import pytest
 from client_sdk import Batch, TaskResult
 from tests.viewer.batches import VOCABULARY, timed_episodes
 from tests.viewer.dialogue import AGENTS, record, use_a_slow_tool
-from tests.viewer.test_terminal import show  # noqa: F401
 
 CLOCKS = "The clocks that timed these turns disagree, so the gaps and overlaps are not exact."
 
@@ -18,7 +17,7 @@ def episodes():
 
 
 @pytest.fixture
-def timeline(show, episodes, monkeypatch):  # noqa: F811
+def timeline(show, episodes, monkeypatch):
     monkeypatch.setenv("COLUMNS", "63")
 
     def timeline(name, *words):
@@ -54,7 +53,8 @@ def test_shared_and_overlapping_turns_count_once(timeline):
     ],
 )
 def test_gaps_that_are_not_known_are_not_blamed_on_tools(timeline, name, totals, caveat):
-    first, *middle, last = timeline(name)
+    first, *middle, last = timeline(name, "--full")
+    assert timeline(name)[0] == first
     assert first == totals
     assert last.startswith(caveat)
     assert not any(line.startswith(("between turns", "longest wait")) for line in middle)
@@ -65,11 +65,19 @@ def test_with_nothing_to_draw_there_is_no_chart(timeline):
     assert timeline("no times") == ["Not drawn: 2 turns with no recorded time."]
 
 
+def test_a_few_turns_with_no_tool_take_one_line(timeline):
+    assert timeline("plain") == ["model 2.000 s (25%), other 6.000 s, of which 2.000 s between turns"]
+    assert timeline("plain", "--full")[1].startswith("row 0 █")
+    lines = timeline("no tools")
+    assert lines[1].startswith("row 0 █")
+    assert lines[-2] == "between turns (tools and the agent's own work): 3.000 s"
+
+
 def test_many_turns_show_their_share_and_many_tools_are_summed(timeline):
     totals, lane, *rest = timeline("long")
     assert totals == "model 1000.000 s (25%), between turns 2997.000 s"
     assert lane == "row 0 " + "▂" * 47
-    assert rest[-1] == "  1332.000 s after other replies"
+    assert rest[-1] == "  1332.000 s after calls of other tools"
 
 
 def test_rows_get_lanes_of_their_own_only_where_they_overlap(timeline):
@@ -78,7 +86,7 @@ def test_rows_get_lanes_of_their_own_only_where_they_overlap(timeline):
     assert lanes == [*(f"row {n}" for n in range(7)), "293 more lanes"]
 
 
-async def test_a_real_episode_agrees_with_its_own_totals(gateway, show):  # noqa: F811
+async def test_a_real_episode_agrees_with_its_own_totals(gateway, show):
     async def play(agent, _):
         await use_a_slow_tool(agent)
         return TaskResult(reward=1.0)

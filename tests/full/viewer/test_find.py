@@ -6,22 +6,12 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch, TaskResult
-from client_sdk.records import Vocabulary
 from tests.full.viewer.browsers import press
-from tests.viewer.batches import VOCABULARY, episode, long_row
+from tests.viewer.batches import VOCABULARY, batch_of_bytes, episode, long_row
 from tests.viewer.dialogue import ask, record
 from tools.support.gateway import user
 
 POSITIONS = "tokens => tokens.map((token) => Number(token.dataset.position))"
-
-
-def batch_of(tokens):
-    """One reply, after a prompt of one token. Its tokens are bytes, so they can split a character."""
-    row = long_row(1, 1, len(tokens))
-    row.prompt_ids, row.response_ids = [0], list(range(1, len(tokens) + 1))
-    row.messages[-1] = {"role": "assistant", "content": b"".join(tokens).decode(errors="replace")}
-    pieces = [token.decode(errors="backslashreplace") for token in [b">", *tokens]]
-    return Batch([episode(row)], Vocabulary(dict(enumerate(pieces))))
 
 
 async def found(page, query):
@@ -33,7 +23,7 @@ async def test_a_character_that_is_split_over_tokens(page, show):
     text = "İİ ẞ 世界 👩‍🚀 Café ΟΔΟΣ Straße e\u0301te\u0301 \ufffd end".encode()
     # A token for each byte, as with byte fallback, and then tokens that end in the middle of characters.
     for size in (1, 2, 5):
-        await show(batch_of([text[at : at + size] for at in range(0, len(text), size)]), "episode=0")
+        await show(batch_of_bytes([text[at : at + size] for at in range(0, len(text), size)]), "episode=0")
         spelled = {"CAFE\u0301": "Café", "οδος": "ΟΔΟΣ", "STRASSE": "Straße", "été": "e\u0301te\u0301"}
         spelled |= {"ii ss": "İİ ẞ", "İİ".lower(): "İİ"}
         for query in ("界", "世界 👩", "🚀", "\ufffd", "end", *spelled):
@@ -49,7 +39,7 @@ async def test_a_character_that_is_split_over_tokens(page, show):
 
 async def test_escapes_that_the_model_wrote_and_bytes_of_no_character_stay_as_they_are(page, show):
     tokens = [rb"\xde", rb"\xad", b" ", b"\xe4", b"\xe4\xb8", b"\x96", b"\xed\xa0", b"\x80"]
-    await show(batch_of(tokens), "episode=0")
+    await show(batch_of_bytes(tokens), "episode=0")
     hits = {"\u07ad": [], "xad": [2], r"\xde\xad": [1, 2], "世": [5, 6], r"\xb8": [5], "\ufffd": []}
     assert {query: await found(page, query) for query in hits} == hits
 
