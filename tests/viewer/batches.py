@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from client_sdk import Batch
 from client_sdk.blobs import PackedExperts, RowImage, blob_digest
-from client_sdk.episode import Episode, Group
+from client_sdk.episode import Attempt, Episode, Group
 from client_sdk.records import Fork, Sampling, Trajectory, TurnSpan, VersionSpan, Vocabulary
 
 WORDS = [" the", " test", " fails", " because", ".\n", " of", "    ", " return", " value", "(", ")", " 42"]
@@ -125,10 +125,20 @@ def with_text_everywhere(text):
     ]
     fork = Fork("message", text, 0, f"was {text}", f"{text} now")
     row.turns = [TurnSpan(text, None, 0, 3, "stop", [VersionSpan(text, 0, 3)], Sampling(), (text,), fork)]
+    row.agent, row.turns[0].message_index = text, 2
+    row.turns[0].began_at, row.turns[0].seconds = 0.0, 1.0
+    # With a second turn, the timeline has a wait to name.
+    row.turns.append(replace(row.turns[0], id="next", parent_id=text, start=3, fork=None, began_at=2.0))
+    trouble = {
+        "incidents": {text: 1},
+        "earlier_attempts": [Attempt(stop_reason="error", error=text, session_id=text)],
+    }
     mappings = {"metadata": {text: text}, "sample": {text: [text]}, "reward_metrics": {text: 1.0}}
-    strings = dict.fromkeys(("group_id", "error", "session_id", "model"), text)
-    episodes = [episode(row, status="timeout", reward_score=1.0, dropped={text: 1}, **strings, **mappings)]
-    return Batch(episodes, Vocabulary(dict.fromkeys(VOCABULARY.pieces, text)))
+    strings = dict.fromkeys(("group_id", "error", "session_id", "model", "run_id"), text)
+    one = episode(
+        row, status="timeout", reward_score=1.0, dropped={text: 1}, **strings, **mappings, **trouble
+    )
+    return Batch([one], Vocabulary(dict.fromkeys(VOCABULARY.pieces, text)))
 
 
 def timed_row(name, *turns, **fields):

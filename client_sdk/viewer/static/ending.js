@@ -1,7 +1,7 @@
 // What went wrong in an episode or session, in words, for the top of its page.
 
 import { h, longText } from "./dom.js";
-import { counted } from "./text.js";
+import { counted, whole } from "./text.js";
 
 const STOPS = {
   context_overflow: "Its last request did not fit in the context.",
@@ -34,8 +34,13 @@ function crashOf({ agent_exit_status: status, agent_output: output = "" } = {}) 
   return status === undefined ? null : `The agent exited with status ${status}.\n${output}`.trim();
 }
 
-export function incidentsInWords(incidents = {}) {
-  const counts = Object.entries(incidents).map(([cause, count]) => `${cause} ${count}`);
-  const meaning = "requests that failed and never got a reply, by cause";
-  return counts.length > 0 ? `${counts.join(", ")} (${meaning})` : null;
+export function incidentList(incidents = {}) {
+  return Object.entries(incidents)
+    .map(([cause, count]) => `${cause} ${whole(count)}`)
+    .join(", ");
+}
+
+export function incidentsInWords(incidents) {
+  const counts = incidentList(incidents);
+  return counts ? `${counts} (requests that failed and never got a reply, by cause)` : null;
 }

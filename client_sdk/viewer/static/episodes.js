@@ -2,6 +2,7 @@
 
 import { excerpt, unlessZero } from "./columns.js";
 import { h } from "./dom.js";
+import { incidentList } from "./ending.js";
 import { histogram } from "./histogram.js";
 import { exactly } from "./query.js";
 import { Table } from "./table.js";
@@ -162,12 +163,6 @@ function metricColumn(name, index) {
 
 export function incidentCount({ incidents }) {
   return Object.values(incidents).reduce((sum, count) => sum + count, 0);
-}
-
-export function incidentList(incidents) {
-  return Object.entries(incidents)
-    .map(([cause, count]) => `${cause} ${whole(count)}`)
-    .join(", ");
 }
 
 /** The seconds, over a bar whose dark part is the wait for the model. */

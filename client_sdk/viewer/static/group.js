@@ -1,7 +1,8 @@
 // The episodes of one group side by side, best first.
 
 import { fill, h, longText, paged } from "./dom.js";
-import { incidentList, promptColumn } from "./episodes.js";
+import { incidentList } from "./ending.js";
+import { promptColumn } from "./episodes.js";
 import { imagesByPart } from "./images.js";
 import { messageList } from "./messages.js";
 import { counted, decimal, fixed } from "./text.js";

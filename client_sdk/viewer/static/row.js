@@ -53,13 +53,6 @@ export class Row {
     return this.pieces[this.ids[position]];
   }
 
-  text(start, end) {
-    return this.ids
-      .slice(Math.max(0, start), end)
-      .map((id) => this.pieces[id] ?? `<${id}>`)
-      .join("");
-  }
-
   /** The turn that `position` is in, or is the context of. */
   turnAt(position) {
     return this.turns.find((turn) => position < turn.end) ?? this.turns.at(-1);

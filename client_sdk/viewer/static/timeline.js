@@ -140,7 +140,7 @@ function meterOf(timing) {
 
 function axisOf(span) {
   const gaps = "Between turns, tools run and the agent does its own work";
-  return h("div.axis", h("div", h("small", "0"), h("small.hint", gaps), h("small", inSeconds(span))));
+  return h("div.time-axis", h("div", h("small", "0"), h("small.hint", gaps), h("small", inSeconds(span))));
 }
 
 function caveatsOf({ untimed, undrawn, skewed }) {

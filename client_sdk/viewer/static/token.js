@@ -16,7 +16,7 @@ function isSpecial(row, position) {
   return row.special.has(row.ids[position]) || !row.piece(position);
 }
 
-function spelling(row, position) {
+function drawnText(row, position) {
   return row.piece(position) || `id ${row.ids[position]}`;
 }
 
@@ -28,7 +28,7 @@ export function tokenElement(row, position) {
   return h(
     isSpecial(row, position) ? "span.token.special" : "span.token",
     attributes,
-    marked(spelling(row, position)),
+    marked(drawnText(row, position)),
   );
 }
 
@@ -38,7 +38,7 @@ export function tokenRuler(row, font) {
   const letter = context.measureText("0").width;
   const widths = new Map();
   const measure = (position) => {
-    const text = spelledOut(spelling(row, position)).replaceAll("\t", "    ").replaceAll("\n", "  ");
+    const text = spelledOut(drawnText(row, position)).replaceAll("\t", "    ").replaceAll("\n", "  ");
     const width = /^[ -~]*$/.test(text) ? text.length * letter : context.measureText(text).width;
     return width + TOKEN_GAP_PX + isSpecial(row, position) * SPECIAL_PADDING_PX;
   };
@@ -57,7 +57,7 @@ export function tokenFacts(row, position) {
   const choices = row.item("sampling_mask", position);
   const place = position < row.offset ? `prompt_ids[${position}]` : `response_ids[${position - row.offset}]`;
   return [
-    h("span.piece", marked(spelling(row, position))),
+    h("span.piece", marked(drawnText(row, position))),
     fact("id", row.ids[position]),
     fact("mask", Number(row.isTrained(position))),
     logprob !== null && [

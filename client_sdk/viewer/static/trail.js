@@ -1,5 +1,6 @@
 // The way from a list to what is open. An address keeps the parameters of the views that it was opened
-// from, as in `#list=groups&sort=mean&group=2&episode=7`, so the way back survives a reload.
+// from, as in `#list=groups&sort=mean&group=2&episode=7`, so the way back survives a reload. A group that
+// was opened from an episode names that episode in `from`, as in `#sort=reward&from=5&group=2&episode=7`.
 
 import { h } from "./dom.js";
 import { episodeList } from "./episodes.js";
@@ -7,6 +8,8 @@ import { groupList } from "./groups.js";
 import { arrange } from "./query.js";
 import { link } from "./route.js";
 import { sessionList } from "./sessions.js";
+
+const STEP_TITLES = { from: "Episode", group: "Group" };
 
 export class Trail {
   /** By the link to a list, how far it was scrolled. */
@@ -24,11 +27,12 @@ export class Trail {
 
   /** The parameters that name what is open, outermost first. */
   get steps() {
-    return (this.app.isLive ? ["session"] : ["group", "episode"]).filter((name) => name in this.params);
+    const saved = "group" in this.params ? ["from", "group", "episode"] : ["episode"];
+    return (this.app.isLive ? ["session"] : saved).filter((name) => name in this.params);
   }
 
   get inGroups() {
-    return !this.app.isLive && (this.params.list === "groups" || "group" in this.params);
+    return !this.app.isLive && (this.params.list === "groups" || this.steps[0] === "group");
   }
 
   get listLink() {
@@ -49,21 +53,26 @@ export class Trail {
 
   /** The link back to the view at `depth`, placed at what was opened from it. */
   backTo(depth) {
+    if (this.steps[depth - 1] === "from") return link({ ...this.upTo(0), episode: this.params.from });
     return link({ ...this.upTo(depth), at: this.params[this.steps[depth]] });
   }
 
   groupLink(group) {
-    return this.params.group === String(group) ? this.backTo(1) : link({ group, at: this.params.episode });
+    if (this.params.group === String(group)) return this.backTo(this.steps.length - 1);
+    const { episode } = this.params;
+    return link({ ...this.upTo(0), from: episode, group, at: episode });
   }
 
   get keys() {
     const depth = this.steps.length - 1;
     if (depth < 0) return [];
-    const place = depth ? "group" : "list";
+    const outer = this.steps[depth - 1];
+    const place = outer === "group" ? "group" : "list";
+    const back = outer === "from" ? "episode" : place;
     return [
       [["n"], `Next in the ${place}`, () => this.step(1)],
       [["p"], `Previous in the ${place}`, () => this.step(-1)],
-      [["Escape", "u"], `Back to the ${place}`, () => this.app.route.go(this.backTo(depth))],
+      [["Escape", "u"], `Back to the ${back}`, () => this.app.route.go(this.backTo(depth))],
     ];
   }
 
@@ -82,26 +91,26 @@ export class Trail {
 
   async neighbours(name) {
     const { source } = this.app;
-    if (this.steps.length > 1) return source.groups[this.params.group].episodes;
+    const outer = this.steps.at(-2);
+    if (outer === "group") return source.groups[this.params.group].episodes;
+    // The filter and the order in the address are those of the episodes.
+    if (outer === "from") return source.groups;
     if (name === "session")
       this.sessions ??= await source.sessions({ signal: new AbortController().signal }, () => {});
     const lists = { episode: episodeList, group: groupList, session: () => sessionList(this.sessions) };
     return arrange(lists[name](source), this.params).shown;
   }
 
-  /** A tab for each list. The current one leads back, through the group if there is one. */
+  /** A tab for each list. The current one leads back, through what was opened on the way. */
   crumbs() {
-    const tab = (label, href, isCurrent) =>
-      h(
-        "a",
-        { href: isCurrent && this.steps.length ? this.backTo(0) : href, "aria-current": isCurrent },
-        label,
-      );
+    const crumb = (name, depth) =>
+      h("a.crumb", { href: this.backTo(depth + 1) }, `${STEP_TITLES[name]} ${this.params[name]}`);
+    const tab = (label, start, isCurrent) => {
+      const href = isCurrent && this.steps.length ? this.backTo(0) : start;
+      const crumbs = isCurrent && this.steps.slice(0, -1).map(crumb);
+      return [h("a", { href, "aria-current": isCurrent }, label), crumbs];
+    };
     if (this.app.isLive) return tab("Sessions", "#", true);
-    return [
-      tab("Episodes", "#", !this.inGroups),
-      tab("Groups", link({ list: "groups" }), this.inGroups),
-      this.steps.length > 1 && h("a.crumb", { href: this.backTo(1) }, `Group ${this.params.group}`),
-    ];
+    return [tab("Episodes", "#", !this.inGroups), tab("Groups", link({ list: "groups" }), this.inGroups)];
   }
 }

@@ -99,6 +99,7 @@ function replyPreview(turn) {
   const calls = callsOf(reply).map(
     ({ function: called }) => `${asText(called?.name)} ${asText(called?.arguments)}`,
   );
-  const text = calls.join(", ") || reply.content || row.text(start, Math.min(end, start + PREVIEW_TOKENS));
+  const said = calls.join(", ") || reply.content;
+  const text = said || row.spelling.text(start, Math.min(end, start + PREVIEW_TOKENS));
   return asText(text).slice(0, PREVIEW_CHARS);
 }

@@ -1,7 +1,7 @@
 // Keeps what the page says of a live session true. It never moves what somebody is reading.
 
 import { fill, h } from "./dom.js";
-import { incidentsInWords } from "./ending.js";
+import { incidentList, incidentsInWords } from "./ending.js";
 import { localTime } from "./sessions.js";
 import { counted } from "./text.js";
 import { badge, facts, figure } from "./widgets.js";
@@ -104,13 +104,13 @@ export class SessionWatch {
 
   /** Only what has changed, so that a selection stays and a screen reader does not repeat itself. */
   draw(status, news) {
-    const { incidents = {}, limit } = this.trouble;
-    const causes = Object.entries(incidents).map(([cause, count]) => `${cause} × ${count}`);
+    const { incidents, limit } = this.trouble;
+    const causes = incidentList(incidents);
     const figures = h(
       "span",
       badge(status),
       limit && figure("limit", limit),
-      causes.length > 0 && figure("incidents", causes.join(", ")),
+      causes && figure("incidents", causes),
     );
     if (figures.textContent !== this.figures.textContent) {
       fill(this.figures, [...figures.children]);

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import asynccontextmanager
 
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 PROGRAMS = {
     "chromium": ("chromium", "chromium-browser", "google-chrome"),
@@ -53,3 +53,8 @@ async def follow(page, fragment):
 def column(page, number):
     """The cells of a table's column, counted from 1."""
     return page.locator(f"a.tr > :nth-child({number})")
+
+
+async def listed(page, *keys):
+    """Waits until the list has just these lines, by their first cells."""
+    await expect(column(page, 1)).to_have_text([str(key) for key in keys])

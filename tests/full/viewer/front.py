@@ -20,13 +20,22 @@ CLOCK = """{
     return -count;
   };
   window.clearTimeout = (id) => timers.delete(id) || clear(id);
-  window.tick = async (ms, within) => {
-    const due = (ms) => [...timers].filter(([, timer]) => timer.at <= now + ms);
-    const isReady = () => (within ? due(within).length > due(within - 1).length : due(ms).length);
-    for (let tries = 0; !isReady(); tries++) {
-      if (tries > 1000) throw new Error("The page waits for nothing.");
+  const until = async (holds) => {
+    for (let tries = 0; !holds(); tries++) {
+      if (tries > 1000) throw new Error(`It never held: ${holds}`);
       await new Promise((resolve) => set(resolve, 20));
     }
+  };
+  const [get, answered] = [fetch.bind(window), []];
+  window.fetch = async (...given) => {
+    const response = await get(...given);
+    answered.push(new URL(response.url).pathname);
+    return response;
+  };
+  window.answerBegins = (pattern) => until(() => answered.some((path) => path.match(pattern)));
+  window.tick = async (ms, within) => {
+    const due = (ms) => [...timers].filter(([, timer]) => timer.at <= now + ms);
+    await until(() => (within ? due(within).length > due(within - 1).length : due(ms).length));
     now += ms;
     for (const [id, { action }] of due(0)) if (timers.delete(id)) action();
   };

@@ -1,8 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.full.viewer.browsers import column, follow
-from tests.full.viewer.lists import listed
+from tests.full.viewer.browsers import column, follow, listed
 from tests.viewer.batches import many_episodes
 from tests.viewer.crowd import crowd
 

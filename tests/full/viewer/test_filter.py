@@ -4,8 +4,7 @@ from urllib.parse import urlencode
 from playwright.async_api import expect
 
 from client_sdk.viewer import listings
-from tests.full.viewer.browsers import column, follow, press, visit
-from tests.full.viewer.lists import listed
+from tests.full.viewer.browsers import column, follow, listed, press, visit
 from tests.viewer.batches import many_episodes
 from tests.viewer.crowd import METADATA, ODD_NAMES, crowd
 

@@ -44,6 +44,13 @@ async def test_escapes_that_the_model_wrote_and_bytes_of_no_character_stay_as_th
     assert {query: await found(page, query) for query in hits} == hits
 
 
+async def test_the_list_of_turns_has_a_split_character_whole(page, show):
+    batch = batch_of_bytes([b"\xe4\xb8", b"\x96"])
+    batch.episodes[0].main.messages[-1] = {"role": "assistant", "content": "", "reasoning_content": "世"}
+    await show(batch, "episode=0")
+    await expect(page.locator(".preview")).to_have_text("世")
+
+
 async def test_a_real_vocabulary_splits_a_character_and_a_copy_has_it_whole(page, show, gateway):
     async def play(agent, _):
         await ask(agent, "policy", "A 🦩 and 龘.", user("Which?"))

@@ -4,8 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch
-from tests.full.viewer.browsers import column, follow, press
-from tests.full.viewer.lists import listed
+from tests.full.viewer.browsers import column, follow, listed, press
 from tests.full.viewer.story import ANSWER, TASKS
 from tests.viewer.batches import many_episodes
 
@@ -59,6 +58,8 @@ async def test_the_histogram_and_the_statuses_filter(page, show, story):
         *("0.000: 2 episodes", "0.250: 1 episode", "0.500: 1 episode", "0.750: 1 episode"),
         "1.000: 6 episodes",
     ]
+    low, _, high = [await label.bounding_box() for label in await page.locator(".histogram .axis > *").all()]
+    assert low["y"] == high["y"] and high["x"] > (await bars.nth(3).bounding_box())["x"]
     await page.get_by_role("button", name="failed").click()
     await listed(page, 10)
     await page.get_by_role("button", name="failed").click()

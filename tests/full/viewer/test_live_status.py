@@ -135,8 +135,8 @@ async def test_silence_on_any_request_is_reported_and_outlived(page, front, sess
         is_list = pattern == "/sessions$"
         await front.visit("" if is_list else f"session={session.session_id}")
         await hold.reached.wait()
-        # The page shows no sign of having had the first part.
-        await page.wait_for_timeout(300 * begun)
+        if begun:
+            await page.evaluate("(pattern) => answerBegins(pattern)", pattern)
         await tick(page, 10)
         await expect(page.get_by_role("alert")).to_contain_text(f"{message}: nothing came for 10 seconds")
         await tick(page)

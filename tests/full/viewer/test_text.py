@@ -1,3 +1,5 @@
+from urllib.parse import urlencode
+
 import pytest
 from playwright.async_api import expect
 
@@ -11,7 +13,7 @@ VIEWS = {
     "": "[title^='metrics/']",
     "list=groups": ".chip",
     "group=0": ".column .call",
-    "episode=0": ".cursor",
+    "episode=0": ".wait.tools",
     "episode=0&as=messages": ".current .call",
 }
 ALL_TEXT = """() => [
@@ -37,6 +39,27 @@ async def test_text_stays_text_in_every_view(page, show, text, shown):
         assert all(character.isprintable() for character in await page.evaluate(ALL_TEXT))
         await expect(page.locator("img, #made")).to_have_count(0)
     assert [url for url in requests if url.partition("#")[0] != page.url.partition("#")[0]] == []
+
+
+@pytest.mark.parametrize("text", [MARKUP, CONTROLS], ids=["markup", "controls"])
+async def test_the_address_and_the_filter_stay_text(page, show, text):
+    await show(with_text_everywhere(text))
+    quoted = text.replace('"', r"\"").replace("\r", r"\u{d}")
+    places = [
+        ({"filter": f'"{quoted}"=1'}, "No field"),
+        ({"filter": f'reward="{quoted}"'}, "takes a number"),
+        ({"filter": f'"metadata/{quoted}"=1'}, "The values here are"),
+        ({"sort": text}, "Not sorted"),
+        ({"episode": text}, "has no episode"),
+        ({"sort": f"metadata/{text}"}, "Sort by"),
+        ({"from": text, "group": text}, "has no group"),
+    ]
+    for params, said in places:
+        await follow(page, urlencode(params))
+        await expect(page.locator("main")).to_contain_text(said)
+        assert all(character.isprintable() for character in await page.evaluate(ALL_TEXT))
+        assert ("<b id=made>" if text == MARKUP else "U+202Egnp.exe") in await page.evaluate(ALL_TEXT)
+        await expect(page.locator("img, #made")).to_have_count(0)
 
 
 async def test_right_to_left_tokens_keep_their_order(page, show):

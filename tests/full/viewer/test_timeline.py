@@ -1,11 +1,13 @@
+import random
 import re
 
 import pytest
 from playwright.async_api import expect
 
 from client_sdk import Batch
+from client_sdk.terminal import Terminal
 from tests.full.viewer.browsers import follow, press, visit
-from tests.viewer.batches import VOCABULARY, timed_episodes
+from tests.viewer.batches import VOCABULARY, episode, timed_episodes, timed_row
 from tests.viewer.dialogue import AGENTS, use_a_slow_tool
 
 CLOCKS = "The clocks that timed these turns disagree"
@@ -91,6 +93,39 @@ async def test_what_is_not_known_is_said_and_not_blamed_on_tools(page, show, epi
     await follow(page, "episode=0")
     await expect(page.locator(".totals")).to_contain_text("10.000")
     await expect(page.locator(".lanes")).to_be_hidden()
+
+
+def random_episode(draw):
+    """Rows of two agents, which may overlap or go on from a turn of main."""
+    rows = []
+    for name in ["main", *"abcd"[: draw.randrange(5)]]:
+        turns, start = [], draw.randrange(200) / 8
+        for _ in range(draw.randint(4, 9)):
+            turns.append(
+                (start, seconds := draw.randrange(1, 16) / 8, *draw.sample("xyzw", draw.randrange(3)))
+            )
+            start += seconds + draw.randrange(99) / 16
+        rows.append(timed_row(name, *turns, agent=draw.choice(["solver", "critic"])))
+        earlier = [
+            turn for turn in rows[0].turns if turn.began_at + turn.seconds <= rows[-1].turns[0].began_at
+        ]
+        rows[-1].turns[0].parent_id = draw.choice([None, *(turn.id for turn in earlier)])
+    return episode(*rows)
+
+
+async def test_the_page_and_the_terminal_divide_time_alike(page, show, capsys):
+    draw = random.Random(0)
+    batch = Batch([random_episode(draw) for _ in range(12)], VOCABULARY)
+    await show(batch)
+    for index in range(len(batch.episodes)):
+        Terminal().episode(batch, index)
+        totals, *lines = re.findall(r"(?m)^time    │ (.*)", capsys.readouterr().out)
+        await follow(page, f"episode={index}")
+        await expect(page.locator("h1")).to_have_text(f"Episode {index}")
+        await expect(page.locator(".totals")).to_have_text(totals)
+        shares = [line.strip() for line in lines if " s after " in line]
+        await expect(page.locator(".shares > span", has_text=" s after ")).to_have_text(shares)
+        await expect(page.locator(".lane")).to_have_count(sum(line.startswith("row ") for line in lines))
 
 
 async def test_a_thousand_turns_keep_their_share_and_can_be_picked(page, open_episode):

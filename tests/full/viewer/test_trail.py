@@ -2,8 +2,7 @@ import re
 
 from playwright.async_api import expect
 
-from tests.full.viewer.browsers import press
-from tests.full.viewer.lists import listed
+from tests.full.viewer.browsers import listed, press
 from tests.viewer.batches import many_episodes
 from tests.viewer.crowd import crowd
 
@@ -40,6 +39,27 @@ async def test_an_episode_leads_back_to_its_group_and_that_to_its_list(page, sho
     await press(page, "Escape")
     await listed(page, 3, 2, 1)
     await expect(selected(page)).to_have_text("1")
+
+
+async def test_a_group_leads_back_to_the_episode_that_was_compared_with_it(page, show):
+    await show(many_episodes(32), "filter=reward>0.17 reward<0.21&sort=-episode")
+    await press(page, "j")
+    await arrive(page, "Enter", "Episode 19")
+    compare = page.get_by_role("link", name="Compare with its group")
+    await compare.click()
+    await expect(page.locator(".column").get_by_role("link", name="Episode 19")).to_be_focused()
+    await press(page, "k")
+    await arrive(page, "Enter", "Episode 20")
+    await reload(page)
+    await expect(page.locator(".crumb")).to_have_text(["Episode 19", "Group 2"])
+    await arrive(page, "p", "Episode 21")
+    await compare.click()
+    await expect(page.locator("h1")).to_have_text("Group 2")
+    await arrive(page, "n", "Group 3")
+    await arrive(page, "Escape", "Episode 19")
+    await press(page, "Escape")
+    await listed(page, 20, 19, 18)
+    await expect(selected(page)).to_have_text("19")
 
 
 async def test_a_list_keeps_its_place_sort_and_filter(page, show):
