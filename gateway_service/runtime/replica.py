@@ -69,7 +69,8 @@ class SessionCopy:
 
     @property
     def size(self) -> int:
-        return SESSION_OVERHEAD + self.turn_bytes + self.seen_bytes + JSON_BYTES_PER_ID * self.tree.tokens
+        derived = self.seen_bytes + JSON_BYTES_PER_ID * self.tree.tokens + self.forks.size
+        return SESSION_OVERHEAD + self.turn_bytes + derived
 
     @property
     def stores_revisions(self) -> bool:

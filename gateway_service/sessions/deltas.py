@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
-S = TypeVar("S", bytes, memoryview, tuple[Any, ...])
+S = TypeVar("S", str, bytes, memoryview, tuple[Any, ...])
 
 BLOCK_BYTES = 64
 # Having no factor in common with a block, it meets one within any shared stretch of 512 bytes.

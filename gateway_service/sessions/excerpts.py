@@ -1,6 +1,6 @@
 """Short pieces of two texts that show how they differ. A `…` stands for what is left out."""
 
-from bisect import bisect_left
+from gateway_service.sessions.deltas import shared_length
 
 WHOLE_CHARS = 600
 CONTEXT_CHARS = 120
@@ -34,8 +34,10 @@ def are_alike(one: str, other: str) -> bool:
     """Whether one reads as an edit of the other: at least half is the same."""
     start = _common_start(one, other)
     at_the_ends = start + _common_start(one[start:][::-1], other[start:][::-1])
-    in_lines = sum(map(len, set(one.splitlines()).intersection(other.splitlines())))
-    return 2 * max(at_the_ends, in_lines) >= max(len(one), len(other))
+    half = max(len(one), len(other)) / 2
+    return (
+        at_the_ends >= half or sum(map(len, set(one.splitlines()).intersection(other.splitlines()))) >= half
+    )
 
 
 def _changed_lengths(before: str, after: str) -> tuple[int, int]:
@@ -57,5 +59,4 @@ def _probed(one: str, other: str) -> list[tuple[int, int]]:
 
 
 def _common_start(one: str, other: str) -> int:
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
+    return shared_length(one, 0, other, 0)

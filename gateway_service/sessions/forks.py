@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
+import structlog
 from msgspec.structs import replace
 
 from client_sdk.records import Fork, ForkCause
@@ -15,6 +16,8 @@ from gateway_service.sessions.excerpts import are_alike, excerpts, shortened
 from gateway_service.sessions.histories import Histories, Rival, Step
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
+
+log = structlog.get_logger()
 
 
 class Edit(NamedTuple):
@@ -30,18 +33,31 @@ class Forks:
         self._tree = tree
         self._histories = Histories(tree)
 
+    @property
+    def size(self) -> int:
+        """The bytes of its index, which is empty until a turn forks."""
+        return self._histories.size
+
     def explain(self, turn: Turn) -> Fork | None:
         """`None` for a turn that simply continues a row, or begins the session's first."""
-        if turn.echoed_id == turn.parent_id and self._tree.children[turn.parent_id][0].id == turn.id:
+        first = self._tree.children[turn.parent_id][0]
+        if turn.echoed_id == turn.parent_id and first.id == turn.id:
             return None
-        step = self._histories.step(turn)
+        try:
+            return self._explained(self._histories.step(turn))
+        except Exception:
+            # No token rests on an explanation, so it is not worth a turn or an episode.
+            log.exception("fork_unexplained", turn_id=turn.id)
+            return Fork("message", turn.echoed_id or first.id)
+
+    def _explained(self, step: Step) -> Fork:
         if same := self._histories.repeated(step):
             return Fork("repeat", same.turn.id)
         if rival := self._histories.nearest(step):
             return self._difference(rival, step)
         # The agent only appended to its history.
-        assert turn.echoed_id
-        return Fork("template", turn.echoed_id)
+        assert step.before
+        return Fork("template", step.before.turn.id)
 
     def _difference(self, rival: Rival, step: Step) -> Fork:
         first, turn, other = rival.steps[0], step.turn, rival.steps[0].turn
@@ -50,10 +66,10 @@ class Forks:
         if other.added != turn.added:
             texts = excerpts(other.added, turn.added)
             return Fork("reply", other.id, step.offset - 1, *texts, change="extended")
-        index = _kept_messages(first, step)
+        index = _kept_messages(first, step, self._histories.echoes(first, step))
         edit = _edit(rival, step, index)
         is_reply = edit.change == "edited" and self._histories.is_reply(rival.keys[index], step)
-        if _is_new(rival, step, edit, is_reply=is_reply):
+        if _is_new(rival, step, edit, index, is_reply=is_reply):
             return _new_conversation(first, step, index)
         # Another system prompt is another agent, which says more than that its tools differ too.
         if _is_in_system_prompt(step, index, edit):
@@ -68,14 +84,13 @@ class Forks:
         return Fork("reply", other.id, step.offset - 1 if step.before else None, change="reformatted")
 
 
-def _kept_messages(other: Step, step: Step) -> int:
+def _kept_messages(other: Step, step: Step, echoes: list[bytes]) -> int:
     """How many of the other's messages, and then its reply, the request begins with."""
     pairs = list(zip(other.messages, step.messages, strict=False))
     kept = next((index for index, (a, b) in enumerate(pairs) if a.digest != b.digest), len(pairs))
     if kept == len(other.messages) < len(step.messages):
         reply, echo = other.turn.reply, step.messages[kept]
-        forms = (follower.turn.echo for follower in other.followers if follower.number < step.number)
-        is_unedited = is_same(reply, echo) or echo.digest in forms
+        is_unedited = is_same(reply, echo) or echo.digest in echoes
         return kept + (echo.role == "assistant" and is_unedited)
     return kept
 
@@ -107,21 +122,35 @@ def _edit(rival: Rival, step: Step, index: int) -> Edit:
 
 
 def _without_common_end(rival: Rival, old: Sequence[Message], new: Sequence[Message]) -> Edit:
-    if _are_alike(old[0], new[0]) or (len(old) == 1 and new[0].role == "assistant"):
+    is_other_echo = len(old) == 1 and new[0].role == "assistant"
+    if is_other_echo or _are_alike(old[0], new[0]) or _takes_in_reply(old, new[0]):
         return Edit("edited", old[:1], new[:1])
     if len(rival.steps) == 1 and not any(message.role == "assistant" for message in old[:-1]):
         return Edit("diverged", old[:-1] or old, new)
     return Edit("replaced", old, new)
 
 
-def _is_new(rival: Rival, step: Step, edit: Edit, *, is_reply: bool) -> bool:
+def _takes_in_reply(old: Sequence[Message], message: Message) -> bool:
+    """Whether it is the question with the reply appended, as from an agent whose history is one message."""
+    if len(old) != 2 or old[0].role != message.role:
+        return False
+    question, reply = (one.text.strip() for one in old)
+    text = message.text.lstrip()
+    return bool(reply) and text.startswith(question) and reply in text[len(question) :]
+
+
+def _is_new(rival: Rival, step: Step, edit: Edit, index: int, *, is_reply: bool) -> bool:
     """A title request may hold the task too, so without a reply in common it takes more to be related."""
     if step.before or rival.shares_reply or not edit.change:
         return False
-    if not rival.shares_question:
-        return True
     first = rival.steps[0]
     has_same_setup = (first.frame, first.system) == (step.frame, step.system)
+    if has_same_setup and edit.new:
+        repeats_request = index == len(first.messages)
+        if repeats_request or _takes_in_reply([*first.messages[index:], first.turn.reply], edit.new[0]):
+            return False
+    if not rival.shares_question:
+        return True
     is_compacted = has_same_setup and rival.converses and edit.change in ("dropped", "replaced")
     is_touched_up = edit.change == "edited" and _are_alike(edit.old[0], edit.new[0])
     return not (is_reply or is_compacted or is_touched_up)

@@ -1,8 +1,9 @@
 """A session as its agents saw it: which reply each request went on from, and which turns hold a message."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,8 +16,11 @@ from gateway_service.sessions.turns import Frame, Turn
 COMPARED_HOLDERS = 8
 HOLDERS_A_MESSAGE = 2
 FAR_LONGER_BY = 256
-"""Messages. Such a conversation is read last, and only under the same system prompt: to read it for each
-request of a judge who quotes its latest step would take quadratic time."""
+FAR_READERS = 64
+"""To read a conversation for each request of a judge who quotes its latest step would take quadratic time.
+So one with far more messages is read last, and only for the first requests with its system prompt."""
+# What the index takes in memory: for a step, for each of its messages, and for one that is new.
+STEP_BYTES, PLACE_BYTES, KEY_BYTES = 800, 20, 200
 
 
 @dataclass(eq=False, slots=True)
@@ -30,12 +34,13 @@ class Step:
     frame: Frame
     system: int | None
     """The key of its conversation's first message, if that is a system prompt."""
+    rank: int
+    """How many earlier steps have the same `before` and `system`."""
     offset: int
     """How many messages come before its own."""
     messages: Sequence[Message]
     keys: Sequence[int]
     """Of its messages and then its reply. The forms that agents give one message have one key."""
-    followers: list["Step"] = field(default_factory=list)
 
     @property
     def end(self) -> int:
@@ -70,16 +75,23 @@ class Histories:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._steps: dict[str, Step] = {}
-        self._roots: list[Step] = []
+        self._followers: dict[Step | None, list[Step]] = {}
+        """Not in the steps, since a cycle would keep a session's turns in memory until a collection."""
+        self._ranks: Counter[tuple[Step | None, int | None]] = Counter()
         self._holders: dict[int, list[Step]] = {}
         self._by_agent: dict[tuple[str | None, Step | None], list[Step]] = {}
         self._by_request: dict[bytes, list[Step]] = {}
         self._keys: dict[Message, int] = {}
-        self._reply_keys: dict[bytes | str, int] = {}
-        """By the digest of an echo, and by the id of a call."""
+        self._reply_keys: dict[bytes | str | int, int] = {}
+        """By the digest of an echo, the id of a call, and the content of the latest reply with such calls."""
         # By key, the number of the first step that had it as its reply, or as its request's last message.
         self._sampled: dict[int, int] = {}
         self._answered: dict[int, int] = {}
+        self._places = 0
+
+    @property
+    def size(self) -> int:
+        return STEP_BYTES * len(self._steps) + PLACE_BYTES * self._places + KEY_BYTES * len(self._keys)
 
     def step(self, turn: Turn) -> Step:
         turns = self._tree.turns
@@ -95,14 +107,18 @@ class Histories:
         """Whether the model had sampled that message before `step`."""
         return self._sampled.get(key, step.number) < step.number
 
+    def echoes(self, other: Step, step: Step) -> list[bytes]:
+        """The digests of the forms in which the reply of `other` was sent back before `step`."""
+        return [one.turn.echo for one in self._followers.get(other, ()) if one.number < step.number]
+
     def nearest(self, step: Step) -> Rival | None:
         """`None` if no earlier request went on from the same reply."""
-        siblings = _latest(step.before.followers if step.before else self._roots, step)
+        siblings = _latest(self._followers[step.before], step)
         own = _latest(self._by_agent[step.turn.agent, step.before], step)
         holders, longest = self._likely_holders(step), step.end + FAR_LONGER_BY
         near = [holder for holder in holders if holder.end <= longest]
         rivals = self._rivals([*siblings, *own, *near], step)
-        if not any(rival.is_related for rival in rivals):
+        if step.rank < FAR_READERS and not any(rival.is_related for rival in rivals):
             far = [holder for holder in holders if holder.end > longest and holder.system == step.system]
             rivals += self._rivals(far, step)
         return max(rivals, key=lambda rival: _nearness(rival, step), default=None)
@@ -122,7 +138,7 @@ class Histories:
     def _rivals(self, holders: list[Step], step: Step) -> list[Rival]:
         rivals, read, asked = [], set[Step](), set(step.keys[:-1])
         for holder in sorted(holders, key=attrgetter("number"), reverse=True):
-            if holder in read or not (steps := _conversation(holder, step)):
+            if holder in read or not (steps := self._conversation(holder, step)):
                 continue
             read.update(steps)
             keys = list(chain.from_iterable(one.keys for one in steps))
@@ -139,6 +155,18 @@ class Histories:
             )
         return rivals
 
+    def _conversation(self, holder: Step, step: Step) -> list[Step]:
+        """The steps through `holder`, from a sibling of `step` on. None if it is not below such a sibling."""
+        steps = [holder]
+        while (earlier := steps[-1].before) is not step.before:
+            if earlier is None or earlier.offset < step.offset:
+                return []
+            steps.append(earlier)
+        steps.reverse()
+        while later := _latest(self._followers.get(steps[-1], []), step):
+            steps += later
+        return steps
+
     def _add(self, turn: Turn) -> None:
         before = self._steps[turn.echoed_id] if turn.echoed_id else None
         offset, messages = before.end if before else 0, turn.messages
@@ -147,31 +175,47 @@ class Histories:
         if turn.echoed_id != turn.parent_id:
             # The template made it store the history too.
             messages = messages[offset - (self._steps[turn.parent_id].end if turn.parent_id else 0) :]
-        keys = [*map(self._key, messages), _content_key(turn.reply)]
+        keys = [*map(self._key, messages), self._reply_key(turn.reply)]
         if before:
             frame, system = before.frame, before.system
         else:
             assert turn.frame
             frame, system = turn.frame, keys[0] if messages and messages[0].role == "system" else None
-        step = Step(turn, len(self._steps), before, frame, system, offset, messages, keys)
+        rank = self._ranks[before, system]
+        step = Step(turn, len(self._steps), before, frame, system, rank, offset, messages, keys)
+        self._ranks[before, system] += 1
+        self._places += len(keys)
         self._steps[turn.id] = step
-        (before.followers if before else self._roots).append(step)
+        self._followers.setdefault(before, []).append(step)
         self._by_agent.setdefault((turn.agent, before), []).append(step)
         self._by_request.setdefault(turn.request, []).append(step)
         for key in set(keys):
             self._holders.setdefault(key, []).append(step)
-        self._reply_keys |= {call.id: keys[-1] for call in turn.reply.tool_calls}
         self._sampled.setdefault(keys[-1], step.number)
         if messages:
             self._answered.setdefault(keys[-2], step.number)
 
+    def _reply_key(self, reply: Message) -> int:
+        """An agent in a loop makes the same call again and again, and only the ids tell those apart."""
+        key = content = _content_key(reply)
+        if ids := [call.id for call in reply.tool_calls]:
+            key = hash((content, *ids))
+            self._reply_keys |= dict.fromkeys([content, *ids], key)
+        return key
+
     def _key(self, message: Message) -> int:
         if (key := self._keys.get(message)) is None:
-            names: list[bytes | str] = []
+            key = _content_key(message)
             if message.role == "assistant":
-                names = [message.digest, *(call.id for call in message.tool_calls)]
-            known = (self._reply_keys[name] for name in names if name in self._reply_keys)
-            key = self._keys[message] = next(known, None) or _content_key(message)
+                names: list[bytes | str | int] = [
+                    message.digest,
+                    *(call.id for call in message.tool_calls),
+                    key,
+                ]
+                key = next((self._reply_keys[name] for name in names if name in self._reply_keys), key)
+            elif message.tool_call_id in self._reply_keys:
+                key = hash((key, message.tool_call_id))
+            self._keys[message] = key
         return key
 
 
@@ -180,19 +224,6 @@ def _content_key(message: Message) -> int:
     text = message.text.rpartition(END_THINK)[2] if message.role == "assistant" else message.text
     calls = [digest((call.name, call.parsed_arguments())) for call in message.tool_calls]
     return hash((message.role, text.strip(), *calls, *message.images))
-
-
-def _conversation(holder: Step, step: Step) -> list[Step]:
-    """The steps through `holder`, from a sibling of `step` on. None if it is not below such a sibling."""
-    steps = [holder]
-    while (earlier := steps[-1].before) is not step.before:
-        if earlier is None or earlier.offset < step.offset:
-            return []
-        steps.append(earlier)
-    steps.reverse()
-    while later := _latest(steps[-1].followers, step):
-        steps += later
-    return steps
 
 
 def _nearness(rival: Rival, step: Step) -> tuple[int, ...]:

@@ -59,6 +59,29 @@ async def test_dropped_calls_are_no_edited_reply_however_they_were_echoed(agent,
     assert await agent.told() == [None, None, None, ("message", "dropped", 0, 4, 0)]
 
 
+async def test_a_window_over_an_agent_that_repeats_one_call(agent):
+    history = []
+    for _ in range(7):
+        reply = await agent.ask([RULES, TASK, *history[-4:]], call("pytest"), tools=TOOLS)
+        history += [reply, tool_result(reply["tool_calls"][0], "1 failed")]
+    assert (await agent.told())[3:] == [("message", "dropped", other, 2, 0) for other in (1, 3, 4, 5)]
+
+
+@any_opening
+async def test_a_history_that_is_kept_in_one_message(agent, opening):
+    text = TASK["content"]
+    for number in range(3):
+        reply = await agent.ask([*opening, user(text)])
+        text += f"\n{reply['content']}\nObservation: {f'line {number} ' * 20}"
+    assert await agent.told() == [None, *(("message", "edited", other, 1, 1) for other in (0, 1))]
+
+
+async def test_a_first_reply_that_is_thrown_away_begins_no_new_conversation(agent):
+    await agent.ask([RULES, TASK])
+    await agent.ask([RULES, TASK, user("Answer in JSON.")])
+    assert (await agent.told())[-1] == ("message", "diverged", 0, 1, 1)
+
+
 @any_opening
 async def test_the_first_window_of_a_very_long_conversation(agent, opening):
     earlier = [(user, assistant)[number % 2](f"Line {number}.") for number in range(300)]
