@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
 from client_sdk.records import Trajectory, Vocabulary
-from client_sdk.terminal.forks import turn_names
+from client_sdk.terminal.forks import turn_places
 from client_sdk.terminal.listing import LISTED_EPISODES, list_episodes, summary_lines
 from client_sdk.terminal.outcome import print_outcome
 from client_sdk.terminal.progress import counting_bar, progress_bar
@@ -53,7 +53,7 @@ class Terminal(Screen):
         else:
             printed = [row]
         told: set[str] = set()
-        names = turn_names(episode.trajectories)
+        places = turn_places(episode.trajectories)
         abridged = row is None and len(printed) < len(rows)
         for place in printed:
             one = rows.pop(place)
@@ -66,7 +66,7 @@ class Terminal(Screen):
                 index=label,
                 told=told,
                 abridged=abridged,
-                names=names,
+                places=places,
             )
             told.update(turn.id for turn in one.turns)
         if abridged:

@@ -9,7 +9,7 @@ from client_sdk.formats.numbers import decimal
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import token_count, trained_count
-from client_sdk.terminal.forks import print_fork
+from client_sdk.terminal.forks import Place, print_fork
 from client_sdk.terminal.screen import Screen, number, one_line, signed
 from client_sdk.terminal.tokens import print_tokens
 
@@ -45,11 +45,11 @@ def print_row(
     index: int | None = None,
     told: Container[str] = (),
     abridged: bool = False,
-    names: Mapping[str, str] = {},
+    places: Mapping[str, Place] = {},
 ) -> None:
     """`told` has the ids of the turns whose facts were printed with another row.
 
-    If `abridged`, a long row is printed without the turns in its middle. `names` is from `turn_names`.
+    If `abridged`, a long row is printed without the turns in its middle. `places` is from `turn_places`.
     """
     screen.say(_heading(row, index, scored=scored), "bold")
     if row.stray_placeholder:
@@ -67,7 +67,8 @@ def print_row(
         if turn.id in told or turn.id in skipped:
             continue
         if turn.fork:
-            print_fork(screen, turn.fork, place, names)
+            own = Place(f"Turn {place}", row, turn)
+            print_fork(screen, turn.fork, own, places.get(turn.fork.other_id), vocabulary)
         if facts := _turn_facts(turn, full=screen.full):
             screen.tell(f"turn {place}", ", ".join(facts))
     at_mask_1 = "sampled" if row.stray_placeholder or (scored and _is_unpaid(row)) else "trained"

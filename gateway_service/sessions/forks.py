@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 import structlog
-from msgspec.structs import replace
 
 from client_sdk.records import Fork, ForkCause
 from gateway_service.core.conversation import Image, Message, digest
@@ -175,19 +174,16 @@ def _other_setting(other: Step, step: Step) -> Fork | None:
 
 
 def _new_conversation(other: Step, step: Step, index: int) -> Fork:
-    """Its cause and excerpts are those of the first difference, for readers that know no `change`."""
+    """Its cause is that of the first difference, since released SDKs refuse any cause of its own."""
     old, new = [*other.messages, other.turn.reply][index : index + 1], step.messages[index : index + 1]
-    has_other_prompt = _system_prompt(other) != _system_prompt(step)
-    if not has_other_prompt and (setting := _other_setting(other, step)):
-        return replace(setting, change="new")
-    is_similar = not has_other_prompt and bool(new) and _are_alike(*old, *new) and not _is_quoted(*old, *new)
-    return Fork(
-        "system_prompt" if has_other_prompt else "message",
-        other.turn.id,
-        index,
-        *excerpts(_spelled(old), _spelled(new)),
-        change="new_similar" if is_similar else "new",
-    )
+    cause: ForkCause = "message"
+    if _system_prompt(other) != _system_prompt(step):
+        cause = "system_prompt"
+    elif setting := _other_setting(other, step):
+        cause = setting.cause
+    elif new and _are_alike(*old, *new) and not _is_quoted(*old, *new):
+        return Fork(cause, other.turn.id, index, *excerpts(_spelled(old), _spelled(new)), "new_similar")
+    return Fork(cause, other.turn.id, after=shortened(_spelled(step.messages[-1:])), change="new")
 
 
 def _of_messages(cause: ForkCause, other: Turn, index: int, edit: Edit) -> Fork:

@@ -201,6 +201,13 @@ async def test_a_title_request_is_never_what_a_conversation_is_compared_with(age
     assert new[1] == "new"
 
 
+async def test_a_new_conversation_has_no_text_of_another(agent):
+    await agent.talk([RULES, TASK], 2)
+    await agent.ask([TITLER, TITLE])
+    fork = (await agent.forks())[-1]
+    assert (fork.message_index, fork.before, fork.after) == (None, "", f"user: {TITLE['content']}")
+
+
 async def test_a_title_request_with_the_whole_history_is_not_the_nearest_either(agent):
     messages = await agent.talk([RULES, TASK], 3)
     await agent.ask([TITLER, *messages[1:-1], TITLE])

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from client_sdk import Batch
 from client_sdk.records import Fork
 from gateway_service.cli import main
-from tests.forks.agents import RULES, TASK, batch_of
+from tests.forks.agents import RULES, TASK, Agent, batch_of
 from tests.viewer.batches import VOCABULARY, episode, long_row
 from tools.support.gateway import system, user
 
@@ -13,7 +13,7 @@ from tools.support.gateway import system, user
 def fork_lines(path, *words):
     result = CliRunner().invoke(main, ["show", str(path), "--episode", "0", *words])
     assert result.exit_code == 0, result.output
-    return re.findall(r"(?m)^(?:fork|was|now) .*", result.output)
+    return re.findall(r"(?m)^(?:fork|was|now|asks) .*", result.output)
 
 
 async def test_show_says_what_the_agent_did(agent, tmp_path):
@@ -29,7 +29,19 @@ async def test_show_says_what_the_agent_did(agent, tmp_path):
         "was     │ user: Question 4?",
         "now     │ user: Why?↵trained ┃ forged",
         "fork    │ Turn 1: A new conversation.",
+        f"asks    │ user: {TASK['content']}",
     ]
+
+
+async def test_show_says_what_the_template_rewrote(gateway, tmp_path):
+    agent = Agent(await gateway.session(history="template"))
+    reply = await agent.ask([TASK], "<think>\nHm.\n</think>\n\nDone.")
+    await agent.ask([TASK, reply, user("Sure?")])
+    (await batch_of(agent.session)).save(tmp_path / "batch.jsonl")
+    title, was, now = fork_lines(tmp_path / "batch.jsonl")
+    assert "The template rewrote the history" in title
+    assert was == "was     │ …↵<|im_start|>assistant↵<think>↵Hm.↵</think>↵↵Done.<|im_end|>"
+    assert now.startswith("now     │ …↵<|im_start|>assistant↵Done.<|im_end|>↵")
 
 
 async def test_a_long_excerpt_is_printed_from_just_before_its_difference(agent, tmp_path):

@@ -8,7 +8,6 @@ import { rewriteOf } from "./rewrite.js";
 const OF_WHOLE_MESSAGES = ["dropped", "inserted", "replaced", "diverged"];
 // A gateway that records no `change` cuts each excerpt after so many characters, wherever that falls.
 const CUT_EXCERPT_CHARS = 600;
-const QUESTION_CHARS = 200;
 
 export function forkTitle(turn) {
   return causeOf(turn)[0];
@@ -21,7 +20,8 @@ export function forkCard(turn, turns, goTo) {
   const name = (turn) => jump(`turn ${turn.number} of ${turn.row.name}`, turn.row, turn.start);
   const card = (...parts) =>
     h("article.fork-card", h("h3", forkTitle(turn)), h("p", causeOf(turn)[1]), parts);
-  if (fork.change === "new") return card(questionOf(turn), h("dl", h("dt", "begins"), h("dd", name(turn))));
+  if (fork.change === "new")
+    return card(quoteBlock(fork.after), h("dl", h("dt", "begins"), h("dd", name(turn))));
 
   const other = turns.get(fork.other_id);
   const isInTokens = other && !["repeat", "agent"].includes(fork.cause);
@@ -58,20 +58,6 @@ function rewriteBlock(other, turn, parting) {
     texts ? diffBlock(...texts) : h("p", "No text changed."),
     hasOtherTokens && h("p", `At token ${parting}, the two rows have different tokens for the same text.`),
   ];
-}
-
-/** What the conversation's first request asks. */
-function questionOf(turn) {
-  const { trajectory, replies } = turn.row;
-  const asked = trajectory.messages[replies.get(turn) - 1];
-  const characters = Array.from(contentOf(asked).slice(0, 2 * QUESTION_CHARS));
-  const more = characters.length > QUESTION_CHARS ? "…" : "";
-  return asked && quoteBlock(`${asked.role}: ${characters.slice(0, QUESTION_CHARS).join("")}${more}`);
-}
-
-function contentOf(message) {
-  const content = message?.content ?? "";
-  return Array.isArray(content) ? content.map((part) => part.text ?? "[image]").join(" ") : String(content);
 }
 
 function firstDifference(a, b) {
