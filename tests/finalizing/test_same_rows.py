@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from client_sdk import Batch, GatewayClient, TaskResult
 from tests.finalizing.logs import AGENTS, playing, random_log
+from tests.released.comparing import as_json, less_additions
 from tests.released.tree import released_replica
 from tools.support.models import model_folder
 
@@ -28,6 +29,20 @@ def unexplained(rows):
     return rows
 
 
+def take_forks(answer):
+    return [turn.pop("fork") for row in answer["trajectories"] for turn in row["turns"]]
+
+
+def assert_same_causes(ours, theirs):
+    """That release blamed the template even where the agent had changed something too."""
+    for fork, earlier in zip(ours, theirs, strict=True):
+        assert bool(fork) == bool(earlier)
+        if earlier and earlier["cause"] != "template":
+            assert fork["cause"] == earlier["cause"]
+        if earlier and fork["cause"] == earlier["cause"] in ("repeat", "template"):
+            assert less_additions(fork, earlier) == earlier
+
+
 async def test_each_form_gives_the_same_rows(gateway, earlier, client, store):
     met = set()
     async with GatewayClient(earlier.url) as through_earlier:
@@ -39,11 +54,13 @@ async def test_each_form_gives_the_same_rows(gateway, earlier, client, store):
                     codec.decode((await one.request("GET", f"{session.path}/rows", headers=headers)).body)
                     for one in (gateway, earlier)
                 ]
-                for row in (*ours["trajectories"], *theirs["trajectories"]):
-                    row["turns"] = [turn | {"fork": bool(turn["fork"])} for turn in row["turns"]]
+                forks = take_forks(ours)
+                assert_same_causes(forks, take_forks(theirs))
                 assert ours == theirs, seed
-            rows = unexplained(await client.finalize(session.session_id, select="all"))
-            assert rows == unexplained(await through_earlier.finalize(session.session_id, select="all")), seed
+            rows = await client.finalize(session.session_id, select="all")
+            assert [as_json(turn.fork) for row in rows for turn in row.turns] == forks, seed
+            earlier_rows = await through_earlier.finalize(session.session_id, select="all")
+            assert unexplained(rows) == unexplained(earlier_rows), seed
             met |= {*theirs["dropped"], *(key for row in theirs["trajectories"] for key in row)}
             met |= {row.kind for row in rows}
     assert met >= {"wrong_stop_token", "frozen", "superseded", "branch"}
