@@ -7,6 +7,7 @@ from client_sdk.formats.values import counted
 from client_sdk.records import Fork, RecordedTurn, Trajectory, Vocabulary
 from client_sdk.rows.lazy import peek, recorded_turns
 from client_sdk.terminal.screen import Screen
+from client_sdk.terminal.spelling import Spelling
 
 CHARS_BEFORE = 40
 SHOWN_CHARS = 160
@@ -84,11 +85,11 @@ def _rewritten(other: Place, own: Place, vocabulary: Vocabulary) -> dict[str, st
         return {}
     start, end = max(0, parting - TOKENS_BEFORE), parting + TOKENS_AFTER
 
-    def spelled(ids: list[int]) -> str:
-        text = "".join(vocabulary.pieces.get(token, f"<{token}>") for token in ids[start:end])
+    def spelled(row: Trajectory, ids: list[int]) -> str:
+        text = "".join(Spelling(row, vocabulary).pieces(ids)[start:end])
         return "…" * (start > 0) + text + "…" * (len(ids) > end)
 
-    return {"was": spelled(old), "now": spelled(new)}
+    return {"was": spelled(other.row, old), "now": spelled(own.row, new)}
 
 
 def _ids(row: Trajectory, end: int) -> list[int]:

@@ -35,12 +35,12 @@ async def test_show_says_what_the_agent_did(agent, tmp_path):
 
 async def test_show_says_what_the_template_rewrote(gateway, tmp_path):
     agent = Agent(await gateway.session(history="template"))
-    reply = await agent.ask([TASK], "<think>\nHm.\n</think>\n\nDone.")
+    reply = await agent.ask([TASK], "<think>\nHm 𠮷.\n</think>\n\nDone.")
     await agent.ask([TASK, reply, user("Sure?")])
     (await batch_of(agent.session)).save(tmp_path / "batch.jsonl")
     title, was, now = fork_lines(tmp_path / "batch.jsonl")
     assert "The template rewrote the history" in title
-    assert was == "was     │ …↵<|im_start|>assistant↵<think>↵Hm.↵</think>↵↵Done.<|im_end|>"
+    assert was == "was     │ …↵<|im_start|>assistant↵<think>↵Hm 𠮷.↵</think>↵↵Done.<|im_end|>"
     assert now.startswith("now     │ …↵<|im_start|>assistant↵Done.<|im_end|>↵")
 
 
