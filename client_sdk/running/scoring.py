@@ -154,8 +154,8 @@ class Scoring:
                 )
         if not episode.scored and episode.stop_reason in OPTIONS:
             self._warn_once(
-                "The policy's own failure (%s) goes unscored in %s. That flatters the mean reward. "
-                "%s scores those with a main row and no reward; summary() counts all as stop/REASON.",
+                "The policy's own failure (%s) goes unscored in %s. It is left out of training and of the "
+                "mean reward. Set %s to train on such failures. summary() counts them as stop/REASON.",
                 episode.stop_reason,
                 _name_of(episode),
                 OPTIONS[episode.stop_reason],

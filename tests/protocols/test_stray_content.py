@@ -184,7 +184,7 @@ def test_text_in_any_place_is_shown_or_refused_by_name(client):
 
 @every_client
 def test_what_holds_no_content_changes_nothing(client):
-    section = PAGE.partition("## Passed over")[2].partition("\n\n- ")[0]
+    section = PAGE.partition("## Passed over")[2].partition("only in their own places")[0]
     bookkeeping = set(re.findall(r"`(\w+)`", section.partition("|---|---|")[2])) - {"id", "type", "role"}
     assert len(bookkeeping) > 20
     extras = dict.fromkeys([*bookkeeping, "trace_id", "messageId"], MARKER)
