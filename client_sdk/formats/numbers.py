@@ -4,6 +4,8 @@ from decimal import ROUND_HALF_UP, Context, localcontext
 
 TRUSTED_DIGITS = Context(prec=12, rounding=ROUND_HALF_UP)
 """Two ways to add up a mean differ in its last digits, which must not decide how it is rounded."""
+NOISE = 1e-9
+"""Anything smaller is taken for the error of floating-point sums, as in 0.1 + 0.2 - 0.3."""
 
 
 def fixed(value: float, places: int) -> str:
@@ -12,9 +14,9 @@ def fixed(value: float, places: int) -> str:
 
 
 def decimal(value: float) -> str:
-    """With three places. A small value is never rounded to zero, and a huge one stays short."""
+    """With three places. Only noise is rounded to zero, and a huge value stays short."""
     size = abs(float(_rounded(value, "e")))
-    return _rounded(value, ".1e") if size and not 0.001 <= size < 1e6 else fixed(value, 3)
+    return _rounded(value, ".1e") if NOISE <= size < 0.001 or size >= 1e6 else fixed(value, 3)
 
 
 def brief(value: float) -> str:

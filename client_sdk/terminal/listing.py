@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.table import Table
 
 from client_sdk.episode import Episode
-from client_sdk.formats.numbers import brief
+from client_sdk.formats.numbers import brief, fixed
 from client_sdk.formats.values import counted, printable
 from client_sdk.rows.lazy import recorded_turns
 from client_sdk.terminal.screen import Screen, number, signed
@@ -74,6 +74,7 @@ def summary_lines(figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     yield "Tokens", listed("tokens/total", "tokens/trained", "tokens/dropped") + note
     if "model_seconds/median" in figures:
         model, other = (
-            listed(f"{name}/median", f"{name}/p95") for name in ("model_seconds", "other_seconds")
+            ", ".join(f"{at} {float(fixed(figures[f'{name}/{at}'], 3)):,}" for at in ("median", "p95"))
+            for name in ("model_seconds", "other_seconds")
         )
         yield "Seconds", f"waiting for the model: {model}; outside it: {other}"

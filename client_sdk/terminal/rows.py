@@ -5,7 +5,7 @@ from itertools import compress
 from statistics import fmean
 
 from client_sdk.columns import SAMPLING_MASK
-from client_sdk.formats.numbers import decimal
+from client_sdk.formats.numbers import fixed
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import token_count, trained_count
@@ -71,13 +71,13 @@ def print_row(
             print_fork(screen, turn.fork, own, places.get(turn.fork.other_id), vocabulary)
         if facts := _turn_facts(turn, full=screen.full):
             screen.tell(f"turn {place}", ", ".join(facts))
-    at_mask_1 = "sampled" if row.stray_placeholder or (scored and _is_unpaid(row)) else "trained"
+    replies = _kind_of_replies(row, scored=scored)
     rest = 0
     if middle:
         cut, rest = (len(row.prompt_ids) + turn.end for turn in (row.turns[kept - 1], middle[-1]))
-        print_tokens(screen, row, vocabulary, at_mask_1, slice(cut))
+        print_tokens(screen, row, vocabulary, replies, slice(cut))
         screen.say(f"... {len(middle)} more turns. --row {index} prints them ...", "dim")
-    print_tokens(screen, row, vocabulary, at_mask_1, slice(rest, None))
+    print_tokens(screen, row, vocabulary, replies, slice(rest, None))
 
 
 def _heading(row: Trajectory, index: int | None, *, scored: bool) -> str:
@@ -91,16 +91,29 @@ def _is_unpaid(row: Trajectory) -> bool:
     return row.agent is not None and row.reward_score is None
 
 
+def _is_masked(row: Trajectory) -> bool:
+    return bool(row.turns) and not trained_count(row)
+
+
+def _kind_of_replies(row: Trajectory, *, scored: bool) -> str:
+    if row.kind == "frozen":
+        return "frozen"
+    is_untrained = row.stray_placeholder or _is_masked(row) or (scored and _is_unpaid(row))
+    return "sampled" if is_untrained else "trained"
+
+
 def _use(row: Trajectory, *, scored: bool) -> str:
     count = trained_count(row)
     if row.kind == "frozen":
         return "none trained"
+    if scored and _is_unpaid(row):
+        return "none trained, since its agent has no reward"
+    if row.finished is False and _is_masked(row):
+        return "none trained, since the episode is unfinished (mask_unfinished_episode)"
     if row.stray_placeholder:
         return f"{count} sampled, but left out of exports"
     if not scored:
         return f"{count} trainable, but the episode is unscored"
-    if _is_unpaid(row):
-        return "none trained, since its agent has no reward"
     if row.agent is None:
         return f"{count} trained"
     return f"{count} trained, reward {number(row.reward_score)}, advantage {signed(row.advantage)}"
@@ -127,7 +140,7 @@ def _turn_facts(turn: TurnSpan, *, full: bool) -> list[str]:
     if turn.advantage is not None:
         facts.append(f"advantage {signed(turn.advantage)}")
     if full and turn.seconds is not None:
-        facts.append(f"{decimal(turn.seconds)} s")
+        facts.append(f"{fixed(turn.seconds, 3)} s")
     if full and turn.cached_tokens is not None:
         facts.append(counted(turn.cached_tokens, "cached token"))
     if full and turn.weight_versions:

@@ -5,7 +5,7 @@ from io import TextIOWrapper
 from rich.console import Console
 from rich.text import Text
 
-from client_sdk.formats.numbers import decimal
+from client_sdk.formats.numbers import NOISE, decimal
 from client_sdk.formats.values import printable
 
 GUTTER_WIDTH = 10
@@ -42,4 +42,4 @@ def number(value: float | None) -> str:
 
 
 def signed(value: float | None) -> str:
-    return ("+" if value and value > 0 else "") + number(value)
+    return ("+" if value and value >= NOISE else "") + number(value)

@@ -8,13 +8,14 @@ from rich.text import Text
 from client_sdk.episode import Episode
 from client_sdk.formats.numbers import fixed
 from client_sdk.formats.values import counted, printable
-from client_sdk.terminal.screen import GUTTER_WIDTH, Screen, gutter, number, one_line
+from client_sdk.terminal.screen import GUTTER_WIDTH, Screen, gutter, one_line
 from client_sdk.terminal.timing import Bar, Timing
 
 FEW_TURNS = 3
 DRAWN_LANES = 8
 NAMED_TOOLS = 5
 LABEL_WIDTH = 20
+UNANSWERED = "any request that never got its reply"
 # A wait after no tool call, a wait after one, and then the model in ever more of a column's time.
 MARKS, ASCII_MARKS = "·░▁▂▃▄▅▆▇█", ".~_=#"
 
@@ -42,7 +43,7 @@ def _is_plain(timing: Timing) -> bool:
 
 
 def _seconds(value: float) -> str:
-    return f"{number(value)} s"
+    return f"{fixed(value, 3)} s"
 
 
 def _totals(timing: Timing) -> str:
@@ -60,7 +61,10 @@ def _findings(timing: Timing, *, full: bool) -> Iterator[str]:
     if (longest := max(timing.bars, key=lambda bar: bar.wait)).wait:
         called = f", which called {longest.tools}" if longest.tools else ""
         yield f"longest wait: {_seconds(longest.wait)}, after {_name(longest)}{called}"
-    yield f"between turns (tools and the agent's own work): {_seconds(timing.gaps)}"
+    between, outside = "tools and the agent's own work", "set-up, grading"
+    if timing.may_lack_replies:
+        between = outside = f"including {UNANSWERED}"
+    yield f"between turns ({between}): {_seconds(timing.gaps)}"
     calls = sorted(filter(None, timing.between), key=lambda tools: -timing.between[tools])
     named = calls if full else calls[:NAMED_TOOLS]
     for tools in named:
@@ -70,11 +74,13 @@ def _findings(timing: Timing, *, full: bool) -> Iterator[str]:
     if calls and "" in timing.between:
         yield f"  {_seconds(timing.between[''])} after replies with no tool call"
     if timing.has_totals:
-        outside = _seconds(max(0.0, timing.other - timing.gaps))
-        yield f"before the first turn and after the last (set-up, grading): {outside}"
+        seconds = _seconds(max(0.0, timing.other - timing.gaps))
+        yield f"before the first turn and after the last ({outside}): {seconds}"
 
 
 def _caveats(timing: Timing) -> Iterator[str]:
+    if timing.may_lack_replies and (timing.bars or timing.has_totals):
+        yield f"Only recorded turns count as model time. The rest includes {UNANSWERED}."
     if timing.untimed:
         yield f"Not drawn: {counted(timing.untimed, 'turn')} with no recorded time."
     if timing.undrawn:

@@ -48,6 +48,8 @@ class Timing:
         self.model, self.other = self.span - self.gaps, self.gaps
         self.undrawn = 0.0
         """The model time of turns whose rows were not kept."""
+        self.may_lack_replies = episode.status != "ok" or bool(episode.incidents)
+        """A request that never got its reply is no turn, so its time is not the model's."""
         self.has_totals = False
         if episode.model_seconds is not None and episode.other_seconds is not None:
             undrawn = episode.model_seconds - self.model

@@ -25,19 +25,17 @@ Part = tuple[str, int, int]
 """Some of a token's text, its width, and the token's place in its stretch."""
 
 
-def print_tokens(
-    screen: Screen, row: Trajectory, vocabulary: Vocabulary, at_mask_1: str, part: slice
-) -> None:
-    """`at_mask_1` is the kind of the tokens that have it. `part` counts from the prompt's start."""
+def print_tokens(screen: Screen, row: Trajectory, vocabulary: Vocabulary, replies: str, part: slice) -> None:
+    """`replies` is the kind of the tokens that the model sampled. `part` counts from the prompt's start."""
     ids, end = (row.prompt_ids + row.response_ids)[part], 0
     spelling = Spelling(row, vocabulary)
-    for kind, run in groupby(_kinds(row, at_mask_1)[part]):
+    for kind, run in groupby(_kinds(row, replies)[part]):
         start, end = end, end + len(list(run))
         if isinstance(kind, RowImage):
             _print_image(screen, kind)
             continue
         pieces, kept = spelling.pieces(ids[start:end]), CONTEXT_TOKENS_AT_EACH_END
-        if screen.full or kind == at_mask_1 or len(pieces) <= 3 * kept:
+        if screen.full or kind in ("trained", "sampled") or len(pieces) <= 3 * kept:
             _print_stretch(screen, kind, pieces)
         else:
             _print_stretch(screen, kind, pieces[:kept])
@@ -45,11 +43,11 @@ def print_tokens(
             _print_stretch(screen, kind, pieces[-kept:])
 
 
-def _kinds(row: Trajectory, at_mask_1: str) -> list[str | RowImage]:
-    kinds: list[str | RowImage] = [at_mask_1 if mask else "context" for mask in row.response_mask]
-    if row.kind == "frozen":
+def _kinds(row: Trajectory, replies: str) -> list[str | RowImage]:
+    kinds: list[str | RowImage] = [replies if mask else "context" for mask in row.response_mask]
+    if not any(row.response_mask):
         for turn in row.turns:
-            kinds[turn.start : turn.end] = ["frozen"] * len(kinds[turn.start : turn.end])
+            kinds[turn.start : turn.end] = [replies] * len(kinds[turn.start : turn.end])
     kinds[:0] = ["context"] * len(row.prompt_ids)
     for image in row.images:
         kinds[image.start : image.end] = [image] * (image.end - image.start)

@@ -56,6 +56,8 @@ def _figures(episode: Episode) -> dict[str, Any]:
         "turns": figures["turns"],
         "rows": figures["rows"],
         "forks": figures["forks"],
+        "cut_replies": figures["truncations"],
+        "malformed_calls": figures["malformed_calls"],
         "tokens": figures["tokens/total"],
         "trained": figures["tokens/trained"],
         "seconds": episode.seconds,

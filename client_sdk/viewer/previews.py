@@ -1,5 +1,6 @@
 """What an episode was asked and how it ended, as a line of text each."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
@@ -60,7 +61,7 @@ def outcome_of(episode: Episode) -> str:
     # The main row comes first, if there is one.
     row = next((row for row in episode.trajectories if row.kind != "frozen"), None)
     messages = reversed(peek(row, "messages") if row else [])
-    return next((_text(one.get("content")) for one in messages if one.get("role") == "assistant"), "")
+    return next((_reply(one) for one in messages if one.get("role") == "assistant"), "")
 
 
 def shared_lines(tasks: Iterable[str]) -> str:
@@ -71,6 +72,16 @@ def shared_lines(tasks: Iterable[str]) -> str:
     # What the first and the last in order share, all share.
     pairs = zip(min(distinct).split("\n")[:-1], max(distinct).split("\n")[:-1], strict=False)
     return "".join(f"{line}\n" for line, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _reply(message: Message) -> str:
+    parts, calls = [_text(message.get("content"))], message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else []:
+        match call:
+            case {"function": {"name": name, "arguments": arguments}}:
+                text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+                parts.append(f"{name} {text}")
+    return " ".join(filter(None, parts))
 
 
 def _first_turn(row: Trajectory) -> Sequence[RecordedTurn]:

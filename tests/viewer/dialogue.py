@@ -54,6 +54,18 @@ async def booking(gateway):
     return await record(gateway, play, n=2, agents=AGENTS)
 
 
+async def masked(gateway):
+    """In 0, the critic has no reward. 1 is unfinished, and 2 is unscored."""
+
+    async def play(agent, repeat):
+        last, _ = await ask(agent, "solver", ANSWER, user(WISH))
+        await ask(agent, "critic", "Fine.", user(ANSWER))
+        outcomes = [{"agent_rewards": {"solver": 1.0}}, {"reward": 1.0, "finished": False}, {}]
+        return TaskResult(final_turn=last, **outcomes[repeat])
+
+    return await record(gateway, play, n=3, agents=AGENTS, mask_unfinished_episode=True)
+
+
 async def endings(gateway):
     """0 is run again, and its main row is a guess. 1 runs out of turns. In 2, only the customer speaks."""
     losses = [InfrastructureError("The sandbox went away.")]

@@ -10,7 +10,7 @@ from client_sdk.records import VersionSpan, Vocabulary
 from gateway_service.cli import main
 from tests.released.files import BATCH
 from tests.viewer.batches import VOCABULARY, batch_of_bytes, batch_with, episode, long_row, timed_row
-from tests.viewer.dialogue import WISH, booking, endings
+from tests.viewer.dialogue import ANSWER, WISH, booking, endings, masked
 
 
 async def test_rows_and_turns_have_what_they_earned(gateway, show):
@@ -52,6 +52,15 @@ async def test_every_ending_is_told(gateway, show):
     assert "Incidents: max_turns 1 (requests that failed" in limited
     assert "stop    │ It asked for more turns than max_turns allows." in limited
     assert "frozen row of customer" in show(batch, "--episode", "2")
+
+
+async def test_a_masked_reply_is_called_sampled_and_the_heading_says_why(gateway, show):
+    batch = await masked(gateway)
+    unpaid, unfinished = (show(batch, "--episode", number) for number in "01")
+    assert f"\ntrained ┃ {ANSWER}" in unpaid
+    assert re.search("(?s)none trained, since its agent has no reward\n.*\nsampled │ Fine", unpaid)
+    assert unfinished.count("none trained, since the episode is unfinished") == 2
+    assert re.findall("(?m)^sampled │ (.*)<", unfinished) == [ANSWER, "Fine."]
 
 
 async def test_no_name_can_fake_a_line(gateway, show):

@@ -60,6 +60,23 @@ def test_gaps_that_are_not_known_are_not_blamed_on_tools(timeline, name, totals,
     assert not any(line.startswith(("between turns", "longest wait")) for line in middle)
 
 
+@pytest.mark.parametrize("name", ["timed out", "failed", "incident"])
+def test_a_request_with_no_reply_is_not_blamed_on_tools_or_grading(timeline, name):
+    lines, unanswered = timeline(name), "any request that never got its reply"
+    assert f"between turns (including {unanswered}): 13.000 s" in lines
+    assert lines[-2:] == [
+        f"before the first turn and after the last (including {unanswered}): 10.000 s",
+        f"Only recorded turns count as model time. The rest includes {unanswered}.",
+    ]
+
+
+def test_times_are_given_to_the_millisecond(show, episodes):
+    output = show(Batch([episodes["brief"]], VOCABULARY), "--full")
+    assert "slowest turn: 0.001 s" in output
+    assert "turn 2  │ 0.000 s" in output
+    assert not re.search(r"\de-", output)
+
+
 def test_with_nothing_to_draw_there_is_no_chart(timeline):
     assert timeline("no length") == ["model 0.000 s, other 0.000 s"]
     assert timeline("no times") == ["Not drawn: 2 turns with no recorded time."]

@@ -4,12 +4,13 @@ import { h } from "./dom.js";
 import { endingOf } from "./ending.js";
 import { Explorer } from "./explorer.js";
 import { rowsOf } from "./row.js";
-import { decimal, signed } from "./text.js";
+import { decimal, fixed, signed } from "./text.js";
 import { badge, facts, figure, isNotable, panel } from "./widgets.js";
 
 const NAMED_ROWS = 5;
 export const GUESSED =
   "Which row is main, the one with the final answer, is a guess. Name it with agents or final_turn.";
+const UNFINISHED = "Unfinished, so mask_unfinished_episode masked its rows.";
 const STRAY = "Left out of exports, since the model sampled an image's placeholder";
 
 export async function episodeView({ source, route, trail }) {
@@ -18,7 +19,7 @@ export async function episodeView({ source, route, trail }) {
   const [episode, vocabulary] = await Promise.all([source.episode(index), source.vocabulary()]);
   const { group } = source.groups.find((group) => group.episodes[0].group_id === episode.group_id);
   const { session_id: session, model, finished, attempts, dropped, reward_components: components } = episode;
-  const rows = rowsOf(episode.trajectories, vocabulary);
+  const rows = rowsOf(episode.trajectories, vocabulary, episode.reward_score === null);
   return detailView(route, rows, {
     title: `Episode ${index}`,
     totals: episode,
@@ -31,6 +32,7 @@ export async function episodeView({ source, route, trail }) {
       h("a", { href: trail.groupLink(group) }, "Compare with its group"),
       endingOf(episode),
       rewardNote(episode, rows),
+      dropped.unfinished > 0 && h("p.note", UNFINISHED),
       episode.main_guessed && h("p.note", GUESSED),
     ],
     aside: [
@@ -81,8 +83,8 @@ function attemptFacts({ stop_reason: stop, session_id: session, error }) {
 }
 
 function secondsOf({ seconds, model_seconds: model, other_seconds: other }) {
-  if (![model, other].every(Number.isFinite)) return decimal(seconds);
-  return `${decimal(seconds)}: model ${decimal(model)}, other ${decimal(other)}`;
+  if (![model, other].every(Number.isFinite)) return fixed(seconds, 3);
+  return `${fixed(seconds, 3)}: model ${fixed(model, 3)}, other ${fixed(other, 3)}`;
 }
 
 export function detailView(route, rows, { title, heading, aside, totals }) {

@@ -31,7 +31,7 @@ export function episodesView(app) {
     const [low, high] = bounds.map((bound) => exactly(bound, decimal));
     table.toggle("reward", low === high ? `reward=${low}` : `reward>=${low} reward<=${high}`);
   };
-  const figures = [statusFilters(table), batchFigures(summary), histogram(rewards, pick)];
+  const figures = [statusFilters(table), batchFigures(summary, table), histogram(rewards, pick)];
   return table.view("Episodes", h("div.overview.figures", figures));
 }
 
@@ -41,7 +41,11 @@ export function promptColumn({ shared_prompt: shared }) {
   return { name: "prompt", width: 130, grows: true, rank: 1, text: true, show };
 }
 
-function batchFigures(summary) {
+function batchFigures(summary, table) {
+  const filtering = (name, count) => {
+    const onclick = () => table.toggle(name, `${name}>0`);
+    return h("button.figure", { onclick }, h("span", name.replace("_", " ")), h("b", whole(count)));
+  };
   return [
     "reward/mean" in summary && [
       figure("mean reward", [
@@ -58,8 +62,8 @@ function batchFigures(summary) {
       whole(summary["tokens/trained"]),
       h("small", ` of ${whole(summary["tokens/total"])}`),
     ]),
-    figure("forks", whole(summary.forks)),
-    figure("cut replies", whole(summary.truncations)),
+    filtering("forks", summary.forks),
+    filtering("cut_replies", summary.truncations),
     "model_seconds/median" in summary &&
       figure("median seconds", [
         fixed(summary["model_seconds/median"], 1),
@@ -67,8 +71,8 @@ function batchFigures(summary) {
         fixed(summary["other_seconds/median"], 1),
         h("small", " other"),
       ]),
-    summary.malformed_calls > 0 && figure("malformed calls", whole(summary.malformed_calls)),
-    summary.main_guessed > 0 && figure("main guessed", whole(summary.main_guessed)),
+    summary.malformed_calls > 0 && filtering("malformed_calls", summary.malformed_calls),
+    summary.main_guessed > 0 && filtering("main_guessed", summary.main_guessed),
     summary.earlier_attempts > 0 && figure("earlier attempts", whole(summary.earlier_attempts)),
   ];
 }
@@ -91,12 +95,13 @@ function episodeColumns(source) {
   return [
     { name: "episode", width: 68, rank: 0, show: String },
     { name: "sample", width: 68, rank: 4, show: String },
-    { name: "status", width: 84, rank: 1, text: true, show: badge },
+    { name: "status", width: 84, rank: 1, text: true, isUncut: true, show: badge },
     {
       name: "stop",
       width: 126,
       rank: 2,
       text: true,
+      isUncut: true,
       ...quietUnless((one) => isNotable(one.stop, one.status)),
     },
     { name: "reward", width: 72, rank: 0.75, format: decimal },
@@ -105,6 +110,8 @@ function episodeColumns(source) {
     { name: "turns", width: 56, rank: 3 },
     { name: "rows", width: 56, isQuiet: true },
     { name: "forks", width: 56, rank: 4, show: unlessZero },
+    { name: "cut_replies", label: "cut replies", width: 88, isQuiet: true },
+    { name: "malformed_calls", label: "malformed calls", width: 120, isQuiet: true },
     { name: "tokens", width: 80, rank: 7 },
     { name: "trained", width: 76, rank: 6 },
     { name: "seconds", width: 76, rank: 5, format: tenths, show: timeSplit },

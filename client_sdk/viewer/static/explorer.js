@@ -35,6 +35,8 @@ export class Explorer {
     this.finder = new Finder(
       () => this,
       (hit) => {
+        // A match is of tokens, such as those of the template, which no message need hold.
+        if (hit && this.mode !== "tokens") this.showMode("tokens");
         if (hit) jump(hit.start);
         this.tokens.mark(this.row, hit);
       },
@@ -43,7 +45,7 @@ export class Explorer {
     this.modes = ["tokens", "messages"].map((mode) =>
       h("button", { onclick: () => this.setMode(mode) }, mode),
     );
-    const options = rows.map((row) => h("option", rowLabel(row)));
+    const options = rows.map((row) => h("option", rowLabel(row, rows)));
     this.picker = h(
       "select",
       { "aria-label": "Row", onchange: () => this.goToRow(this.picker.selectedIndex) },
@@ -88,6 +90,11 @@ export class Explorer {
   }
 
   setMode(mode) {
+    this.showMode(mode);
+    this.focus();
+  }
+
+  showMode(mode) {
     this.mode = mode;
     this.route.update({ as: mode === "messages" ? mode : null });
     for (const button of this.modes) button.ariaPressed = button.textContent === mode;
@@ -95,7 +102,6 @@ export class Explorer {
     this.messages.hidden = mode !== "messages";
     this.turn = null;
     this.goTo(this.row, this.cursor);
-    this.focus();
   }
 
   focus() {
@@ -137,7 +143,11 @@ export class Explorer {
 
   goToNextFork() {
     const next = this.forks.findIndex((turn) => turn.id === this.turn?.id) + 1;
-    if (this.forks.length) this.goToTurn(this.forks[next % this.forks.length]);
+    if (!this.forks.length) return;
+    this.goToTurn(this.forks[next % this.forks.length]);
+    // Of a card that is taller than its pane, the title matters most.
+    for (const part of [".fork-card", ".fork-card h3"])
+      this.explanation.querySelector(part).scrollIntoView({ block: "nearest" });
   }
 
   goToSurprise(by) {

@@ -5,6 +5,7 @@ import { incidentList } from "./ending.js";
 import { promptColumn } from "./episodes.js";
 import { imagesByPart } from "./images.js";
 import { messageList } from "./messages.js";
+import { link } from "./route.js";
 import { counted, decimal, fixed } from "./text.js";
 import { clamp } from "./virtual.js";
 import { advantageBar, badge, figure, isNotable, largestAdvantage } from "./widgets.js";
@@ -12,7 +13,16 @@ import { advantageBar, badge, figure, isNotable, largestAdvantage } from "./widg
 const COLUMNS_AT_ONCE = 16;
 const OPENING_CHARS = 400;
 
-export async function groupView({ source, route, trail }) {
+/** Coming back to a group finds it as it was left: scrolled, and unfolded. */
+export function groupView(app) {
+  const { lastGroup } = app.trail;
+  return lastGroup?.isCurrent() ? lastGroup : newGroupView(app);
+}
+
+async function newGroupView(app) {
+  const { source, route, trail } = app;
+  const address = () => link(trail.upTo(trail.steps.length));
+  const ownAddress = address();
   const group = source.groups[route.index("group", source.groups.length)];
   if (!group) throw new Error(`This batch has no group ${route.params.group}.`);
   const images = new Map();
@@ -39,25 +49,34 @@ export async function groupView({ source, route, trail }) {
     else load(listing).then(draw);
     return article;
   };
-  const at = group.episodes.findIndex(({ episode }) => String(episode) === route.params.at);
-  const columns = h("div.columns", paged(group.episodes, Math.max(COLUMNS_AT_ONCE, at + 1), column));
+  const at = () => group.episodes.findIndex(({ episode }) => String(episode) === app.route.params.at);
+  const columns = h("div.columns", paged(group.episodes, Math.max(COLUMNS_AT_ONCE, at() + 1), column));
   // The task needs a line of its own where the shared messages stop short of it, or bury it.
   const needsTask = !asked || opening.length < asked || source.shared_prompt;
   const task = needsTask && group.prompt && taskLine(promptColumn(source).show(group.prompt));
   const shared = opening.length > 0 && sharedPart(opening, images);
-  const body = h("div.scroll", { tabindex: 0 }, task, shared, columns);
+  // An element that leaves the page forgets how far it was scrolled.
+  let scrolled = {};
+  const onscroll = () => body.isConnected && (scrolled = { top: body.scrollTop, left: body.scrollLeft });
+  const body = h("div.scroll", { tabindex: 0, onscroll }, task, shared, columns);
   const links = () => [...columns.querySelectorAll(".column > header a")];
   const select = (index) => {
-    const link = links()[clamp(index, 0, links().length - 1)];
-    link.focus({ preventScroll: true });
-    link.closest("header").scrollIntoView({ block: "nearest", inline: "nearest" });
-    route.update({ at: group.episodes[links().indexOf(link)].episode });
+    const chosen = links()[clamp(index, 0, links().length - 1)];
+    chosen.focus({ preventScroll: true });
+    chosen.closest("header").scrollIntoView({ block: "nearest", inline: "nearest" });
+    app.route.update({ at: group.episodes[links().indexOf(chosen)].episode });
   };
   const move = (by) => () => select(links().indexOf(document.activeElement) + by);
   return {
     title: `Group ${group.group}`,
     content: [groupHeading(group), body],
-    mounted: () => (at < 0 ? body.focus() : select(at)),
+    isCurrent: () => address() === ownAddress && at() < links().length,
+    mounted() {
+      trail.lastGroup = this;
+      body.scrollTo(scrolled);
+      if (at() < 0) body.focus();
+      else select(at());
+    },
     keys: [
       [["j"], "Next episode", move(1)],
       [["k"], "Previous episode", move(-1)],

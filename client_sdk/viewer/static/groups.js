@@ -1,15 +1,16 @@
 // The list of a saved batch's groups.
 
-import { unlessZero } from "./columns.js";
+import { magnitudeOf, oneOfEach, unlessZero, widest, columnWidth } from "./columns.js";
 import { h } from "./dom.js";
 import { incidentCount, promptColumn } from "./episodes.js";
 import { Table } from "./table.js";
-import { decimal, signed, whole } from "./text.js";
+import { decimal, denoised, signed, whole } from "./text.js";
 import { clamp } from "./virtual.js";
 import { isNotable, largestAdvantage } from "./widgets.js";
 
 const MOST_CHIPS = 8;
-const CHIP_PX = 98;
+const NARROWEST_CHIP_PX = 94;
+const CHIP_GAP_PX = 4;
 // For the count of those left out, and the table's margins.
 const BESIDE_CHIPS_PX = 100;
 
@@ -26,7 +27,7 @@ export function groupsOf(episodes, means) {
       is_cut: episodes.some((episode) => episode.prompt_is_cut),
       scored: rewards.length,
       mean: means[group],
-      spread: rewards.length ? rewards.at(-1) - rewards[0] : null,
+      spread: rewards.length ? denoised(rewards.at(-1) - rewards[0]) : null,
     };
   });
 }
@@ -56,7 +57,7 @@ export function groupList(source) {
     { name: "mean", width: 72, rank: 1, format: decimal },
     { name: "spread", width: 72, rank: 1, format: decimal },
     ofAny("status"),
-    { ...ofAny("stop"), width: 170, rank: 4, isQuiet: !hasStops },
+    { ...ofAny("stop"), width: 170, rank: 4, isUncut: true, isQuiet: !hasStops },
     ofAny("agents"),
     { ...total("main_guessed", (episode) => episode.main_guessed), label: "guessed" },
     total("incidents", incidentCount),
@@ -66,15 +67,20 @@ export function groupList(source) {
     },
     promptColumn(source),
   ];
-  const taken = columns.reduce((sum, { width = 0, isQuiet }) => sum + (isQuiet ? 0 : width), BESIDE_CHIPS_PX);
-  const room = clamp(Math.floor((innerWidth - taken) / CHIP_PX), 2, MOST_CHIPS);
+  const taken = columns
+    .filter(({ width, isQuiet }) => width && !isQuiet)
+    .reduce((sum, column) => sum + columnWidth(column, groups), BESIDE_CHIPS_PX);
+  const lengthOf = ({ status, reward, advantage }) => status + magnitudeOf(reward) + magnitudeOf(advantage);
+  const examples = oneOfEach(episodes, lengthOf).map((episode) => chip(episode, largest));
+  const width = Math.max(NARROWEST_CHIP_PX, widest(examples));
+  const room = clamp(Math.floor((innerWidth - taken) / (width + CHIP_GAP_PX)), 2, MOST_CHIPS);
   columns.splice(columns.findIndex(({ name }) => name === "spread") + 1, 0, {
     name: "episodes",
     label: "reward and advantage",
-    width: clamp(longest, 2, room) * CHIP_PX + (longest > room ? 76 : 20),
+    width: clamp(longest, 2, room) * (width + CHIP_GAP_PX) + (longest > room ? 76 : 20),
     rank: 2,
     value: (group) => group.episodes.length,
-    show: (_, group) => chips(group.episodes, largest, room),
+    show: (_, group) => h("div.chips", { "--chip": `${width}px` }, chips(group.episodes, largest, room)),
   });
   return {
     noun: "group",
@@ -93,20 +99,18 @@ export function groupsView(app) {
 
 /** Of a large group, the best and the worst. */
 function chips(episodes, largest, room) {
-  const chip = ({ episode, status, reward, advantage }) => {
-    const shade = {
-      "data-sign": Math.sign(advantage),
-      "--size": advantage ? Math.abs(advantage) / largest : 0,
-    };
-    const text =
-      reward !== null
-        ? [decimal(reward), h("small", signed(advantage))]
-        : status === "ok"
-          ? "unscored"
-          : status;
-    return h("span.chip", { title: `Episode ${episode}`, ...shade }, text);
-  };
-  if (episodes.length <= room) return h("div.chips", episodes.map(chip));
+  const chipsOf = (some) => some.map((episode) => chip(episode, largest));
+  if (episodes.length <= room) return chipsOf(episodes);
   const [best, worst] = [episodes.slice(0, Math.ceil(room / 2)), episodes.slice(-Math.floor(room / 2))];
-  return h("div.chips", best.map(chip), h("small", `${whole(episodes.length - room)} more`), worst.map(chip));
+  return [chipsOf(best), h("small", `${whole(episodes.length - room)} more`), chipsOf(worst)];
+}
+
+function chip({ episode, status, reward, advantage }, largest) {
+  const shade = {
+    "data-sign": Math.sign(advantage),
+    "--size": advantage ? Math.abs(advantage) / largest : 0,
+  };
+  const unscored = status === "ok" ? "unscored" : status;
+  const text = reward === null ? unscored : [decimal(reward), h("small", signed(advantage))];
+  return h("span.chip", { title: `Episode ${episode}`, ...shade }, text);
 }

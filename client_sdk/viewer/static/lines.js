@@ -49,8 +49,8 @@ function describeStretch({ start, end, turn, kind, version }, row, turns) {
   const home = turns.get(turn.id);
   const isShared = home.row !== row && home.row.isTrained(start);
   const untrained = row.isFrozen ? "frozen" : "masked";
-  const shared = `context here, ${home.row.isLeftOut ? "left out with" : "trained in"} ${home.row.name}`;
-  const own = row.isLeftOut ? "left out of exports" : "trained";
+  const shared = `context here, ${home.row.isLeftOut ? "left out with" : `${row.use} in`} ${home.row.name}`;
+  const own = row.isLeftOut ? "left out of exports" : row.use;
   const state = kind === "trained" ? own : isShared ? shared : untrained;
   const details = [
     state,

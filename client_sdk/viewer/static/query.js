@@ -16,6 +16,8 @@ const OPERATORS = {
 const NUMBER = /^[+-]?(\d+\.?\d*|[1-9]\d{0,2}(,\d{3})+|\.\d+)(e[+-]?\d+)?$/i;
 const NO_VALUE = /^(none|null|–)$/i;
 const CONNECTIVE = /^(AND|OR|NOT|&&?|\|\|?|[()])$/;
+const CONNECTIVE_WORD = /^(and|or|not)$/i;
+const NO_OR = 'There is no "or"';
 const VALUES_IN_A_HINT = 8;
 
 class QueryError extends Error {}
@@ -27,9 +29,11 @@ class QueryError extends Error {}
 export function arrange(list, { filter = "", sort = list.order }) {
   const terms = termsOf(filter);
   const notes = terms.map(unfinished).filter(Boolean);
+  if (terms.some(({ source }) => /^or$/i.test(source))) notes.push(`${NO_OR}, so that word is looked for.`);
   const order = sort && fieldNamed(sort.replace(/^-/, ""), list);
   if (sort && !order) notes.push(`Not sorted: there is no field "${sort.replace(/^-/, "")}".`);
   try {
+    refuseConnectives(terms);
     const tests = terms.map((term) => compile(term, list)).filter(Boolean);
     const kept = list.items.filter((item) => tests.every((test) => test.holds(item)));
     return {
@@ -61,6 +65,16 @@ export function exactly(value, format) {
 function unfinished({ source, operator, value, isQuoted, isOpen }) {
   if (isOpen) return `The quote in ${source} is not closed, so this term is left out.`;
   return operator && !value && !isQuoted && `${source} has no value yet, so this term is left out.`;
+}
+
+/** In lower case, a word can be part of a text, as in `file not found`. Before a comparison it is not. */
+function refuseConnectives(terms) {
+  const joins = ({ source }, index) =>
+    CONNECTIVE.test(source) || (CONNECTIVE_WORD.test(source) && terms[index + 1]?.operator);
+  const { source } = terms.find(joins) ?? {};
+  if (!source) return;
+  const rule = `${NO_OR}. Nothing joins or groups terms: all must hold.`;
+  throw new QueryError(`${rule} For the text ${source}, use quotes.`);
 }
 
 function compile(term, list) {
@@ -107,8 +121,6 @@ function search({ source, value, isQuoted }, list) {
   const [, name, rest] = value.match(/^([^:~]+)[:~](.*)$/) ?? [];
   if (!isQuoted && name && fieldNamed(name, list))
     throw new QueryError(`For the field, write ${quoted(name)}=${rest}. For text, put ${source} in quotes.`);
-  if (!isQuoted && CONNECTIVE.test(value))
-    throw new QueryError(`Nothing joins or groups terms: all must hold. For the text ${value}, use quotes.`);
   const pattern = new RegExp(["NFC", "NFD"].map((form) => loosely(value.normalize(form))).join("|"), "iu");
   const fields = list.columns.filter((column) => column.text);
   const has = (field, item) => valuesOf(field, item).some((text) => pattern.test(text ?? ""));

@@ -5,10 +5,12 @@ import { Spelling } from "./spelling.js";
 import { asText } from "./text.js";
 
 export class Row {
-  constructor(trajectory, index, name, vocabulary) {
+  constructor(trajectory, index, name, vocabulary, isUnscored) {
     Object.assign(this, { trajectory, index, name, pieces: vocabulary.pieces });
     this.isFrozen = trajectory.kind === "frozen";
     this.isLeftOut = Boolean(trajectory.stray_placeholder);
+    /** What mask 1 comes to. */
+    this.use = isUnscored ? "trainable" : "trained";
     this.special = new Set(vocabulary.special_ids);
     this.offset = trajectory.prompt_ids.length;
     this.ids = trajectory.prompt_ids.concat(trajectory.response_ids);
@@ -103,13 +105,13 @@ function isIn(message, sampled) {
   return parts.some(Boolean) && parts.every((part) => sampled.includes(asText(part).trim()));
 }
 
-export function rowsOf(trajectories, vocabulary) {
+export function rowsOf(trajectories, vocabulary, isUnscored = false) {
   const counts = new Map();
   return trajectories.map((trajectory, index) => {
     const { kind, agent } = trajectory;
     counts.set(kind, (counts.get(kind) ?? 0) + 1);
     const name = kind === "main" ? kind : `${kind} ${counts.get(kind)}`;
-    return new Row(trajectory, index, agent ? `${name} (${agent})` : name, vocabulary);
+    return new Row(trajectory, index, agent ? `${name} (${agent})` : name, vocabulary, isUnscored);
   });
 }
 

@@ -1,7 +1,7 @@
 // The data in a saved page.
 
 import { groupsOf } from "./groups.js";
-import { parseJson } from "./text.js";
+import { denoised, parseJson } from "./text.js";
 
 export class SavedBatch {
   async load() {
@@ -12,6 +12,7 @@ export class SavedBatch {
     this.episodes = episodes.map((listing, episode) => ({
       ...listing,
       episode,
+      advantage: denoised(listing.advantage),
       prompt: prompts[listing.prompt],
     }));
     this.groups = groupsOf(this.episodes, index.group_means);

@@ -25,6 +25,7 @@ export function sessionView({ source, route }, loaded) {
   ];
   const view = detailView(route, rows, {
     title: `Session ${session}`,
+    totals: { incidents: loaded.incidents },
     heading: [watch.figures, notes.map((note) => note && h("p.note", note)), watch.news],
     aside: [
       panel(

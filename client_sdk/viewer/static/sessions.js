@@ -25,7 +25,7 @@ export function sessionList(sessions) {
         text: true,
         show: (id) => h("code", id),
       },
-      { name: "status", width: 96, rank: 1, text: true, show: badge },
+      { name: "status", width: 96, rank: 1, text: true, isUncut: true, show: badge },
       { name: "run", width: 130, ...ofRuns, rank: 5, text: true },
       { name: "sample", width: 68, ...ofRuns, show: (value) => value },
       { name: "repeat", width: 68, ...ofRuns, show: (value) => value },

@@ -155,7 +155,7 @@ export class Table {
   }
 
   fit() {
-    this.visible = fittingColumns(this.data.columns, this.fields, this.grid.clientWidth);
+    this.visible = fittingColumns(this.data, this.fields, this.grid.clientWidth);
     this.grid.style.setProperty("--columns", tracksOf(this.visible));
     fill(
       this.head,

@@ -27,6 +27,8 @@ export function counted(value, noun) {
 
 // Two ways to add up a mean differ in its last digits, which must not decide how it is rounded.
 const TRUSTED_DIGITS = 12;
+// Anything smaller is taken for the error of floating-point sums, as in 0.1 + 0.2 - 0.3.
+const NOISE = 1e-9;
 const FORMATS = new Map();
 
 /** The rule is that of `formats/numbers.py`: a half is rounded away from zero, and zero has no sign. */
@@ -43,15 +45,19 @@ export function fixed(value, places) {
   return Number.isFinite(value) ? rounded(value, places, "standard") : "–";
 }
 
-/** With three places. A small value is never rounded to zero, and a huge one stays short. */
+/** With three places. Only noise is rounded to zero, and a huge value stays short. */
 export function decimal(value) {
   const size = Number.isFinite(value) && Math.abs(value.toPrecision(TRUSTED_DIGITS));
-  if (!size || (size >= 0.001 && size < 1e6)) return fixed(value, 3);
+  if (size < NOISE || (size >= 0.001 && size < 1e6)) return fixed(value, 3);
   return rounded(value, 1, "scientific").replace("E-", "e-").replace("E", "e+");
 }
 
+export function denoised(value) {
+  return value && Math.abs(value) < NOISE ? 0 : value;
+}
+
 export function signed(value) {
-  return (value > 0 ? "+" : "") + decimal(value);
+  return (value >= NOISE ? "+" : "") + decimal(value);
 }
 
 export function asText(value, indent = 0) {

@@ -1,13 +1,14 @@
 // An episode's time: its totals, and a lane of bars for each row that overlaps another.
 
 import { h } from "./dom.js";
-import { counted, decimal, fixed } from "./text.js";
+import { counted, fixed } from "./text.js";
 import { Timing } from "./timing.js";
 import { clamp } from "./virtual.js";
 
 const NAMED_TOOLS = 5;
 // A narrower wait has no room for the names of its tools.
 const LABELLED_SHARE = 0.03;
+const UNANSWERED = "including any request that never got its reply";
 const ROOM_FOR_LANES = "(width >= 700px) and (height >= 640px)";
 
 /** What the reader last chose, which holds for the next episode too. */
@@ -17,7 +18,7 @@ export class Timeline {
   /** By turn id. */
   buttons = new Map();
 
-  /** `totals` is the episode, if there is one. */
+  /** `totals` is the episode, or a live session's `{ incidents }`. */
   constructor(turns, totals, onPick) {
     const timing = new Timing(turns, totals);
     Object.assign(this, { timing, onPick });
@@ -28,12 +29,13 @@ export class Timeline {
     const lanes = timing.lanes.map((lane) => this.lane(lane));
     this.lanes = h("div.lanes", { "--turns": timing.bars.length }, lanes);
     const onclick = () => (wantsLanes = !this.element.open);
+    const remark = timing.mayLackReplies && h("span.unanswered", UNANSWERED);
     this.element = h(
       "details.timeline",
       { open: (wantsLanes ?? (timing.bars.length > 1 && matchMedia(ROOM_FOR_LANES).matches)) ? "" : null },
-      h("summary", { onclick }, h("h2", "Time"), meterOf(timing), totalsOf(timing)),
+      h("summary", { onclick }, h("h2", "Time"), meterOf(timing), totalsOf(timing), remark),
       this.lanes,
-      axisOf(timing.span),
+      axisOf(timing),
       h("p.shares", sharesOf(timing).map(shareLabel)),
       caveatsOf(timing).map((caveat) => h("p.caveat", caveat)),
     );
@@ -104,7 +106,7 @@ export class Timeline {
 }
 
 function inSeconds(value) {
-  return `${decimal(value)} s`;
+  return `${fixed(value, 3)} s`;
 }
 
 function totalsOf({ model, other, hasTotals }) {
@@ -114,16 +116,17 @@ function totalsOf({ model, other, hasTotals }) {
 }
 
 /** The parts of the whole time, each as `[kind, seconds, what it is]`. */
-function sharesOf({ model, other, between, gaps, hasTotals, isWhole }) {
+function sharesOf({ model, other, between, gaps, hasTotals, isWhole, mayLackReplies }) {
   const waited = ["model", model, "waiting for the model"];
   if (!isWhole) return [waited, ["idle", other, hasTotals ? "other" : "between the turns that are drawn"]];
   const calls = [...between].filter(([tools]) => tools).sort((a, b) => b[1] - a[1]);
   const rest = calls.splice(NAMED_TOOLS).reduce((sum, [, seconds]) => sum + seconds, 0);
+  const outside = mayLackReplies ? UNANSWERED : "set-up, grading";
   const others = [
     ...calls.map(([tools, seconds]) => ["tools", seconds, `after calls of ${tools}`]),
     ["tools", rest, "after calls of other tools"],
     ["idle", between.get(""), "after replies with no tool call"],
-    ["outside", other - gaps, "before the first turn and after the last (set-up, grading)"],
+    ["outside", other - gaps, `before the first turn and after the last (${outside})`],
   ];
   return [waited, ...others.filter(([, seconds]) => seconds > 0)];
 }
@@ -138,8 +141,10 @@ function meterOf(timing) {
   return h("span.meter", { "aria-hidden": true }, parts);
 }
 
-function axisOf(span) {
-  const gaps = "Between turns, tools run and the agent does its own work";
+function axisOf({ span, mayLackReplies }) {
+  const gaps = mayLackReplies
+    ? `Gaps are all the time between turns, ${UNANSWERED}`
+    : "Between turns, tools run and the agent does its own work";
   return h("div.time-axis", h("div", h("small", "0"), h("small.hint", gaps), h("small", inSeconds(span))));
 }
 

@@ -16,7 +16,9 @@ export class Timing {
   undrawn = 0;
 
   /** A live session has no totals. Times count from the start of the first turn. */
-  constructor(turns, { model_seconds: model, other_seconds: other } = {}) {
+  constructor(turns, { model_seconds: model, other_seconds: other, status = "ok", incidents = {} }) {
+    // A request that never got its reply is no turn, so its time is not the model's.
+    this.mayLackReplies = status !== "ok" || Object.keys(incidents).length > 0;
     this.bars = barsOf(turns);
     this.untimed = turns.size - this.bars.length;
     this.span = this.bars.reduce((span, bar) => Math.max(span, bar.end), 0);

@@ -14,6 +14,8 @@ const STEP_TITLES = { from: "Episode", group: "Group" };
 export class Trail {
   /** By the link to a list, how far it was scrolled. */
   scrolls = new Map();
+  /** The view of the group that was last on screen. */
+  lastGroup = null;
   /** As they were last listed. */
   sessions = null;
 

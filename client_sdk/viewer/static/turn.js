@@ -1,13 +1,15 @@
 // What is known of one turn, and of its row.
 
 import { h } from "./dom.js";
-import { counted, decimal, signed, whole } from "./text.js";
+import { counted, decimal, fixed, signed, whole } from "./text.js";
 import { facts, panel } from "./widgets.js";
 
-export function rowLabel({ name, trained, length, isLeftOut }) {
+/** One of several rows has its number, by which `show` and the address name it. */
+export function rowLabel({ name, index, trained, length, isLeftOut, use }, rows) {
+  const title = rows.length > 1 ? `${name}, row ${index}` : name;
   const tokens = counted(length, "token");
-  if (isLeftOut) return `${name}: ${tokens}, left out of exports`;
-  return `${name}: ${whole(trained)} of ${tokens} trained`;
+  if (isLeftOut) return `${title}: ${tokens}, left out of exports`;
+  return `${title}: ${whole(trained)} of ${tokens} ${use}`;
 }
 
 /** For the heading of the message that is the turn's reply. */
@@ -15,7 +17,7 @@ export function replyTag(row, turn) {
   const isTrained = row.isTrained(turn.end - 1) && !row.isLeftOut;
   const untrained = row.isFrozen ? "frozen" : "not trained here";
   const reward = Number.isFinite(turn.reward) ? ` · reward ${decimal(turn.reward)}` : "";
-  const text = `turn ${turn.number} · ${isTrained ? "trained" : untrained}${reward}`;
+  const text = `turn ${turn.number} · ${isTrained ? row.use : untrained}${reward}`;
   return h(isTrained ? "span.tag.trained" : "span.tag", text);
 }
 
@@ -70,9 +72,9 @@ export function turnPanel(turn) {
     facts({
       id: turn.id,
       finish: turn.finish_reason,
-      tokens: `${whole(end - start)} sampled, ${whole(row.isLeftOut ? 0 : logprobs.length)} trained here`,
+      tokens: `${whole(end - start)} sampled, ${whole(row.isLeftOut ? 0 : logprobs.length)} ${row.use} here`,
       cached: ifKnown(turn.cached_tokens, (count) => `${whole(count)} of ${whole(start)} prompt tokens`),
-      seconds: ifKnown(turn.seconds, decimal),
+      seconds: ifKnown(turn.seconds, (seconds) => fixed(seconds, 3)),
       reward: ifKnown(turn.reward, decimal),
       advantage: ifKnown(turn.advantage, signed),
       logprob: logprobs.length ? `mean ${decimal(mean)}, lowest ${decimal(lowest)}` : null,

@@ -7,7 +7,7 @@ from client_sdk import Batch, TaskResult
 from tests.full.viewer.browsers import column, follow, press, visit
 from tests.released.files import BATCH
 from tests.viewer.batches import MARKUP, batch_with, long_row, with_every_extra
-from tests.viewer.dialogue import AGENTS, ANSWER, WISH, ask, booking, endings, record
+from tests.viewer.dialogue import AGENTS, ANSWER, WISH, ask, booking, endings, masked, record
 from tools.support.gateway import assistant, user
 
 
@@ -27,7 +27,7 @@ def fact(page, title, name):
 
 async def test_each_row_has_its_agent_and_what_that_agent_earned(page, show, batches):
     await show(batches["booking"], "episode=0")
-    names = [r"^main \(solver\)", r"^branch 1 \(critic\)", r"^frozen 1 \(customer\): 0 of"]
+    names = [r"^main \(solver\), row 0", r"^branch 1 \(critic\), row 1", r"^frozen 1 \(customer\), row 2: 0 "]
     await expect(page.locator("option")).to_have_text(list(map(re.compile, names)))
     await expect(panel(page, "Row").locator("dd")).to_have_text(["solver", "0.750", "0.000"])
     await press(page, "]")
@@ -109,6 +109,17 @@ async def test_a_row_that_exports_leave_out_is_not_called_trained(page, show):
     await expect(fact(page, "Turn 1", "tokens")).to_have_text("2 sampled, 0 trained here")
     await press(page, "m")
     await expect(page.locator(".message .tag")).to_have_text("turn 1 · not trained here")
+
+
+async def test_a_masked_or_unscored_row_is_not_called_trained(page, show, gateway):
+    await show(await masked(gateway), "episode=1")
+    await expect(page.locator(".note")).to_contain_text("mask_unfinished_episode masked its rows")
+    await follow(page, "episode=2")
+    await expect(page.locator("option").first).to_contain_text("tokens trainable")
+    await expect(page.locator(".tokens .heading").last).to_contain_text("turn 1trainable")
+    await expect(fact(page, "Turn 1", "tokens")).to_contain_text("trainable here")
+    await press(page, "m")
+    await expect(page.locator(".message .tag")).to_have_text("turn 1 · trainable")
 
 
 async def test_a_frozen_row_never_stands_in_for_the_main_one(page, show, batches):

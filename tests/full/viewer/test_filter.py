@@ -85,6 +85,10 @@ async def test_a_term_that_is_not_understood_says_so(page, show):
         ">0.5": "names no field",
         "status:ok": "write status=ok",
         "reward=1 OR reward=0": "all must hold",
+        "status=ok or status=failed": 'There is no "or"',
+        "reward=1 and status=ok": "all must hold",
+        "not status=ok": "all must hold",
+        "ok or failed": 'There is no "or"',
         "status=okay": "Nothing matches status=okay. The values here are: ok, failed.",
         "reward 0.5": "Nothing matches the text reward. It was looked for in: status,",
         "status=failed reward=1": "never all together",
@@ -144,6 +148,18 @@ async def test_a_click_picks_just_what_it_counts(page, show):
         await listed(page, number)
     await page.locator(".bars button").last.click()
     await listed(page, 0, 1, 2, 3)
+
+
+async def test_the_replies_that_the_header_counts_can_be_found(page, show):
+    batch = many_episodes(3)
+    batch.episodes[1].main.turns[0].notes = ("malformed_call",)
+    batch.episodes[2].main.turns[0].finish_reason = "length"
+    await show(batch)
+    for name, episode in {"malformed calls": 1, "cut replies": 2}.items():
+        await page.locator(".overview").get_by_role("button", name=name).click()
+        await listed(page, episode)
+        await expect(page.get_by_label("Filter")).to_have_value(f"{name.replace(' ', '_')}>0")
+        await press(page, "Escape")
 
 
 async def test_long_text_is_searched_or_the_page_says_that_it_was_not(page, show, monkeypatch):

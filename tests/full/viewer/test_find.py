@@ -44,6 +44,15 @@ async def test_escapes_that_the_model_wrote_and_bytes_of_no_character_stay_as_th
     assert {query: await found(page, query) for query in hits} == hits
 
 
+async def test_find_from_the_messages_shows_the_match(page, show):
+    await show(batch_of_bytes([b"hay\n"] * 300 + [b"NEE", b"DLE"]), "episode=0")
+    await expect(page.locator(".cursor")).to_be_visible()
+    await press(page, "m", "/", *"NEEDLE", "Enter")
+    await expect(page.locator(".found")).to_have_text(["NEE", "DLE"])
+    await expect(page.locator(".found").last).to_be_in_viewport()
+    await expect(page.get_by_label("Find in row")).to_be_focused()
+
+
 async def test_the_list_of_turns_has_a_split_character_whole(page, show):
     batch = batch_of_bytes([b"\xe4\xb8", b"\x96"])
     batch.episodes[0].main.messages[-1] = {"role": "assistant", "content": "", "reasoning_content": "世"}

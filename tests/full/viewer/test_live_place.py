@@ -70,6 +70,7 @@ async def test_new_turns_move_nothing(page, front, gateway, mode, pane):
     await press(page, "/", *"mine 2", "Enter")
     await page.locator(f"{ASIDE} .more").first.click()
     if mode == "messages":
+        await page.get_by_role("button", name="messages").click()
         await page.locator(f"{MESSAGES} .more").click()
     folded = await page.locator(".more").count()
     panes = (pane, TREE, ASIDE)

@@ -9,7 +9,9 @@ from client_sdk.terminal import Terminal
 from tests.full.viewer.browsers import follow, press, visit
 from tests.viewer.batches import VOCABULARY, episode, timed_episodes, timed_row
 from tests.viewer.dialogue import AGENTS, use_a_slow_tool
+from tools.support.gateway import user
 
+UNANSWERED = "including any request that never got its reply"
 CLOCKS = "The clocks that timed these turns disagree"
 PLACES = """(bars) => bars.map((bar) => {
     const [own, track] = [bar, bar.parentNode].map((element) => element.getBoundingClientRect());
@@ -93,6 +95,28 @@ async def test_what_is_not_known_is_said_and_not_blamed_on_tools(page, show, epi
     await follow(page, "episode=0")
     await expect(page.locator(".totals")).to_contain_text("10.000")
     await expect(page.locator(".lanes")).to_be_hidden()
+
+
+async def test_a_request_with_no_reply_is_not_blamed_on_tools_or_grading(page, open_episode):
+    for name in ("timed out", "failed", "incident"):
+        await open_episode(name)
+        for part in ("summary", ".hint", ".shares > :last-child"):
+            await expect(page.locator(f".timeline {part}")).to_contain_text(UNANSWERED)
+        await expect(page.locator(".timeline")).not_to_contain_text(re.compile("grading|own work"))
+
+
+async def test_a_live_sessions_incident_is_not_blamed_on_tools(page, gateway):
+    session = await gateway.session(agents=AGENTS)
+    await use_a_slow_tool(session)
+    assert (await session.ask([user("More?")], model="nobody")).status >= 400
+    await visit(page, f"{gateway.url}/ui#session={session.session_id}")
+    await expect(page.locator(".timeline summary")).to_contain_text(UNANSWERED)
+
+
+async def test_times_are_given_to_the_millisecond(page, open_episode):
+    await open_episode("brief")
+    await expect(page.locator(".track .model").last).to_have_attribute("title", "Turn 2 of main: 0.000 s")
+    await expect(page.locator("main")).not_to_contain_text(re.compile(r"\de-"))
 
 
 def random_episode(draw):

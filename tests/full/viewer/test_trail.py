@@ -82,6 +82,27 @@ async def test_a_list_keeps_its_place_sort_and_filter(page, show):
     await expect(page.locator(".count")).to_have_text("100 of 200 episodes")
 
 
+async def test_a_group_is_found_as_it_was_left(page, show):
+    batch = many_episodes(8)
+    for episode in batch.episodes:
+        episode.main.messages[-1] = {"role": "assistant", "content": "a line\n" * 1000}
+    await show(batch, "group=0")
+    await page.locator(".message .more").first.click()
+    # So far down is only in what was unfolded.
+    await page.locator(".scroll").evaluate(
+        "(pane) => new Promise((done) => { pane.scrollTo(400, 9000); pane.onscroll = done; }).then(() => {})"
+    )
+    link = page.get_by_role("link", name="Episode 5")
+    for go_back in (lambda: press(page, "Escape"), page.go_back):
+        place = await link.bounding_box()
+        await page.mouse.click(place["x"] + 5, place["y"] + 5)
+        await expect(page.locator("h1")).to_have_text("Episode 5")
+        await go_back()
+        await expect(page.locator("h1")).to_have_text("Group 0")
+        scrolled = await page.locator(".scroll").evaluate("pane => [pane.scrollLeft, pane.scrollTop]")
+        assert scrolled == [400, 9000]
+
+
 async def test_escape_clears_the_filter_and_keeps_the_line(page, show):
     await show(crowd(), "filter=status=failed")
     for keys in (["Escape"], ["/", *"stop=max_turns", "Escape"]):

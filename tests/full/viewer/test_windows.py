@@ -58,6 +58,17 @@ async def test_the_error_and_a_tokens_facts_are_in_sight(page, show, width, heig
         await expect(page.locator(part).last).to_be_in_viewport(ratio=0.9)
 
 
+@pytest.mark.parametrize("width", [900, 420])
+async def test_f_brings_the_forks_card_into_view(page, show, story, width):
+    await page.set_viewport_size({"width": width, "height": 850})
+    await show(story, "episode=0")
+    await expect(page.locator(".cursor")).to_be_visible()
+    for _ in range(3):
+        await press(page, "f")
+        assert await page.locator(".fork-card h3").first.evaluate(IS_SEEN)
+        await expect(page.locator(".fork-card").first).to_be_in_viewport(ratio=0.5)
+
+
 async def test_the_next_episode_opens_at_its_error_too(page, show):
     await page.set_viewport_size({"width": 400, "height": 320})
     batch = crowded("KeyError")
