@@ -190,6 +190,8 @@ class Fork(Struct, frozen=True):
     old_messages: int = 0
     """How many messages `before` stands for."""
     new_messages: int = 0
+    compared_id: str | None = None
+    """The compared conversation's latest turn, where not every row with `other_id` need hold `before`."""
 
 
 class _NamedTurnFields(Struct, kw_only=True):

@@ -1,17 +1,16 @@
 """Why a turn began a new row. The titles are those of the viewer's cards, in `causes.js`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from client_sdk.formats.values import counted
 from client_sdk.records import Fork, RecordedTurn, Trajectory, Vocabulary
-from client_sdk.rows.lazy import peek, recorded_turns
+from client_sdk.rows.lazy import recorded_turns
+from client_sdk.terminal.rewrite import first_difference, rewrite_of
 from client_sdk.terminal.screen import Screen
-from client_sdk.terminal.spelling import Spelling
 
 CHARS_BEFORE = 40
 SHOWN_CHARS = 160
-TOKENS_BEFORE, TOKENS_AFTER = 4, 32
 ONE_EXCERPT = {"moved": "moved", "new": "asks"}
 """By change, what `after` is called where there is nothing to compare it with."""
 BY_CAUSE = {
@@ -41,7 +40,9 @@ WITHOUT_CHANGE = {"message": "The history differs", "reply": "The history differ
 
 
 class Place(NamedTuple):
-    name: str
+    number: int
+    """Of the turn in its row."""
+    row_index: int | None
     row: Trajectory
     turn: RecordedTurn
 
@@ -52,53 +53,49 @@ def turn_places(rows: Sequence[Trajectory]) -> dict[str, Place]:
     for index, row in enumerate(rows):
         for number, turn in enumerate(recorded_turns(row), 1):
             if turn.id not in places:
-                places[turn.id] = Place(f"turn {number} of row {index}", row, turn)
+                places[turn.id] = Place(number, index, row, turn)
     return places
 
 
-def print_fork(screen: Screen, fork: Fork, own: Place, other: Place | None, vocabulary: Vocabulary) -> None:
-    """`other` is `None` if its row was not kept."""
+def print_fork(
+    screen: Screen, fork: Fork, own: Place, places: Mapping[str, Place], vocabulary: Vocabulary
+) -> None:
+    other = _other_place(fork, places)
     where = "" if fork.message_index is None else f" (at message {fork.message_index})"
-    compare = f" Compare {other.name}." if other and fork.change != "new" else ""
-    screen.tell("fork", f"{own.name}: {_title(fork)}{where}.{compare}")
+    compare = (
+        f" Compare turn {other.number} of row {other.row_index}." if other and fork.change != "new" else ""
+    )
+    screen.tell("fork", f"Turn {own.number}: {_title(fork)}{where}.{compare}")
     if fork.cause == "template" and other:
-        texts = _rewritten(other, own, vocabulary)
+        texts = _rewritten(other, own, vocabulary, full=screen.full)
     else:
         texts = _excerpts(fork, full=screen.full)
     for kind, text in texts.items():
         screen.tell(kind, text, "dim")
 
 
+def _other_place(fork: Fork, places: Mapping[str, Place]) -> Place | None:
+    """In a row that holds what is quoted, if one was kept. Others may share the turn, and go on otherwise."""
+    compared, other = places.get(fork.compared_id or fork.other_id), places.get(fork.other_id)
+    if compared and other and fork.other_id in (turn.id for turn in recorded_turns(compared.row)):
+        return other._replace(row_index=compared.row_index, row=compared.row)
+    return compared
+
+
 def _excerpts(fork: Fork, *, full: bool) -> dict[str, str]:
     texts = {"was": fork.before, "now": fork.after}
     if fork.change in ONE_EXCERPT:
         texts = {ONE_EXCERPT[fork.change]: fork.after}
-    start = max(0, _first_difference(fork.before, fork.after) - CHARS_BEFORE) if "was" in texts else 0
+    start = max(0, first_difference(fork.before, fork.after) - CHARS_BEFORE) if "was" in texts else 0
     return {kind: text if full else _part(text, start) for kind, text in texts.items() if text}
 
 
-def _rewritten(other: Place, own: Place, vocabulary: Vocabulary) -> dict[str, str]:
+def _rewritten(other: Place, own: Place, vocabulary: Vocabulary, *, full: bool) -> dict[str, str]:
     """The record has no excerpts of what a template did, since only the rows' tokens show that."""
-    old, new = _ids(other.row, other.turn.end), _ids(own.row, own.turn.start)
-    parting = _first_difference(old, new)
-    if parting == len(old):
-        return {}
-    start, end = max(0, parting - TOKENS_BEFORE), parting + TOKENS_AFTER
-
-    def spelled(row: Trajectory, ids: list[int]) -> str:
-        text = "".join(Spelling(row, vocabulary).pieces(ids)[start:end])
-        return "…" * (start > 0) + text + "…" * (len(ids) > end)
-
-    return {"was": spelled(other.row, old), "now": spelled(own.row, new)}
-
-
-def _ids(row: Trajectory, end: int) -> list[int]:
-    return [*peek(row, "prompt_ids"), *peek(row, "response_ids")[:end]]
-
-
-def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+    texts = rewrite_of(other.row, other.turn.end, own.row, own.turn.start, vocabulary)
+    if texts is None:
+        return {"note": "No text changed."}
+    return dict(zip(("was", "now"), texts if full else map(_ends, texts), strict=True))
 
 
 def _title(fork: Fork) -> str:
@@ -112,3 +109,9 @@ def _title(fork: Fork) -> str:
 def _part(text: str, start: int) -> str:
     end = start + SHOWN_CHARS
     return "…" * (start > 0) + text[start:end] + "…" * (len(text) > end)
+
+
+def _ends(text: str) -> str:
+    if len(text) <= 2 * SHOWN_CHARS:
+        return text
+    return f"{text[:SHOWN_CHARS]} … {text[-SHOWN_CHARS:]}"

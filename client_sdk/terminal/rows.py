@@ -67,8 +67,7 @@ def print_row(
         if turn.id in told or turn.id in skipped:
             continue
         if turn.fork:
-            own = Place(f"Turn {place}", row, turn)
-            print_fork(screen, turn.fork, own, places.get(turn.fork.other_id), vocabulary)
+            print_fork(screen, turn.fork, Place(place, index, row, turn), places, vocabulary)
         if facts := _turn_facts(turn, full=screen.full):
             screen.tell(f"turn {place}", ", ".join(facts))
     replies = _kind_of_replies(row, scored=scored)

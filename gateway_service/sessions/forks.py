@@ -12,9 +12,10 @@ from gateway_service.core.conversation import Image, Message, digest
 from gateway_service.sessions.alignment import moved, rejoining
 from gateway_service.sessions.echoes import is_same
 from gateway_service.sessions.excerpts import are_alike, excerpts, shortened
-from gateway_service.sessions.histories import Histories, Rival, Step
+from gateway_service.sessions.histories import Histories, Rival, Step, messages_of
 from gateway_service.sessions.tree import Tree
 from gateway_service.sessions.turns import Turn
+from gateway_service.sessions.windows import Slide, find_slide
 
 log = structlog.get_logger()
 
@@ -50,7 +51,10 @@ class Forks:
             return Fork("message", turn.echoed_id or first.id)
 
     def _explained(self, step: Step) -> Fork:
-        if same := self._histories.repeated(step):
+        same = self._histories.repeated(step)
+        if slide := find_slide(self._histories, step, same):
+            return _of_slide(slide, step)
+        if same:
             return Fork("repeat", same.turn.id)
         if rival := self._histories.nearest(step):
             return self._difference(rival, step)
@@ -72,11 +76,11 @@ class Forks:
             return _new_conversation(first, step, index)
         # Another system prompt is another agent, which says more than that its tools differ too.
         if _is_in_system_prompt(step, index, edit):
-            return _of_messages("system_prompt", other, index, edit)
+            return _of_messages("system_prompt", rival.steps, index, edit)
         if setting := _other_setting(first, step):
             return setting
         if edit.change:
-            return _of_messages("reply" if is_reply else "message", other, step.offset + index, edit)
+            return _of_messages("reply" if is_reply else "message", rival.steps, step.offset + index, edit)
         if other.stray_placeholder:
             return Fork("reply", other.id, first.end - 1, change="stray_placeholder")
         # All that is left to differ is the form in which the two sent back the reply before them.
@@ -99,7 +103,7 @@ def _edit(rival: Rival, step: Step, index: int) -> Edit:
     first = rival.steps[0]
     if index == len(first.keys) or index == len(first.messages) == len(step.messages):
         return Edit("", (), ())
-    old, new = rival.messages()[index:], step.messages[index:]
+    old, new = messages_of(rival.steps)[index:], step.messages[index:]
     old_keys, new_keys = rival.keys[index:], step.keys[index:-1]
     if not new:
         return Edit("dropped", old[:-1], ())
@@ -186,10 +190,25 @@ def _new_conversation(other: Step, step: Step, index: int) -> Fork:
     return Fork(cause, other.turn.id, after=shortened(_spelled(step.messages[-1:])), change="new")
 
 
-def _of_messages(cause: ForkCause, other: Turn, index: int, edit: Edit) -> Fork:
-    before, after = _spelled(edit.old), _spelled(edit.new)
-    texts = excerpts(before, after) if edit.change == "edited" else (shortened(before), shortened(after))
-    return Fork(cause, other.id, index, *texts, edit.change, len(edit.old), len(edit.new))
+def _of_slide(slide: Slide, step: Step) -> Fork:
+    messages, shared = messages_of(slide.steps), set(step.path())
+    is_system = all(message.role == "system" for message in messages[: slide.dropped.stop])
+    steps = [one for one in slide.steps if one not in shared]
+    edit = Edit("dropped", messages[slide.dropped], ())
+    return _of_messages("system_prompt" if is_system else "message", steps, slide.dropped.start, edit)
+
+
+def _of_messages(cause: ForkCause, steps: list[Step], index: int, edit: Edit) -> Fork:
+    """`steps` are those of the earlier conversation, from where the two part."""
+    other_id, counts = steps[0].turn.id, (len(edit.old), len(edit.new))
+    if edit.change == "edited":
+        return Fork(
+            cause, other_id, index, *excerpts(_spelled(edit.old), _spelled(edit.new)), "edited", *counts
+        )
+    # A row that holds an equal reply in place of the echoed one has a call's id beside another's result.
+    before, after = (shortened(_spelled(messages, with_ids=False)) for messages in (edit.old, edit.new))
+    compared_id = steps[-1].turn.id if len(steps) > 1 else None
+    return Fork(cause, other_id, index, before, after, edit.change, *counts, compared_id)
 
 
 def _system_prompt(root: Step) -> list[bytes]:
@@ -211,12 +230,12 @@ def _content(message: Message) -> str:
     return "\n".join([message.text_with(_named), *(call.arguments for call in message.tool_calls)])
 
 
-def _spelled(messages: Sequence[Message]) -> str:
+def _spelled(messages: Sequence[Message], *, with_ids: bool = True) -> str:
     lines = []
     for message in messages:
-        speaker = " ".join(filter(None, (message.role, message.name, message.tool_call_id)))
+        speaker = " ".join(filter(None, (message.role, message.name, message.tool_call_id * with_ids)))
         lines.append(f"{speaker}: {message.text_with(_named)}")
-        lines += [f"{call.id}: {call.name}({call.arguments})" for call in message.tool_calls]
+        lines += [f"{call.id}: " * with_ids + f"{call.name}({call.arguments})" for call in message.tool_calls]
     return "\n".join(lines)
 
 

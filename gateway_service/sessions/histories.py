@@ -20,7 +20,7 @@ FAR_READERS = 64
 """To read a conversation for each request of a judge who quotes its latest step would take quadratic time.
 So one with far more messages is read last, and only for the first requests with its system prompt."""
 # What the index takes in memory: for a step, for each of its messages, and for one that is new.
-STEP_BYTES, PLACE_BYTES, KEY_BYTES = 800, 20, 200
+STEP_BYTES, PLACE_BYTES, KEY_BYTES = 900, 20, 200
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +46,13 @@ class Step:
     def end(self) -> int:
         return self.offset + len(self.keys)
 
+    def path(self) -> "list[Step]":
+        """From the start of its conversation."""
+        steps = [self]
+        while earlier := steps[-1].before:
+            steps.append(earlier)
+        return steps[::-1]
+
 
 class Rival(NamedTuple):
     """An earlier conversation, from where it has the same history as a request up to its latest reply."""
@@ -65,8 +72,9 @@ class Rival(NamedTuple):
     def is_related(self) -> bool:
         return self.shares_reply or self.shares_question
 
-    def messages(self) -> list[Message]:
-        return [message for step in self.steps for message in (*step.messages, step.turn.reply)]
+
+def messages_of(steps: list[Step]) -> list[Message]:
+    return [message for step in steps for message in (*step.messages, step.turn.reply)]
 
 
 class Histories:
@@ -84,6 +92,9 @@ class Histories:
         self._keys: dict[Message, int] = {}
         self._reply_keys: dict[bytes | str | int, int] = {}
         """By the digest of an echo, the id of a call, and the content of the latest reply with such calls."""
+        self._contents: dict[int, int] = {}
+        """For each key that rests on call ids, the key without them."""
+        self._by_reply: dict[int | str, list[Step]] = {}
         # By key, the number of the first step that had it as its reply, or as its request's last message.
         self._sampled: dict[int, int] = {}
         self._answered: dict[int, int] = {}
@@ -110,6 +121,18 @@ class Histories:
     def echoes(self, other: Step, step: Step) -> list[bytes]:
         """The digests of the forms in which the reply of `other` was sent back before `step`."""
         return [one.turn.echo for one in self._followers.get(other, ()) if one.number < step.number]
+
+    def contents(self, steps: list[Step]) -> list[int]:
+        """Their keys without call ids, since a row may hold an equal reply in place of the one echoed."""
+        return [self._contents.get(key, key) for step in steps for key in step.keys]
+
+    def authors(self, step: Step, index: int) -> list[Step]:
+        """Those that may have sampled the reply at `index` of its messages, latest first. -1 is its echo."""
+        key = step.before.keys[-1] if step.before and index < 0 else step.keys[index]
+        for name in self._names(key, [message.tool_call_id for message in step.messages[index + 1 :]]):
+            if found := _latest(self._by_reply.get(name, []), step, COMPARED_HOLDERS):
+                return [one for one in reversed(found) if one.end <= step.end + FAR_LONGER_BY]
+        return []
 
     def nearest(self, step: Step) -> Rival | None:
         """`None` if no earlier request went on from the same reply."""
@@ -191,6 +214,8 @@ class Histories:
         self._by_request.setdefault(turn.request, []).append(step)
         for key in set(keys):
             self._holders.setdefault(key, []).append(step)
+        for name in self._names(keys[-1], [call.id for call in turn.reply.tool_calls]):
+            self._by_reply.setdefault(name, []).append(step)
         self._sampled.setdefault(keys[-1], step.number)
         if messages:
             self._answered.setdefault(keys[-2], step.number)
@@ -199,8 +224,17 @@ class Histories:
         """An agent in a loop makes the same call again and again, and only the ids tell those apart."""
         key = content = _content_key(reply)
         if ids := [call.id for call in reply.tool_calls]:
-            key = hash((content, *ids))
+            key = self._with_ids(content, *ids)
             self._reply_keys |= dict.fromkeys([content, *ids], key)
+        return key
+
+    def _names(self, key: int, call_ids: list[str]) -> list[int | str]:
+        """What a reply is found by, the surest first."""
+        return [*call_ids, self._contents.get(key, key)]
+
+    def _with_ids(self, content: int, *call_ids: str) -> int:
+        key = hash((content, *call_ids))
+        self._contents[key] = content
         return key
 
     def _key(self, message: Message) -> int:
@@ -214,7 +248,7 @@ class Histories:
                 ]
                 key = next((self._reply_keys[name] for name in names if name in self._reply_keys), key)
             elif message.tool_call_id in self._reply_keys:
-                key = hash((key, message.tool_call_id))
+                key = self._with_ids(key, message.tool_call_id)
             self._keys[message] = key
         return key
 

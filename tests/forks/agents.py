@@ -48,6 +48,20 @@ class Agent:
             messages += [tidy(reply), tool_result(reply["tool_calls"][0], f"The text of file {number}.")]
         return messages
 
+    async def play(self, moves):
+        """With a window of four messages."""
+        history = []
+        for cell, move in enumerate(moves):
+            history += [await self.ask([RULES, TASK, *history[-4:]], move), user(f"You are at cell {cell}.")]
+
+    async def think_and_work(self, commands, thought):
+        """The template drops the thoughts once the user speaks again."""
+        messages = [TASK]
+        for command in commands:
+            reply = await self.ask(messages, thought + call(command), tools=TOOLS)
+            messages += [reply, tool_result(reply["tool_calls"][0], "1 failed")]
+        await self.ask([*messages, user("Go on.")], tools=TOOLS)
+
     async def forks(self):
         """Each turn's, in the order of the requests."""
         forks = {turn.id: turn.fork for row in await self.session.rows() for turn in row.turns}

@@ -73,7 +73,7 @@ def test_a_copy_is_freed_without_a_collection():
 
 
 async def test_a_failure_to_explain_loses_neither_the_turn_nor_the_rows(agent, monkeypatch):
-    monkeypatch.setattr(Histories, "nearest", lambda *_: 1 / 0)
+    monkeypatch.setattr(Histories, "repeated", lambda *_: 1 / 0)
     messages = await agent.talk([RULES, TASK], 2)
     await agent.ask([RULES, *messages[3:]])
     assert await agent.told() == [None, None, ("message", None, 0, 0, 0)]

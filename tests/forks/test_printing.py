@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from client_sdk import Batch
 from client_sdk.records import Fork
 from gateway_service.cli import main
-from tests.forks.agents import RULES, TASK, Agent, batch_of
+from tests.forks.agents import RULES, TASK, Agent, batch_of, call
 from tests.viewer.batches import VOCABULARY, episode, long_row
 from tools.support.gateway import system, user
 
@@ -41,7 +41,34 @@ async def test_show_says_what_the_template_rewrote(gateway, tmp_path):
     title, was, now = fork_lines(tmp_path / "batch.jsonl")
     assert "The template rewrote the history" in title
     assert was == "was     │ …↵<|im_start|>assistant↵<think>↵Hm 𠮷.↵</think>↵↵Done.<|im_end|>"
-    assert now.startswith("now     │ …↵<|im_start|>assistant↵Done.<|im_end|>↵")
+    assert now == "now     │ …↵<|im_start|>assistant↵Done.<|im_end|>"
+
+
+async def test_a_rewrite_ends_with_its_own_reply_though_a_later_one_is_the_same(gateway, tmp_path):
+    agent, thought = (
+        Agent(await gateway.session(history="template")),
+        f"<think>\n{'Hm, ' * 99}no.\n</think>\n\n",
+    )
+    await agent.think_and_work(["pytest", "edit a.py", "pytest"], thought)
+    (await batch_of(agent.session)).save(tmp_path / "batch.jsonl")
+    _, was, now = fork_lines(tmp_path / "batch.jsonl")
+    reply = f"{call('pytest')}<|im_end|>".replace("\n", "↵")
+    assert " … " in was and was.endswith(f"</think>↵↵{reply}")
+    assert now == f"now     │ …↵<|im_start|>assistant↵{reply}"
+
+
+async def test_the_row_to_compare_holds_what_is_quoted(agent, tmp_path):
+    await agent.play(["left", "left", "up", "left", "left", "up"])
+    batch = await batch_of(agent.session)
+    batch.save(tmp_path / "batch.jsonl")
+    lines = fork_lines(tmp_path / "batch.jsonl")
+    told = [
+        re.search(r"of row (\d)\..*user: (.+)", title + was).groups()
+        for title, was in zip(lines[::2], lines[1::2], strict=True)
+    ]
+    assert sorted(quote for _, quote in told) == [f"You are at cell {cell}." for cell in range(3)]
+    for row, quote in told:
+        assert user(quote) in batch.episodes[0].trajectories[int(row)].messages
 
 
 async def test_a_long_excerpt_is_printed_from_just_before_its_difference(agent, tmp_path):

@@ -4,7 +4,7 @@ import { counted } from "./text.js";
 
 const NEW_CONVERSATION = "A new conversation";
 const BY_CAUSE = {
-  repeat: ["The same request came again", "A retry or a vote. It was sampled anew."],
+  repeat: ["The same request came again", "A retry, a vote or a loop. It was sampled anew."],
   agent: ["Another agent spoke", "The request's model named another agent, and no row mixes two."],
   tools: ["The tools changed", "Tools are part of the prompt, so the old tokens could not be kept."],
   template_kwargs: [

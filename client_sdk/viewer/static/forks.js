@@ -23,12 +23,12 @@ export function forkCard(turn, turns, goTo) {
   if (fork.change === "new")
     return card(quoteBlock(fork.after), h("dl", h("dt", "begins"), h("dd", name(turn))));
 
-  const other = turns.get(fork.other_id);
+  const other = otherTurn(fork, turns);
   const isInTokens = other && !["repeat", "agent"].includes(fork.cause);
   const parting = isInTokens ? firstDifference(other.row, turn.row) : null;
   const places = [
     fork.message_index !== null && h("span", `message ${fork.message_index}`),
-    parting !== null && jump(`token ${parting}`, turn.row, parting),
+    parting !== null && parting < turn.row.length && jump(`token ${parting}`, turn.row, parting),
   ];
   return card(
     fork.cause === "template" && other ? rewriteBlock(other, turn, parting) : excerptsBlock(fork),
@@ -39,6 +39,12 @@ export function forkCard(turn, turns, goTo) {
       places.some(Boolean) && [h("dt", "at"), h("dd.places", places)],
     ),
   );
+}
+
+/** In a row that holds what the card quotes. Other rows may share the turn, and go on otherwise. */
+function otherTurn(fork, turns) {
+  const compared = turns.get(fork.compared_id ?? fork.other_id);
+  return compared?.row.turns.find(({ id }) => id === fork.other_id) ?? compared;
 }
 
 function excerptsBlock({ change, before, after }) {

@@ -1,4 +1,5 @@
 // What a chat template rewrote. The `fork` record has no excerpts of that, so two rows' tokens are compared.
+// `terminal/rewrite.py` has the same rules.
 
 import { callsOf } from "./messages.js";
 
@@ -34,15 +35,21 @@ function endOfReply(turn, old, now, same, nowRow) {
   const endToken = row.special.has(row.ids[end - 1]) ? (row.piece(end - 1) ?? "") : "";
   const reply = row.trajectory.messages[row.replies.get(turn)];
   const isOnlyReasoning = reply && !reply.content && !callsOf(reply).length;
-  const said = isOnlyReasoning ? "" : old.slice(same, old.length - endToken.length).trimEnd();
-  const length = countWhile(said.length, (index) => now.includes(said.slice(-index - 1), same));
-  const place = now.indexOf(said.slice(said.length - length), same) + length;
+  const said = isOnlyReasoning ? "" : old.slice(0, old.length - endToken.length).trimEnd();
+  // A later reply may say the same, so the search stops after as many messages as `old` has.
+  const within = endToken ? now.split(endToken, old.split(endToken).length - 1).join(endToken) : now;
+  const earliest = said ? Math.min(same, said.length) : same;
+  const find = (length) => within.indexOf(said.slice(said.length - length), earliest - length);
+  const length = countWhile(said.length, (index) => find(index + 1) >= 0);
+  const place = length ? find(length) + length : earliest;
   if (!endToken) return place;
   // The template may close the reply with another token than the model did.
-  const next = now.slice(place, place + CHARS_BEFORE_END_TOKEN + endToken.length);
-  const pieces = Array.from(nowRow.special, (id) => nowRow.pieces[id]).filter((one) => next.includes(one));
-  const ends = pieces.map((piece) => next.indexOf(piece) + piece.length);
-  return place + (ends.length ? Math.min(...ends) : 0);
+  const next = now.slice(0, place + CHARS_BEFORE_END_TOKEN + endToken.length);
+  const ends = Array.from(nowRow.special, (id) => nowRow.pieces[id]).flatMap((piece) => {
+    const start = piece ? next.indexOf(piece, place - piece.length + 1) : -1;
+    return start < 0 ? [] : start + piece.length;
+  });
+  return ends.length ? Math.min(...ends) : place;
 }
 
 /** For how many indices below `count` it holds, if it holds only for the first ones. */

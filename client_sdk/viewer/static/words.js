@@ -4,7 +4,9 @@
 const UNSPACED = ["Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan"]
   .map((script) => String.raw`\p{sc=${script}}`)
   .join("");
-const WORD = new RegExp(String.raw`(?:(?![${UNSPACED}ー])[\p{L}\p{N}\p{M}_])+|[^]\p{M}*`, "gu");
+// A tag is one word, or the "<" of a dropped `<think>` would pass for that of the tag after it.
+const MARKUP = String.raw`</?[\w|｜▁]+>`;
+const WORD = new RegExp(String.raw`${MARKUP}|(?:(?![${UNSPACED}ー])[\p{L}\p{N}\p{M}_])+|[^]\p{M}*`, "gu");
 // These two keep the time near linear where long texts have little but common words in common.
 const PLACES_A_WORD = 64;
 const LONG_TEXT_WORDS = 2000;

@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from client_sdk import Batch
 from client_sdk.records import Fork, Vocabulary
 from client_sdk.terminal import Terminal
-from tests.forks.agents import REMINDER, RULES, TASK, Agent, batch_of
+from tests.forks.agents import REMINDER, RULES, TASK, Agent, batch_of, call
 from tests.full.viewer.browsers import press, visit
 from tests.full.viewer.story import ANSWER, TOOLS
 from tests.viewer.batches import VOCABULARY, episode, long_row
@@ -162,6 +162,29 @@ async def test_a_template_that_drops_reasoning_has_only_that_marked(page, gatewa
     await expect(card.locator("h3")).to_have_text("The template rewrote the history")
     await expect_marks(card, [reasoning], [])
     await expect(card.locator(".after")).to_contain_text(answer)
+
+
+@pytest.mark.parametrize("commands", [["pytest", "edit a.py", "pytest"], ["pytest"] * 2, ["ls", "pwd"]])
+async def test_a_rewrite_ends_with_its_own_reply_though_a_later_one_is_the_same(page, gateway, commands):
+    agent, thought = Agent(await gateway.session(history="template")), "<think>\nRun it.\n</think>\n\n"
+    await agent.think_and_work(commands, thought)
+    card = await cards_of(page, agent)
+    await expect_marks(card, [thought], [])
+    assert (await card.locator(".after").text_content()).endswith(f"{call(commands[0])}<|im_end|>")
+
+
+async def test_the_links_of_a_window_lead_to_the_row_that_holds_what_is_quoted(page, session, show):
+    await Agent(session).play(["left", "left", "up", "left", "left", "up"])
+    await show(await batch_of(session), "episode=0")
+    cards = page.locator(".fork-card")
+    await expect(cards.locator("h3")).to_have_text(["The agent dropped 2 messages"] * 3)
+    for cell in range(3):
+        card = cards.filter(has_text=f"You are at cell {cell}.")
+        await card.get_by_role("button", name="turn").first.click()
+        await expect(page.locator(".tokens")).to_contain_text(f"You are at cell {cell}.")
+        await expect(page.locator(".tokens")).not_to_contain_text(f"You are at cell {cell + 2}.")
+    await cards.filter(has_text="cell 1.").get_by_role("button", name="token").click()
+    await expect(page.locator(".cursor")).to_have_text("up")
 
 
 async def test_long_reasoning_is_abridged_and_the_answer_is_still_unmarked(page, gateway):
