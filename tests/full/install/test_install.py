@@ -8,7 +8,6 @@ from importlib.metadata import version
 from urllib.request import urlopen
 
 import pytest
-from transformers import AutoModelForCausalLM
 
 from client_sdk import Batch
 from gateway_service.local_engine.scoring import largest_logprob_gap
@@ -136,5 +135,5 @@ def test_the_tutorial_explains_its_fork_and_trains_the_model(wheel, tmp_path):
     gap, better, worse = map(float, re.findall(r"(?:gap|better episodes|worse episodes): (\S+)", printed))
     assert gap < 1e-3 and better > worse
     assert "weights step-1" in printed
-    trained, rows = AutoModelForCausalLM.from_pretrained(tmp_path / "step-1"), after.episodes[0].trajectories
+    trained, rows = str(tmp_path / "step-1"), after.episodes[0].trajectories
     assert largest_logprob_gap(trained, rows) < 1e-3 < largest_logprob_gap(real_model(), rows)
