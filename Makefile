@@ -56,7 +56,7 @@ test-lowest: setup ## Each extra with the oldest libraries that it allows
 test-viewer: setup ## The viewer, in headless Chromium and Firefox
 	@command -v chromium >/dev/null || scripts/install-system-package '--no-install-recommends chromium' chromium
 	@command -v firefox >/dev/null || scripts/install-system-package '--no-install-recommends firefox-esr' firefox
-	$(BIN)/pytest tests/full/viewer $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/full/viewer $(ARGS)
 
 check-deploy: setup ## Validate the deployment files
 	deploy/install-tools.sh
