@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode
 from client_sdk.records import Trajectory, Vocabulary
-from client_sdk.terminal.forks import turn_places
 from client_sdk.terminal.listing import LISTED_EPISODES, list_episodes, summary_lines
 from client_sdk.terminal.outcome import print_outcome
+from client_sdk.terminal.places import turn_places
 from client_sdk.terminal.progress import counting_bar, progress_bar
 from client_sdk.terminal.rows import list_rows, print_row, rows_to_print
 from client_sdk.terminal.screen import Screen, one_line

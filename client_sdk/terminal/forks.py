@@ -1,11 +1,11 @@
 """Why a turn began a new row. The titles are those of the viewer's cards, in `causes.js`."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from client_sdk.formats.values import counted
-from client_sdk.records import Fork, RecordedTurn, Trajectory, Vocabulary
+from client_sdk.records import Fork, Vocabulary
 from client_sdk.rows.lazy import recorded_turns
+from client_sdk.terminal.places import Place
 from client_sdk.terminal.rewrite import first_difference, rewrite_of
 from client_sdk.terminal.screen import Screen
 
@@ -37,24 +37,6 @@ BY_CHANGE = {
 }
 WITHOUT_CHANGE = {"message": "The history differs", "reply": "The history differs at a reply"}
 """A gateway that records no `change` does not tell an edit from a dropped message."""
-
-
-class Place(NamedTuple):
-    number: int
-    """Of the turn in its row."""
-    row_index: int | None
-    row: Trajectory
-    turn: RecordedTurn
-
-
-def turn_places(rows: Sequence[Trajectory]) -> dict[str, Place]:
-    """By id, each turn's place in the first row that holds it."""
-    places: dict[str, Place] = {}
-    for index, row in enumerate(rows):
-        for number, turn in enumerate(recorded_turns(row), 1):
-            if turn.id not in places:
-                places[turn.id] = Place(number, index, row, turn)
-    return places
 
 
 def print_fork(

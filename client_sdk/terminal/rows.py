@@ -9,7 +9,8 @@ from client_sdk.formats.numbers import fixed
 from client_sdk.formats.values import counted
 from client_sdk.records import Trajectory, TurnSpan, Vocabulary
 from client_sdk.rows.lazy import token_count, trained_count
-from client_sdk.terminal.forks import Place, print_fork
+from client_sdk.terminal.forks import print_fork
+from client_sdk.terminal.places import Place
 from client_sdk.terminal.screen import Screen, number, one_line, signed
 from client_sdk.terminal.tokens import print_tokens
 

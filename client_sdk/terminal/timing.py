@@ -6,8 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 
 from client_sdk.episode import Episode
+from client_sdk.formats.calls import functions_called
 from client_sdk.records import RecordedTurn, Trajectory
-from client_sdk.rows.lazy import peek, recorded_turns
+from client_sdk.rows.lazy import peek
+from client_sdk.terminal.places import turn_places
 
 SLACK_SECONDS = 0.005
 """Totals are rounded to milliseconds, so a smaller difference means nothing."""
@@ -96,25 +98,19 @@ class Timing:
 
 def _bars(rows: list[Trajectory]) -> tuple[list[Bar], int]:
     """In the order in which they began, and the number of turns that have no times."""
-    bars, seen = [], set()
-    for index, row in enumerate(rows):
-        messages = peek(row, "messages")
-        for number, turn in enumerate(recorded_turns(row), 1):
-            if turn.id not in seen and turn.began_at is not None and turn.seconds is not None:
-                place = turn.message_index
-                tools = _tools(messages[place]) if place is not None and place < len(messages) else ""
+    bars, places = [], turn_places(rows)
+    for index, of_row in groupby(places.values(), attrgetter("row_index")):
+        messages = peek(rows[index], "messages")
+        for number, _, row, turn in of_row:
+            if turn.began_at is not None and turn.seconds is not None:
+                at = turn.message_index
+                tools = _tools(messages[at]) if at is not None and at < len(messages) else ""
                 bars.append(Bar(turn, index, number, row.agent, tools, turn.began_at, turn.seconds))
-            seen.add(turn.id)
     origin = min((bar.start for bar in bars), default=0.0)
     for bar in bars:
         bar.start -= origin
-    return sorted(bars, key=attrgetter("start")), len(seen) - len(bars)
+    return sorted(bars, key=attrgetter("start")), len(places) - len(bars)
 
 
 def _tools(reply: dict[str, object]) -> str:
-    names, calls = set(), reply.get("tool_calls")
-    for call in calls if isinstance(calls, list) else []:
-        match call:
-            case {"function": {"name": name}}:
-                names.add(str(name))
-    return " + ".join(sorted(names))
+    return " + ".join(sorted({str(function["name"]) for function in functions_called(reply)}))

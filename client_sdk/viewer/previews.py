@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from client_sdk.episode import Episode
+from client_sdk.formats.calls import functions_called
 from client_sdk.formats.values import to_jsonable
 from client_sdk.records import RecordedTurn, Trajectory
 from client_sdk.rows.lazy import peek, recorded_turns
@@ -75,12 +76,12 @@ def shared_lines(tasks: Iterable[str]) -> str:
 
 
 def _reply(message: Message) -> str:
-    parts, calls = [_text(message.get("content"))], message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else []:
-        match call:
-            case {"function": {"name": name, "arguments": arguments}}:
-                text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-                parts.append(f"{name} {text}")
+    parts = [_text(message.get("content"))]
+    for function in functions_called(message):
+        if "arguments" in function:
+            arguments = function["arguments"]
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            parts.append(f"{function['name']} {text}")
     return " ".join(filter(None, parts))
 
 
