@@ -23,8 +23,8 @@ if inspect.iscoroutine(running := eval(code)):
 """
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+def code_of(page, kind="python"):
+    return "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def text_of(name):

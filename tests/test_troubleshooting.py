@@ -1,7 +1,5 @@
 """docs/troubleshooting.md shows what its Python really prints, and knows each cause."""
 
-import re
-from pathlib import Path
 from typing import get_args
 
 from openai import AsyncOpenAI
@@ -9,12 +7,9 @@ from openai import AsyncOpenAI
 from client_sdk import GatewayClient, TaskResult
 from client_sdk.episode import StopReason
 from client_sdk.records import ForkCause
+from tests.test_docs import ROOT, code_of
 
-PAGE = (Path(__file__).parents[1] / "docs" / "troubleshooting.md").read_text()
-
-
-def blocks(kind):
-    return "".join(re.findall(rf"^```{kind}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+PAGE = ROOT / "docs" / "troubleshooting.md"
 
 
 async def solve(*, session, sample_index, repeat_index):
@@ -37,9 +32,10 @@ async def test_its_python_prints_what_it_shows(gateway, tmp_path, monkeypatch, c
     batch.save(tmp_path / "batch.jsonl")
     monkeypatch.chdir(tmp_path)
     capsys.readouterr()
-    exec(blocks("py"), {})
-    assert capsys.readouterr().out == blocks("text")
+    exec(code_of(PAGE, "py"), {})
+    assert capsys.readouterr().out == code_of(PAGE, "text")
 
 
 def test_it_names_each_cause_of_a_fork_and_each_stop_reason():
-    assert [name for name in (*get_args(ForkCause), *get_args(StopReason)) if f"`{name}`" not in PAGE] == []
+    text = PAGE.read_text()
+    assert [name for name in (*get_args(ForkCause), *get_args(StopReason)) if f"`{name}`" not in text] == []
