@@ -8,6 +8,8 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt
 PYTEST_BY_FILE := $(BIN)/pytest --dist loadfile
+# tools/cluster/isolate leaves no way to the Hub.
+FETCH_TOKENIZER := $(BIN)/python -c 'from tools.support.models import model_folder; model_folder("smollm2")'
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
 	test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
 
@@ -33,7 +35,8 @@ cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
 	$(BIN)/python -m tools.cluster $(ARGS)
 
 chaos: haproxy ## 1,000 sessions through crashes, a bad worker, a failover and weight updates
-	$(BIN)/python -m tools.chaos $(ARGS)
+	$(FETCH_TOKENIZER)
+	tools/cluster/isolate $(BIN)/python -m tools.chaos $(ARGS)
 
 # Many tests wait on timers and processes, so it takes more than two workers to fill two cores.
 test: setup ## The default tests
@@ -63,7 +66,9 @@ check-deploy: setup ## Validate the deployment files
 	$(BIN)/pytest tests/full/deploy $(ARGS)
 
 test-cluster: haproxy ## The cluster, and a small chaos run
-	$(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos
+	$(FETCH_TOKENIZER)
+	$(BIN)/python -c 'from tests.engines.support import real_model; real_model()'
+	tools/cluster/isolate $(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos
 
 test-redis: setup ## Redis Cluster, TLS and Valkey
 	@command -v valkey-server >/dev/null || test -x .venv-valkey/bin/valkey-server \

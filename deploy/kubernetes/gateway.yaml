@@ -45,6 +45,7 @@ spec:
             - {name: GATEWAY_REDIS, value: "redis://:$(REDIS_PASSWORD)@redis:6379"}
             - {name: GATEWAY_ENGINE, value: "http://engine-0.engine:30000"}
             - {name: GATEWAY_DRAIN_SECONDS, value: "600"}
+            - {name: GATEWAY_ENGINE_RESTART_SECONDS, value: "540"}
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5

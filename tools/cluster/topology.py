@@ -13,6 +13,8 @@ from contextlib import suppress
 import redis.asyncio as redis
 
 from tools.cluster.names import NameServer
+from tools.cluster.network import Network
+from tools.cluster.replica import Replica
 from tools.cluster.service import ROOT, Service, answers, tool
 from tools.support.processes import free_port
 
@@ -20,17 +22,24 @@ START = ["sh", ROOT / "deploy/start.sh"]
 
 
 class Cluster:
-    """Keys, sessions and logs go in `folder`. Leaving the block kills all that still runs."""
+    """Keys, sessions and logs go in `folder`. Leaving the block kills all that still runs.
 
-    def __init__(self, folder, port=None):
+    With `own_networks`, which needs tools/cluster/isolate, each replica can be cut off.
+    """
+
+    def __init__(self, folder, port=None, *, own_networks=False):
         self.folder = folder
+        self._own_networks, self._networks = own_networks, []
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.replicas = []
         self._services = []
         self._names = NameServer("gateway")
         self.redis_port, self._replica_port = free_port(), free_port()
-        self._env = {"KEYS_FOLDER": str(folder / "keys")}
+        self._env = {
+            "KEYS_FOLDER": str(folder / "keys"),
+            "GATEWAY_ENGINE_RESTART_SECONDS": os.environ.get("GATEWAY_ENGINE_RESTART_SECONDS", "540"),
+        }
 
     async def __aenter__(self):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -47,6 +56,8 @@ class Cluster:
     async def __aexit__(self, *_):
         for service in reversed(self._services):
             service.kill()
+        for network in self._networks:
+            network.close()
         self._dns.close()
 
     def key(self, name):
@@ -74,10 +85,17 @@ class Cluster:
 
     async def add_replica(self):
         number = len(self.replicas) + 1
-        address = f"127.0.0.{number + 1}"
+        if self._own_networks:
+            network = Network()
+            self._networks.append(network)
+            address, start = network.address, [*network.enter, *START]
+        else:
+            network, address, start = None, f"127.0.0.{number + 1}", START
         url = f"http://{address}:{self._replica_port}"
-        command = [*START, "gateway", "--host", address, "--port", self._replica_port, *self._gateway_flags]
-        replica = self.service(f"gateway-{number}", command, answers(f"{url}/readyz"), url=url)
+        command = [*start, "gateway", "--host", address, "--port", self._replica_port, *self._gateway_flags]
+        log = self.folder / f"gateway-{number}.log"
+        replica = Replica(log, command, answers(f"{url}/readyz"), url=url, env=self._env, network=network)
+        self._services.append(replica)
         self.replicas.append(replica)
         self._names.addresses.append(address)
         await replica.start()
