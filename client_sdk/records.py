@@ -36,6 +36,8 @@ Recordable = Literal["routed_experts", "sampling_mask"]
 Limit = Literal["context_overflow", "max_turns"]
 
 KINDS = {"main": ("main",), "used": ("main", "branch"), "all": ("main", "branch", "superseded", "frozen")}
+WAITED_FOR_ENGINE = "waited_for_engine"
+"""The note on a turn that had to wait for a worker to come back."""
 UNSELECTED = "unselected"
 """The reason for which the tokens of the rows that `select` leaves out are dropped."""
 
@@ -102,6 +104,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_turns: Count | None = None
     adapter: AdapterName | None = None
     record: tuple[Recordable, ...] = ()
+    weight_version: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    """The label of the oldest weights that may sample."""
 
 
 class SamplingRequest(Sampling, frozen=True, forbid_unknown_fields=True):

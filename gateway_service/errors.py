@@ -119,6 +119,16 @@ class NoImages(Conflict):
         super().__init__(f"The engine takes no images. {remedy}.")
 
 
+class Unlabelled(Conflict):
+    """A worker does not say which weights sampled, so they cannot be held to those that a session expects."""
+
+    def __init__(self, expected: str) -> None:
+        super().__init__(
+            f"The session expects the weights {expected!r}, and the engine does not label its tokens. "
+            "Leave `weight_version` out, or upgrade the engine."
+        )
+
+
 class BodyTooLarge(GatewayError):
     code = "body_too_large"
     incident = "refused"
@@ -155,6 +165,10 @@ class Unavailable(GatewayError):
 
 class EngineBusy(Unavailable):
     """The engine is ready, and says that it has no room."""
+
+
+class FallenBack(Unavailable):
+    """A worker has older weights than the session expects."""
 
 
 class StoreUnavailable(Unavailable):

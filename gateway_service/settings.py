@@ -25,6 +25,7 @@ class Settings:
 
     max_body_bytes: int = 32 * 2**20
     max_requests: int = 4096
+    max_waiting_turns: int = 2048
     max_in_flight_bytes: int = 2**31
     max_session_turns: int = 4096
     max_session_tokens: int = 16_000_000
@@ -37,6 +38,7 @@ class Settings:
 
     stream_interval: int = 64
     engine_wait_seconds: float = 600
+    engine_restart_seconds: float = 0
     keep_alive_seconds: float = 15
     drain_seconds: float = 600
     log_level: str = "info"

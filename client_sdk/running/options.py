@@ -40,6 +40,7 @@ class SessionKeywords(TypedDict, total=False):
     max_turns: int | None
     adapter: str | None
     record: Sequence[Recordable] | None
+    weight_version: str | int | None
 
 
 class EpisodeOptions(SessionKeywords, total=False):
@@ -110,6 +111,9 @@ def session_options(options: Mapping[str, Any]) -> SessionOptions:
     try:
         given = {name: value for name, value in options.items() if value is not None}
         fields = msgspec.to_builtins(given, str_keys=True, enc_hook=_builtin)
+        if type(version := fields.get("weight_version")) is int:
+            # As `push_weights` labels a step's weights.
+            fields["weight_version"] = str(version)
         sampling = fields.get("sampling", {})
         if isinstance(sampling, dict):
             fields["sampling"] = msgspec.to_builtins(NEUTRAL_SAMPLING) | sampling

@@ -81,6 +81,7 @@ def key(value: str) -> str:
 @setting("--replace-images/--no-replace-images", "Swap each image for a short note, in place of a 400.")
 @setting("--max-body-bytes", "Largest request body of an agent.", type=BYTES)
 @setting("--max-requests", "Most agent requests in flight in one process.", type=POSITIVE)
+@setting("--max-waiting-turns", "Most of them that wait for a worker to come back.", type=POSITIVE)
 @setting("--max-in-flight-bytes", "Memory for those requests and their sessions.", type=BYTES)
 @setting("--max-session-turns", "Most turns in one session.", type=POSITIVE)
 @setting("--max-session-tokens", "Most tokens in all the rows of one session.", type=POSITIVE)
@@ -92,6 +93,11 @@ def key(value: str) -> str:
 @setting("--cache-bytes", "Memory for one process's copies of sessions.", type=Bytes(min=0))
 @setting("--stream-interval", "Tokens in each event of a stream; 1 gives them one by one.", type=POSITIVE)
 @setting("--engine-wait-seconds", "How long a request waits for a paused or silent engine.", type=SECONDS)
+@setting(
+    "--engine-restart-seconds",
+    "How long a turn waits for a worker to come back, if none can serve it.",
+    type=Seconds(min=0),
+)
 @setting("--keep-alive-seconds", "Time between a stream's keep-alives, and before the first.", type=SECONDS)
 @setting("--drain-seconds", "How long turns in flight may take after SIGTERM.", type=SECONDS)
 @setting(

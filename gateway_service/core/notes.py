@@ -42,3 +42,4 @@ class Note(StrEnum):
     MALFORMED_CALL = auto()
     EXPERTS_RECOMPUTED = auto()
     STRAY_PLACEHOLDER_AS_TEXT = auto()
+    WAITED_FOR_ENGINE = auto()

@@ -61,6 +61,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     experts: WantedExperts | None = None
     sampling_mask: bool = False
     """Whether to record each token's set. Its logprob is then the one within that set."""
+    weight_version: str | None = None
+    """The label of the oldest weights that may sample."""
+    session_began: float = 0.0
 
     @property
     def engine_interval(self) -> int:
@@ -79,6 +82,8 @@ class Finish(Struct, frozen=True, kw_only=True):
     """All that were wanted, packed."""
     experts_recomputed: bool = False
     """Those of some sampled tokens are from a later request, which read them as its prompt."""
+    waited: bool = False
+    """For a worker to come back."""
 
 
 class Chunk(Struct, frozen=True):
@@ -102,7 +107,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Of this process alone."""
     context_length: int | None
     weight_version: str | None
-    """Of the last token that it gave this process."""
+    """As it last told this process, in a probe or with a token."""
     problem: str | None
 
 

@@ -3,7 +3,9 @@
 from posixpath import dirname
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from client_sdk.labels import FIRST_LABEL
 from gateway_service.engines.failures import Unfit
 from gateway_service.engines.link import Link
 from gateway_service.engines.profile import ask, listed_models
@@ -25,7 +27,9 @@ async def read_weights(link: Link) -> Weights:
     if weights := await ask(link, "/model_info", Weights):
         return weights
     for model in await listed_models(link):
-        return Weights(model.root, alias=model.id if model.id != model.root else None)
+        # vLLM has this route wherever its weights can be updated.
+        labelled = await ask(link, "/weight_info", Weights) or Weights()
+        return replace(labelled, model_path=model.root, alias=model.id if model.id != model.root else None)
     return Weights()
 
 
@@ -74,6 +78,6 @@ class Lineage:
             return True
         # Any model can be started with a label, so it counts only if it ties these weights to the run.
         label = now.weight_version
-        if label is None or label in ("default", first.weight_version):
+        if label is None or label in (FIRST_LABEL, first.weight_version):
             return False
         return has_same_origin or label == self._latest.weight_version or path.endswith(label)

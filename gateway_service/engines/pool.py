@@ -28,14 +28,18 @@ from gateway_service.engines.link import open_client, worker_url
 from gateway_service.engines.probe import TokenizerProbe
 from gateway_service.engines.profile import Profile
 from gateway_service.engines.progress import Progress
-from gateway_service.engines.worker import Worker
+from gateway_service.engines.pushes import Exchange, Pushes
+from gateway_service.engines.waiting import Wait, WaitingRoom
+from gateway_service.engines.worker import Worker, probe_all
 from gateway_service.errors import (
     ContextOverflow,
     EngineFault,
+    FallenBack,
     GatewayError,
     InvalidRequest,
     StartupError,
     Unavailable,
+    Unlabelled,
 )
 
 log = structlog.get_logger()
@@ -58,13 +62,16 @@ class EnginePool:
         api_key: str | None = None,
         wait_seconds: float = 600,
         added: Callable[[], Awaitable[Collection[str]]] = _none_added,
+        pushes: Exchange | None = None,
+        room: WaitingRoom | None = None,
     ) -> None:
-        """`added` gives the workers that were added at run time; all replicas poll it."""
+        """All replicas poll `added`, for the workers that were added at run time, and `pushes`."""
         try:
             self._given = [worker_url(url) for url in urls]
         except InvalidRequest as error:
             raise StartupError(f"--engine: {error}") from None
         self._api_key, self._wait_seconds, self._added = api_key, wait_seconds, added
+        self._pushes, self.room = Pushes(pushes), room or WaitingRoom()
         self._interval = min(POLL_SECONDS, wait_seconds / 4)
         self._probe: TokenizerProbe | None = None
         self._workers: dict[str, Worker] = {}
@@ -158,6 +165,13 @@ class EnginePool:
                 self._spawn(self._try_out(worker))
         return False
 
+    async def latest_weights(self) -> str | None:
+        """As the workers tell now. One that does not answer counts with the label that it last had."""
+        await self.refresh()
+        await probe_all(self._workers.values())
+        await self._pushes.share()
+        return self._pushes.latest(filter(None, (worker.weights.label for worker in self._workers.values())))
+
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
         progress = Progress(generation)
@@ -165,7 +179,7 @@ class EnginePool:
         with self._tracking(generation.turn_id, failover):
             while not progress.is_done:
                 rest, sampled = progress.rest(), len(progress.tokens)
-                worker = await failover.next()
+                worker = await failover.next(rest)
                 # What an agent has been given cannot be taken back, so a trial is not streamed to it.
                 passes_on = generation.stream and worker.health.state != "failing"
                 with worker.taken():
@@ -182,16 +196,18 @@ class EnginePool:
                             raise
                         progress.overflowed()
                     except SETBACKS as setback:
-                        if isinstance(setback, Refused) or not isinstance(setback, InvalidRequest):
+                        if isinstance(setback, Refused) or not isinstance(
+                            setback, InvalidRequest | FallenBack
+                        ):
                             self.on_failure()
-                        if isinstance(setback, EngineFault):
+                        if isinstance(setback, EngineFault | FallenBack | Unlabelled):
                             progress.take_back(setback)
                         failover.failed(setback)
                     else:
                         failover.answered(progressed=progress.has_advanced)
                 progress.settle()
         assert progress.reason
-        yield progress.chunk(progress.finish(progress.reason, worker.url))
+        yield progress.chunk(progress.finish(progress.reason, worker.url, waited=failover.wait.has_begun))
 
     def holds_up(self, turn_id: str) -> bool:
         """Whether a turn is being sampled, by a worker that is not ready."""
@@ -221,7 +237,7 @@ class EnginePool:
 
     async def vet_recording(self, routing: Routing | None, masked: Sequence[Sampling]) -> None:
         """Some worker must give these experts, and masks under each sampling. Turns pass the others over."""
-        failover = await self._failover(None)
+        failover = await self._failover(None, may_wait=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(min(CHECK_SECONDS, self._wait_seconds)):
                 while True:
@@ -268,13 +284,15 @@ class EnginePool:
         finally:
             self._under_way.pop(turn_id, None)
 
-    async def _failover(self, preferred: str | None) -> Failover:
+    async def _failover(self, preferred: str | None, *, may_wait: bool = True) -> Failover:
         if not self._workers:
             await self.refresh()
-        return Failover(self._workers, preferred, self._wait_seconds)
+        return Failover(
+            self._workers, preferred, self._wait_seconds, Wait(self.room if may_wait else WaitingRoom())
+        )
 
     def _worker(self, url: str) -> Worker:
-        return Worker(url, self._client, self._wait_seconds, self._probe)
+        return Worker(url, self._client, self._wait_seconds, self._probe, self._pushes)
 
     def _enlist(self, urls: Sequence[str]) -> list[Worker]:
         """Gives the workers that are new."""
@@ -291,6 +309,7 @@ class EnginePool:
         while True:
             await asyncio.sleep(self._interval)
             try:
+                await self._pushes.share()
                 await self.refresh()
             except Exception:
                 log.exception("engine_list_failed")

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from client_sdk.records import VersionSpan
 from gateway_service.core.tokens import SampledTokens, ids_json
 from gateway_service.engines.base import Chunk, Finish, Generation, Output, StopReason
-from gateway_service.errors import Breakdown, EngineFault, Unavailable
+from gateway_service.errors import Breakdown, GatewayError, Unavailable
 
 
 class Progress:
@@ -39,7 +39,7 @@ class Progress:
         if output.reason and output.reason != "abort":
             self.reason = output.reason
 
-    def take_back(self, fault: EngineFault) -> None:
+    def take_back(self, fault: GatewayError) -> None:
         """Drops what the current request has answered. What has been given out must be sound."""
         if self._has_ended:
             self._output = None
@@ -90,6 +90,8 @@ class Progress:
         if generation.images and not generation.images.placeholder_ids.isdisjoint(self.tokens.ids):
             # The engine would look for an image to put there.
             raise Unavailable("A reply with an image's placeholder in it cannot be resumed. Ask again.")
+        if generation.weight_version and self._versions:
+            generation = replace(generation, weight_version=self._versions[-1].version)
         if generation.experts:
             generation = replace(generation, experts=generation.experts.after(self._experts))
         if self._has_ended:
@@ -117,7 +119,7 @@ class Progress:
         start, self._given = self._given, len(self.tokens)
         return Chunk(self.tokens[start:], finish)
 
-    def finish(self, reason: StopReason, worker: str) -> Finish:
+    def finish(self, reason: StopReason, worker: str, *, waited: bool) -> Finish:
         return Finish(
             reason=reason,
             weight_versions=self._versions,
@@ -126,6 +128,7 @@ class Progress:
             worker=worker,
             experts=bytes(self._experts),
             experts_recomputed=self._lost_experts,
+            waited=waited,
         )
 
     @property

@@ -1,8 +1,9 @@
 """One engine process, or one router: the probes of it, and what its answers say of its health."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import count
 from time import monotonic
 
@@ -19,7 +20,9 @@ from gateway_service.engines.lineage import Lineage, read_weights
 from gateway_service.engines.link import CalledOff, Link, Removed, TimedOut, Unreachable
 from gateway_service.engines.probe import TokenizerProbe, compare_tokenizers
 from gateway_service.engines.profile import Profile
+from gateway_service.engines.pushes import Pushes
 from gateway_service.engines.recording import RecordingCheck
+from gateway_service.engines.weights import HeldWeights
 from gateway_service.errors import EngineFault, GatewayError, NoImages
 
 PROBE_SECONDS = 5
@@ -30,12 +33,18 @@ HAND_OVER_SECONDS = 1.5
 
 class Worker:
     def __init__(
-        self, url: str, client: aiohttp.ClientSession, wait_seconds: float, probe: TokenizerProbe | None
+        self,
+        url: str,
+        client: aiohttp.ClientSession,
+        wait_seconds: float,
+        probe: TokenizerProbe | None,
+        pushes: Pushes,
     ) -> None:
         self.url, self.tokenizer_probe = url, probe
         self.health = Health(url, wait_seconds)
         self.profile: Profile | None = None
-        self.weight_version: str | None = None
+        self.weights = HeldWeights(url, pushes)
+        self._last_label: str | None = None
         self.in_flight = 0
         self.chosen_at = 0.0
         self.retired_at: float | None = None
@@ -59,6 +68,12 @@ class Worker:
         """A paused worker does, for a while: the others are about to pause too."""
         return self.health.state in ("ready", "paused") and not self.health.is_overdue
 
+    def may_serve(self, generation: Generation | None) -> bool:
+        """As far as the probes have shown."""
+        if self.health.state != "ready" and not self.health.is_due_a_trial:
+            return False
+        return generation is None or self.weights.may_suit(self.weights.oldest_allowed(generation))
+
     def status(self) -> WorkerStatus:
         return WorkerStatus(
             url=self.url,
@@ -66,8 +81,8 @@ class Worker:
             state=self.health.state,
             in_flight=self.in_flight,
             context_length=self.profile.info.context_length if self.profile else None,
-            weight_version=self.weight_version,
-            problem=self.health.problem,
+            weight_version=self._last_label,
+            problem=self.health.problem or self.weights.problem,
         )
 
     async def check(self) -> Profile:
@@ -130,7 +145,9 @@ class Worker:
     async def generate(self, profile: Profile, generation: Generation) -> AsyncGenerator[Output]:
         """Gives the same growing output after each read."""
         routing = generation.experts.routing if generation.experts else None
+        expected, ask = self.weights.oldest_allowed(generation), partial(self._recognise, profile)
         with self._judging():
+            await self.weights.require(expected, generation.session_began, ask)
             await self.recording.vet(
                 profile, routing, [generation.sampling] if generation.sampling_mask else []
             )
@@ -138,7 +155,8 @@ class Worker:
             async with guard, aclosing(exchange.generate(self._link, profile, generation)) as outputs:
                 async for output in outputs:
                     if output.versions:
-                        self.weight_version = output.versions[-1].version
+                        self._last_label = output.versions[-1].version
+                    await self.weights.vet(output, expected, ask)
                     yield output
         if output.tokens.ids:
             self.health.succeeded()
@@ -175,7 +193,11 @@ class Worker:
 
     async def _recognise(self, profile: Profile) -> None:
         if not profile.is_router:
-            self._lineage.admit(await read_weights(self._link))
+            weights = await read_weights(self._link)
+            self._lineage.admit(weights)
+            if weights.weight_version is not None:
+                self._last_label = weights.weight_version
+                self.weights.told(weights.weight_version)
 
     async def _is_ready(self, profile: Profile) -> bool:
         status, _ = await self._link.call(profile.ready_path)
@@ -199,6 +221,7 @@ class Worker:
             raise
         except WorkerFailure as failure:
             self._checked = False
+            self.weights.lost_sight()
             self.health.failed(f"The engine {failure}.")
             raise
         except EngineFault as fault:
@@ -217,8 +240,16 @@ class Worker:
 
     def _note_outage(self, failure: WorkerFailure) -> None:
         self._checked = False
+        self.weights.lost_sight()
         if isinstance(failure, Unfit):
             self.health.probed("unfit", str(failure))
         else:
             self._lineage.lost_sight()
             self.health.probed("down", str(failure))
+
+
+async def probe_all(workers: Iterable[Worker]) -> None:
+    """Of one that is slow to answer, what was known stands."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PROBE_SECONDS):
+            await asyncio.gather(*(worker.probe() for worker in workers))

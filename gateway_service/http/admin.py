@@ -58,6 +58,10 @@ class Engines(Struct):
     engines: list[WorkerStatus]
 
 
+class Weights(Struct):
+    weight_version: str | None
+
+
 class Operation(Struct, frozen=True):
     """A route, with the types that the OpenAPI file is made from."""
 
@@ -181,6 +185,10 @@ async def _remove_engine(request: Request, body: bytes) -> Response:
     return await _engines(request, body)
 
 
+async def _weights(request: Request, _: bytes) -> Response:
+    return _json(Weights(await gateway_of(request).engines.latest_weights()))
+
+
 def _given_at_start(gateway: Gateway, url: str) -> bool:
     return url in map(worker_url, gateway.settings.engines)
 
@@ -212,4 +220,5 @@ OPERATIONS = (
     Operation("GET", "/engines", _engines, "List workers.", Engines),
     Operation("POST", "/engines", _add_engine, "Add a worker.", Engines, body=EngineAddress),
     Operation("DELETE", "/engines", _remove_engine, "Remove a worker.", Engines, query=EngineAddress),
+    Operation("GET", "/weights", _weights, "The label of the latest weights that a worker has.", Weights),
 )

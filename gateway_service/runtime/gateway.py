@@ -16,6 +16,7 @@ from gateway_service.core.pixels import ImageLimits
 from gateway_service.core.routing import Routing
 from gateway_service.engines.pool import EnginePool
 from gateway_service.engines.probe import TokenizerProbe
+from gateway_service.engines.waiting import WaitingRoom
 from gateway_service.errors import StartupError
 from gateway_service.runtime.incidents import IncidentLog
 from gateway_service.runtime.receipts import Receipts
@@ -59,6 +60,7 @@ class Gateway:
         self.timeshare = Timeshare()
         self.metrics = Metrics()
         self.engines.on_failure = self.metrics.engine_failures.inc
+        self.engines.room.on_change = self.metrics.waiting_turns.set
 
     @property
     def context_length(self) -> int:
@@ -114,6 +116,8 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
                 api_key=settings.engine_api_key,
                 wait_seconds=settings.engine_wait_seconds,
                 added=store.workers,
+                pushes=store.share_pushes,
+                room=WaitingRoom(settings.engine_restart_seconds, settings.max_waiting_turns),
             )
         )
         reported = (await engines.describe()).model if settings.engines else None

@@ -37,6 +37,12 @@ class Metrics:
             registry=self._registry,
             multiprocess_mode="mostrecent",
         )
+        self.waiting_turns = Gauge(
+            "gateway_waiting_turns",
+            "Turns that wait for a worker to come back",
+            registry=self._registry,
+            multiprocess_mode="sum",
+        )
         self.gateway_seconds = self._histogram(
             "overhead", "A turn's time outside the engine", GATEWAY_BUCKETS
         )

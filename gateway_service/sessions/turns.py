@@ -14,7 +14,7 @@ from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.errors import Conflict
 
-FORMAT = 4
+FORMAT = 5
 
 
 class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -43,6 +43,8 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def format_for(options: SessionOptions) -> int:
     """The lowest whose readers honour all of these options."""
+    if options.weight_version:
+        return 5
     if options.record:
         return 4
     if options.adapter or any(agent.adapter for agent in (options.agents or {}).values()):

@@ -12,6 +12,7 @@ from gateway_service.errors import StoreUnavailable
 MAX_BETWEEN = 2
 # A small entry can be slow to decode too, where it builds on a long history.
 MAX_PAGE_ENTRIES = 64
+KEPT_PUSHES = 256
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -133,6 +134,9 @@ class Store(Protocol):
     async def add_worker(self, url: str) -> None: ...
 
     async def remove_worker(self, url: str) -> None: ...
+
+    async def share_pushes(self, pushes: Mapping[str, float]) -> dict[str, float]:
+        """Keeps the latest time of each label of weights, and gives the last `KEPT_PUSHES` of them."""
 
     async def ping(self) -> None:
         """Raises unless a turn could be stored."""

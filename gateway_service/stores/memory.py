@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from client_sdk.records import Status
 from gateway_service.errors import SessionClosed, TooManyTurns, UnknownSession, WrongKey
-from gateway_service.stores.base import MAX_BETWEEN, MAX_PAGE_ENTRIES, Counts, Entry, Tail
+from gateway_service.stores.base import KEPT_PUSHES, MAX_BETWEEN, MAX_PAGE_ENTRIES, Counts, Entry, Tail
 
 
 @dataclass
@@ -54,6 +54,7 @@ class MemoryStore:
         self._sessions: dict[str, _Record] = {}
         self._listings: dict[str, _Listing] = {}
         self._workers: set[str] = set()
+        self._pushes: dict[str, float] = {}
 
     async def create(self, session_id: str, secret: str, header: bytes, ttl_seconds: int) -> bool:
         if session_id in self._sessions:
@@ -184,6 +185,11 @@ class MemoryStore:
 
     async def remove_worker(self, url: str) -> None:
         self._workers.discard(url)
+
+    async def share_pushes(self, pushes: Mapping[str, float]) -> dict[str, float]:
+        by_time = sorted([*self._pushes.items(), *pushes.items()], key=lambda push: push[1])
+        self._pushes = dict(by_time[-KEPT_PUSHES:])
+        return dict(self._pushes)
 
     async def ping(self) -> None:
         pass

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import partial
 from hashlib import sha1
 from itertools import chain
 from typing import Any, cast
@@ -28,7 +29,7 @@ from gateway_service.errors import (
     WrongKey,
 )
 from gateway_service.stores import scripts
-from gateway_service.stores.base import Counts, Entry, HistoryLost, Tail
+from gateway_service.stores.base import KEPT_PUSHES, Counts, Entry, HistoryLost, Tail
 from gateway_service.stores.batching import REPLACED, Batcher
 
 log = structlog.get_logger()
@@ -36,6 +37,7 @@ log = structlog.get_logger()
 SESSION_PREFIX = "rollout-gateway:session:"
 LISTING_PREFIX = "rollout-gateway:listing:"
 WORKERS_KEY = "rollout-gateway:workers"
+PUSHES_KEY = "rollout-gateway:pushes"
 CONNECTIONS = 64
 BLOBS_AT_ONCE = 8
 CALL_SECONDS = 20
@@ -231,6 +233,13 @@ class RedisStore:
 
     async def remove_worker(self, url: str) -> None:
         await self._call(self._client.srem, WORKERS_KEY, url)
+
+    async def share_pushes(self, pushes: Mapping[str, float]) -> dict[str, float]:
+        if pushes:
+            await self._call(partial(self._client.zadd, gt=True), PUSHES_KEY, pushes)
+            await self._call(self._client.zremrangebyrank, PUSHES_KEY, 0, -KEPT_PUSHES - 1)
+        kept = await self._call(partial(self._client.zrange, withscores=True), PUSHES_KEY, 0, -1)
+        return {label.decode(): moment for label, moment in kept}
 
     async def ping(self) -> None:
         await self._call(self._on_each_primary, scripts.WRITABLE, seconds=PING_SECONDS)

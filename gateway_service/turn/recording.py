@@ -32,6 +32,8 @@ def as_turn(
         notes.append(Note.MALFORMED_CALL)
     if completion.finish.experts_recomputed:
         notes.append(Note.EXPERTS_RECOMPUTED)
+    if completion.finish.waited:
+        notes.append(Note.WAITED_FOR_ENGINE)
     sampled, columns = completion.tokens.pack()
     logprobs = columns.pop(LOGPROBS.name)
     return Turn(

@@ -67,6 +67,8 @@ class Sampler:
             worker=latest.worker if latest else None,
             experts=_wanted_experts(session.header.routing if trained else None, prompt),
             sampling_mask=trained and "sampling_mask" in options.record,
+            weight_version=_expected_weights(session),
+            session_began=session.header.created_at,
         )
 
     async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Completion:
@@ -118,6 +120,12 @@ class Sampler:
         alternatives = tokens.columns.get(TOP_LOGPROBS, [()] * len(tokens))
         logprobs = tokens.columns.get(UNCUT_LOGPROBS, tokens.columns[LOGPROBS.name])
         return list(map(spelled, tokens.ids, logprobs, alternatives))
+
+
+def _expected_weights(session: SessionCopy) -> str | None:
+    """A session that expects weights never goes back from those that it has been sampled from."""
+    expected, latest = session.header.options.weight_version, session.tree.latest
+    return latest.weight_versions[-1].version if expected and latest and latest.weight_versions else expected
 
 
 def _wanted_experts(routing: Routing | None, prompt: Prompt) -> WantedExperts | None:

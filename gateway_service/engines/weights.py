@@ -1,0 +1,111 @@
+"""The weights that one worker holds, and whether a session may be sampled from them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from itertools import pairwise
+
+import structlog
+
+from client_sdk.labels import FIRST_LABEL, counts_lower
+from gateway_service.engines.base import Generation, Output
+from gateway_service.engines.pushes import Pushes
+from gateway_service.errors import FallenBack, Unlabelled
+
+log = structlog.get_logger()
+
+Ask = Callable[[], Awaitable[None]]
+"""Asks the worker for its label, and calls `told` if it has one."""
+
+
+class HeldWeights:
+    def __init__(self, url: str, pushes: Pushes) -> None:
+        self._url, self._pushes = url, pushes
+        self.label: str | None = None
+        self.problem: str | None = None
+        self._can_be_asked = False
+        self._was_away = True
+        self._asked_at = 0.0
+        self._asking = asyncio.Lock()
+
+    def told(self, label: str) -> None:
+        earlier, self._can_be_asked = self.label, True
+        self._saw(label)
+        if earlier and self._pushes.is_behind(label, earlier):
+            self._report(f"The engine had the weights {earlier!r}, and has fallen back to {label!r}.")
+
+    def lost_sight(self) -> None:
+        self._was_away = True
+
+    def oldest_allowed(self, generation: Generation) -> str:
+        """As of now. So a push during a request does not count against its earlier tokens."""
+        if generation.weight_version is None:
+            return FIRST_LABEL
+        return self._pushes.oldest_allowed(generation.weight_version, generation.session_began)
+
+    def may_suit(self, expected: str) -> bool:
+        """A router tells its label only with its tokens, so it is always worth a try."""
+        return not (self._can_be_asked and self.label and self._pushes.is_behind(self.label, expected))
+
+    async def require(self, expected: str, session_began: float, ask: Ask) -> None:
+        if not self.may_suit(expected):
+            await self._catch_up(ask)
+        if self.label and not self.may_suit(expected):
+            raise self._refusal(self.label, expected)
+        if self.label == expected:
+            self._pushes.vouch_for(expected, session_began)
+
+    async def vet(self, output: Output, expected: str, ask: Ask) -> None:
+        """A worker can restart between two probes, so only the labels of the tokens are proof."""
+        labels = [span.version for span in output.versions if span.start < span.end]
+        if labels and not self._can_be_asked:
+            self._saw(labels[-1])
+        if expected == FIRST_LABEL:
+            return
+        if not labels:
+            if output.reason and output.tokens.ids and not self._can_be_asked:
+                raise Unlabelled(expected)
+            return
+        if self._pushes.is_behind(labels[0], expected):
+            await self._catch_up(ask)
+        if self._pushes.is_behind(labels[0], expected):
+            raise self._refusal(labels[0], expected)
+        # A change within one answer is a push, which only its label can show to be a step back.
+        for earlier, label in pairwise(labels):
+            if label == FIRST_LABEL or counts_lower(label, expected):
+                raise self._refusal(label, earlier)
+
+    async def _catch_up(self, ask: Ask) -> None:
+        """The weights may have been pushed since the last probe. Turns that come together ask once."""
+        wanted_at = time.monotonic()
+        async with self._asking:
+            if self._asked_at < wanted_at:
+                before, self._asked_at = self._asked_at, time.monotonic()
+                try:
+                    await ask()
+                    await self._pushes.share()
+                except asyncio.CancelledError:
+                    self._asked_at = before
+                    raise
+
+    def _saw(self, label: str) -> None:
+        earlier, self.label = self.label, label
+        was_away, self._was_away = self._was_away, False
+        if label == earlier:
+            return
+        if was_away:
+            self._pushes.note_start(label)
+        elif self._can_be_asked or not self._pushes.knows(label):
+            # Answers come out of order, and through a router from many workers, so they show only new labels.
+            self._pushes.note(label, time.time())
+        self.problem = None
+
+    def _refusal(self, label: str, expected: str) -> FallenBack:
+        cause = f"The engine has the weights {label!r}, but a session expects {expected!r} or later ones."
+        if label == self.label and not self.problem:
+            self._report(cause)
+        return FallenBack(f"{cause} Push them to it.")
+
+    def _report(self, cause: str) -> None:
+        self.problem = f"{cause} It gets no turns of sessions that expect later weights, until it has those."
+        log.warning("engine_behind", url=self._url, problem=self.problem)
