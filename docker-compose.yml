@@ -11,8 +11,6 @@ x-service: &service
 x-holds-turns: &holds-turns
   # The gateway's drain, plus ten seconds.
   stop_grace_period: 10s${GATEWAY_DRAIN_SECONDS:-600}s
-  ulimits:
-    nofile: 262144
 
 services:
   balancer:

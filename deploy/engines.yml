@@ -5,9 +5,6 @@ services:
     entrypoint: [sh, /deploy/start.sh, sglang]
     command: --host 0.0.0.0 --port 30000 --model-path "${MODEL:-Qwen/Qwen3-0.6B}" ${ENGINE_FLAGS:-}
     shm_size: 32g
-    ulimits:
-      memlock: -1
-      nofile: 262144
     volumes:
       - sglang-cache:/root/.cache
     deploy:

@@ -44,6 +44,8 @@ END
     exec rollout-gateway serve "$@" ;;
   sglang)
     read_keys ENGINE_API_KEY ENGINE_ADMIN_API_KEY
+    # SGLang asks for 65,535 open files, and where the host allows fewer it stays at the soft limit, often 1,024.
+    ulimit -Sn "$(ulimit -Hn)"
     exec python3 -m sglang.launch_server --incremental-streaming-output \
       --api-key="$ENGINE_API_KEY" --admin-api-key="$ENGINE_ADMIN_API_KEY" "$@" ;;
   cpu-engine)

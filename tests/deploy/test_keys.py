@@ -67,3 +67,13 @@ def test_sglang_gets_both_keys_and_incremental_streams(tmp_path):
         f"--admin-api-key={keys['ENGINE_ADMIN_API_KEY']}",
         *("--model-path", "a b"),
     ]
+
+
+def test_sglang_may_open_as_many_files_as_the_hard_limit_allows(tmp_path):
+    make_keys(tmp_path / "keys")
+    python = tmp_path / "python3"
+    python.write_text("#!/bin/sh\nulimit -Sn\n")
+    python.chmod(0o755)
+    command = ["sh", "-c", 'ulimit -Sn 1024 && ulimit -Hn 2048 && exec sh "$0" sglang', START]
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "KEYS_FOLDER": str(tmp_path / "keys")}
+    assert subprocess.check_output(command, env=env, text=True) == "2048\n"

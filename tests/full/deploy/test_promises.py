@@ -1,6 +1,8 @@
 """What the docs promise of the deployment, which no schema can know."""
 
 import json
+import re
+import shutil
 import subprocess
 
 import pytest
@@ -11,6 +13,22 @@ from gateway_service.settings import Settings
 from tools.cluster.service import ROOT, tool
 
 KEYS = ["GATEWAY_ADMIN_KEY", "ENGINE_API_KEY", "ENGINE_ADMIN_API_KEY", "REDIS_PASSWORD"]
+# Any other key, such as `ulimits`, `sysctls`, `cpus` or `cap_add`, must first be shown to work on every host.
+GRANTED_BY_ANY_HOST = {
+    *(
+        "build",
+        "command",
+        "depends_on",
+        "deploy",
+        "entrypoint",
+        "env_file",
+        "environment",
+        "healthcheck",
+        "image",
+    ),
+    *("logging", "network_mode", "networks", "ports", "profiles", "restart", "shm_size", "stop_grace_period"),
+    *("user", "volumes"),
+}
 
 
 def services(project, **env):
@@ -36,6 +54,36 @@ def test_the_cpu_engine_takes_the_place_of_sglang_and_asks_for_no_gpu(project):
     assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert (cpu["build"]["target"], cpu["build"]["context"]) == ("engine", str(project))
     assert "deploy" not in cpu
+
+
+@pytest.mark.parametrize("kind", ["sglang", "cpu"])
+def test_no_service_asks_for_a_limit_that_a_host_may_refuse(project, kind):
+    for name, service in services(project, ENGINE=kind).items():
+        assert service.keys() <= GRANTED_BY_ANY_HOST, name
+        assert "ulimits" not in service.get("build", {}), name
+        resources = service.get("deploy", {}).get("resources", {})
+        assert not resources.get("limits") and resources.get("reservations", {}).keys() <= {"devices"}, name
+
+
+def test_the_manuals_override_file_raises_the_limits(project):
+    [override] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sizing.md").read_text(), re.DOTALL)
+    (project / "docker-compose.override.yml").write_text(override)
+    limits = {name: service["ulimits"] for name, service in services(project).items() if "ulimits" in service}
+    files = {"nofile": 262144}
+    assert limits == {"balancer": files, "gateway": files, "engine": files | {"memlock": -1}}
+
+
+def test_the_checkpoints_folder_is_shipped_and_its_contents_are_ignored(project):
+    mounts = {mount["target"]: mount["source"] for mount in services(project)["engine"]["volumes"]}
+    assert mounts["/checkpoints"] == str(project / "checkpoints")
+    shutil.copy(ROOT / ".gitignore", project)
+    (project / "checkpoints/step-1").mkdir(parents=True)
+    (project / "checkpoints/step-1/model.safetensors").touch()
+    shutil.copy(ROOT / "checkpoints/.gitignore", project / "checkpoints")
+    listing = "git init --quiet && git ls-files --others --exclude-standard checkpoints"
+    assert subprocess.check_output(listing, shell=True, cwd=project) == b"checkpoints/.gitignore\n"
+    for_docker = (ROOT / ".dockerignore").read_text().splitlines()
+    assert "*" in for_docker and not any(line.startswith("!checkpoints") for line in for_docker)
 
 
 def test_no_key_has_a_default(project):
