@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanag
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from client_sdk.client import DEFAULT_URL, GatewayClient
+from client_sdk.client import GatewayClient
 from client_sdk.episode import Group
 from client_sdk.records import Session
 from client_sdk.runners.base import Runners, Sample
@@ -41,7 +41,7 @@ class SyncGatewayClient:
     """`GatewayClient` without `await`. Any thread may call it. It closes itself at exit."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
+        self, url: str | None = None, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
     ) -> None:
         self._client = _ThreadedClient(url, admin_key, patience=patience)
         # One loop for the client's life, so that a runner may keep its own async client between batches.

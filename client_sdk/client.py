@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, Unpack
@@ -15,7 +16,7 @@ from client_sdk.records import Select, Session, SessionPage, SessionSummary, Tra
 from client_sdk.runners.base import Runners, Sample, require_sample, require_several
 from client_sdk.running.backlog import Backlog
 from client_sdk.running.buffer import Buffer
-from client_sdk.running.control import PATIENCE_SECONDS, Control
+from client_sdk.running.control import KEY_VARIABLE, PATIENCE_SECONDS, URL_VARIABLE, Control
 from client_sdk.running.loop import background_loop
 from client_sdk.running.options import (
     EpisodeOptions,
@@ -41,11 +42,19 @@ logger = logging.getLogger(__name__)
 
 
 class GatewayClient:
-    """Belongs to one event loop. `patience` is how many seconds of an outage each request sits out."""
+    """Belongs to one event loop. `patience` is how many seconds of an outage each request sits out.
+
+    `url` defaults to `GATEWAY_URL`, or else to http://127.0.0.1:8000, and `admin_key` to `GATEWAY_ADMIN_KEY`.
+    An `admin_key` of `""` sends none.
+    """
 
     def __init__(
-        self, url: str = DEFAULT_URL, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
+        self, url: str | None = None, admin_key: str | None = None, *, patience: float = PATIENCE_SECONDS
     ) -> None:
+        if url is None:
+            url = os.environ.get(URL_VARIABLE) or DEFAULT_URL
+        if admin_key is None:
+            admin_key = os.environ.get(KEY_VARIABLE)
         self._control = Control(url, admin_key, patience)
         self._sessions = Sessions(self._control)
         self._scheduler = Scheduler()

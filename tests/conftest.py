@@ -1,8 +1,15 @@
 """Fixtures import late: the trainers' environments run tests here without the gateway's libraries."""
 
+import os
 from functools import cache
 
 import pytest
+
+
+def pytest_configure():
+    """The SDK and the commands read these, so a developer's shell would change what is tested."""
+    for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
+        del os.environ[name]
 
 
 @pytest.fixture(scope="session")

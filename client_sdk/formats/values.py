@@ -7,6 +7,7 @@ changed value would change a reward, so `exact_sample` refuses it.
 import math
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import PurePath
 from typing import Any
@@ -44,10 +45,12 @@ def to_jsonable(value: Any, parents: tuple[int, ...] = ()) -> Any:
 
 
 def http_url(url: str, name: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError(f"{name} must look like http://127.0.0.1:8000, not {url!r}")
-    return url
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        host, _ = parts.hostname, parts.port  # Reading the port checks it.
+        if parts.scheme in ("http", "https") and host and " " not in host and not url.endswith(" "):
+            return url
+    raise ValueError(f"{name} must look like http://127.0.0.1:8000, not {url!r}")
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Requests to the gateway's control routes. Each is safe to repeat, and is repeated through an outage."""
 
 import asyncio
+import os
 import random
 import time
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from client_sdk.formats.values import http_url
 
 T = TypeVar("T")
 
+URL_VARIABLE = "GATEWAY_URL"
+KEY_VARIABLE = "GATEWAY_ADMIN_KEY"
 MSGPACK = "application/msgpack"
 TRY_AGAIN = (408, 429, 500, 502, 503, 504)
 PATIENCE_SECONDS = 60.0
@@ -40,11 +43,14 @@ class Answer(msgspec.Struct, frozen=True):
 
 class Control:
     def __init__(self, url: str, admin_key: str | None, patience: float) -> None:
-        self.url = http_url(url, "The gateway's URL").rstrip("/")
+        url_name = URL_VARIABLE if url and url == os.environ.get(URL_VARIABLE) else "The gateway's URL"
+        self.url = http_url(url, url_name).rstrip("/")
         if urlsplit(self.url).path.endswith("/v1"):
-            raise ValueError(f"The gateway's URL is its root, so drop /v1: {self.url.removesuffix('/v1')}")
+            raise ValueError(f"{url_name} must be the root URL, so drop /v1: {self.url.removesuffix('/v1')}")
+        self._key_is_exported = admin_key == os.environ.get(KEY_VARIABLE)
         if admin_key and not (admin_key.isascii() and admin_key.isprintable()):
-            raise ValueError("The admin key must be printable ASCII. Does it end in a newline?")
+            key_name = KEY_VARIABLE if self._key_is_exported else "The admin key"
+            raise ValueError(f"{key_name} must be printable ASCII. Does it end in a newline?")
         self.admin_key = admin_key
         self.patience = patience
         self._http: aiohttp.ClientSession | None = None
@@ -89,7 +95,10 @@ class Control:
     ) -> Answer:
         data = None if body is None else msgspec.json.encode(body)
         headers = {"Accept": accept, "Content-Type": "application/json"}
-        if self.admin_key:
+        # A user and password in the URL, as for a proxy, take the same header.
+        if self.admin_key and "@" in urlsplit(self.url).netloc:
+            headers["x-api-key"] = self.admin_key
+        elif self.admin_key:
             headers["Authorization"] = f"Bearer {self.admin_key}"
         try:
             async with self._connections().request(
@@ -101,8 +110,31 @@ class Control:
             raise _TryAgain(f"Cannot reach the gateway at {self.url} ({cause}). Is it running?") from None
         self._has_answered = True
         if response.status >= 300:
-            raise _failure(f"{method} {self.url}{path}", response, content)
+            raise self._failure(f"{method} {self.url}{path}", response, content)
         return Answer(self.url, f"{method} {path}", response.content_type, content)
+
+    def _failure(self, request: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
+        try:
+            error = msgspec.json.decode(content)["error"]
+            message, code = error["message"], error["code"]
+        except (msgspec.DecodeError, LookupError, TypeError):
+            message, code = f"{content[:200]!r}. Is that the gateway's root URL?", None
+        if code == "invalid_api_key":
+            message = self._advice_on_key()
+        message = f"{request} answered {response.status}: {message}"
+        if response.status not in TRY_AGAIN:
+            return GatewayRefusal(message, response.status, code)
+        retry_after = response.headers.get("Retry-After", "")
+        return _TryAgain(message, int(retry_after) if retry_after.isdecimal() else 0)
+
+    def _advice_on_key(self) -> str:
+        """Only the client knows where its key came from."""
+        where = f"Set {KEY_VARIABLE} before the client is made, or pass it as admin_key."
+        if not self.admin_key:
+            return f"The gateway needs its admin key, and none was sent. {where}"
+        if self._key_is_exported:
+            return f"The admin key in {KEY_VARIABLE} is wrong. Set it to the one that the gateway runs with."
+        return f"The admin key given as admin_key or --admin-key is wrong. Either wins over {KEY_VARIABLE}."
 
     def _connections(self) -> aiohttp.ClientSession:
         if self._http is None:
@@ -115,16 +147,3 @@ class _TryAgain(Exception):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
-
-
-def _failure(request: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
-    try:
-        error = msgspec.json.decode(content)["error"]
-        message, code = error["message"], error["code"]
-    except (msgspec.DecodeError, LookupError, TypeError):
-        message, code = f"{content[:200]!r}. Is that the gateway's root URL?", None
-    message = f"{request} answered {response.status}: {message}"
-    if response.status not in TRY_AGAIN:
-        return GatewayRefusal(message, response.status, code)
-    retry_after = response.headers.get("Retry-After", "")
-    return _TryAgain(message, int(retry_after) if retry_after.isdecimal() else 0)

@@ -120,9 +120,10 @@ def command(
     )
     if max_tokens:
         options["sampling"]["max_tokens"] = max_tokens
-    withhold_admin_key()
     with one_line_errors(ValueError, TypeError):
-        work, gateway = TaskRun(tasks_file, named, **options), GatewayClient(url, admin_key)
+        gateway = GatewayClient(url, admin_key)
+        withhold_admin_key()
+        work = TaskRun(tasks_file, named, **options)
     with one_line_errors():
         raise SystemExit(work.run(gateway, out, n, concurrency))
 

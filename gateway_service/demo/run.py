@@ -43,7 +43,7 @@ def run_demo(model: str, out: Path) -> None:
 
 async def _roll_out(model: str, engine_url: str) -> Batch:
     settings = Settings(model=model, engines=(engine_url,), port=0)
-    async with running(settings) as url, GatewayClient(url) as gateway:
+    async with running(settings) as url, GatewayClient(url, admin_key="") as gateway:
         return await gateway.run_batch(
             SAMPLES,
             take_quiz,

@@ -34,6 +34,10 @@ from gateway_service.runtime.gateway import Gateway
 log = structlog.get_logger()
 
 MAX_BODY_BYTES = 256 * 2**10
+KEY_ADVICE = (
+    "Send it as `Authorization: Bearer <key>`. The commands and the SDK's clients read it from "
+    "GATEWAY_ADMIN_KEY, and a client also takes it as admin_key."
+)
 ROWS_USAGE = f"final_turn=ID, select={'|'.join(get_args(Select))} and form={'|'.join(get_args(Form))}"
 
 Handler = Callable[[Request, bytes], Awaitable[Response]]
@@ -94,8 +98,11 @@ def _guarded(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
 
 def _check_admin(request: Request) -> None:
     if (admin_key := gateway_of(request).settings.admin_key) is not None:
-        if not holds_key(DEFAULT_PROTOCOL.read_keys(request), admin_key):
-            raise Unauthorized("Send the gateway's admin key as a Bearer token.")
+        keys = DEFAULT_PROTOCOL.read_keys(request)
+        if not keys:
+            raise Unauthorized(f"This route needs the gateway's admin key, and none was sent. {KEY_ADVICE}")
+        if not holds_key(keys, admin_key):
+            raise Unauthorized(f"The admin key is wrong. {KEY_ADVICE}")
     elif request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise Unauthorized("With no admin key, the gateway refuses requests from other sites' pages.")
 
