@@ -4,6 +4,7 @@ The hooks that plug a runner into a trainer are in the modules whose names end i
 """
 
 from client_sdk.export.arrays import to_arrays
+from client_sdk.export.keeper import WeightKeeper
 from client_sdk.export.messages import to_messages
 from client_sdk.export.rows import RowTooLong
 from client_sdk.export.skyrl import to_skyrl
@@ -14,6 +15,7 @@ from client_sdk.export.weights import push_weights
 
 __all__ = [
     "RowTooLong",
+    "WeightKeeper",
     "push_weights",
     "to_arrays",
     "to_messages",

@@ -13,10 +13,10 @@ from client_sdk.earnings import agent_rewards
 from client_sdk.errors import BatchFailed, RolloutError
 from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
+from client_sdk.export.keeper import RESTART_SECONDS, WeightKeeper
 from client_sdk.export.libraries import importing
 from client_sdk.export.trl import to_trl
 from client_sdk.export.trl_models import has_adapter, require_pushable
-from client_sdk.export.weights import engine_urls, push_weights
 from client_sdk.runners.base import Runners, Sample
 from client_sdk.running.options import EpisodeOptions
 
@@ -124,6 +124,7 @@ class WeightSync(TrainerCallback):
 
     It saves them in `folder` (default: `weights` in the trainer's `output_dir`), which the workers see as
     `worker_folder` (default: the same path). Of a PEFT model it pushes the adapter, as "trl-policy".
+    Until training ends, a worker that restarts gets them again. The other options are `WeightKeeper`'s.
     """
 
     def __init__(
@@ -132,23 +133,31 @@ class WeightSync(TrainerCallback):
         engines: str | Sequence[str],
         *,
         admin_key: str | None = None,
+        api_key: str | None = None,
+        restart_seconds: float = RESTART_SECONDS,
         folder: str | PathLike[str] | None = None,
         worker_folder: str | PathLike[str] | None = None,
     ) -> None:
         require_pushable(trainer)
         self._trainer = trainer
-        self._engines = engine_urls(engines)
-        self._admin_key = admin_key
+        self._keeper = WeightKeeper(
+            engines, admin_key=admin_key, api_key=api_key, restart_seconds=restart_seconds
+        )
         self._folder = Path(folder or Path(trainer.args.output_dir, "weights"))
         self._worker_folder = PurePosixPath(worker_folder or self._folder.absolute())
         self._loaded: Path | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        # After a train() that raised, it still keeps a folder that this one may write anew.
+        self._keeper.close()
         # The trainer may have resumed from a checkpoint, or the workers may have served another run.
         self._push()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._push()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._keeper.close()
 
     def _push(self) -> None:
         trainer = self._trainer
@@ -161,11 +170,9 @@ class WeightSync(TrainerCallback):
         # Without the flag, `push_to_hub=True` would upload every step.
         trainer.save_model(str(folder), _internal_call=True)
         if trainer.accelerator.is_main_process:
-            push_weights(
-                self._engines,
+            self._keeper.push(
                 folder,
                 version,
-                admin_key=self._admin_key,
                 worker_folder=self._worker_folder / folder.name,
                 adapter=ADAPTER if has_adapter(trainer.model) else None,
             )
