@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 from gateway_service.engines.pool import EnginePool
-from gateway_service.errors import ContextOverflow, Unavailable
+from gateway_service.errors import ContextOverflow, FallenBack, Unavailable
 from gateway_service.settings import Settings
 from tests.engines.support import CONTEXT_LENGTH, generation, join, sample, spans
 
@@ -143,6 +143,15 @@ class EngineContract:
             seam = spans(reply)[0][2]
             assert spans(reply) == [(old, 0, seam), (new, seam, len(STORY_OPENING))]
             assert reply.finish.resumed_tokens == (seam if mode == "abort" else 0)
+
+    async def test_weights_that_a_session_has_left_behind_do_not_sample(self, engine, pool):
+        options = {"temperature": 0, "max_tokens": 1, "weight_version": "step-2"}
+        await engine.admin("/update_weight_version", new_version="step-3")
+        assert spans(await sample(pool, HELLO, **options)) == [("step-3", 0, 1)]
+        assert await pool.latest_weights() == "step-3"
+        await engine.admin("/update_weight_version", new_version="default")
+        with pytest.raises(FallenBack):
+            await sample(pool, HELLO, **options)
 
     @streamed_and_whole
     async def test_an_abort_fails_a_generation_that_opted_out(self, engine, pool, stream):

@@ -46,6 +46,7 @@ class ScriptedVllm(ScriptedEngine):
             *(route for route in super().routes() if route.path not in SGLANG_ONLY),
             *([web.post("/inference/v1/generate", self.generate)] if self.token_route else []),
             *([web.get("/server_info", self._server_info)] if self.dev_mode else []),
+            *([web.get("/weight_info", self._weight_info)] if self.dev_mode and self.release > 30 else []),
             *([web.post("/detokenize", self._detokenize)] if self.spell else []),
             web.get("/health", self._alive),
             web.get("/v1/models", self._models),
@@ -67,6 +68,9 @@ class ScriptedVllm(ScriptedEngine):
         if request.query.get("config_format") != "json":
             return json_response({"vllm_config": f"model={self.model!r}"})
         return json_response({"vllm_config": {"model_config": {"logprobs_mode": self.mode}}})
+
+    async def _weight_info(self, request):
+        return json_response({"weight_version": self.version})
 
     async def _detokenize(self, request):
         return json_response({"prompt": self.spell((await request.json())["tokens"])})

@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
+import time
 from contextlib import suppress
 
 import pytest
 
 from gateway_service.errors import SessionClosed, Unauthorized, UnknownSession
 from gateway_service.runtime.listing import page_of_ids
-from gateway_service.stores.base import Counts, Entry
+from gateway_service.stores.base import KEPT_PUSHES, Counts, Entry
 from gateway_service.stores.memory import MemoryStore
 from gateway_service.stores.redis import open_redis
 
@@ -187,6 +188,14 @@ class StoreContract:
             await store.add_worker(url)
         await store.remove_worker("http://b")
         assert await store.workers() == {"http://a"}
+
+    async def test_pushes_keep_their_latest_time_and_only_the_last_are_kept(self, store):
+        now = time.time() + 1
+        await store.share_pushes({"a": now, "b": now + 0.5})
+        shared = await store.share_pushes({"a": now + 0.25, "b": now})
+        assert (shared["a"], shared["b"]) == (now + 0.25, now + 0.5)
+        many = {f"step-{number}": now + 0.75 for number in range(KEPT_PUSHES)}
+        assert await store.share_pushes(many) == await store.share_pushes({}) == many
 
 
 class TestMemory(StoreContract):

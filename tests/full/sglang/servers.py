@@ -5,6 +5,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.engines.support import CONTEXT_LENGTH, real_model
 from tests.full.apart import serving
 from tests.full.sglang.install import HERE, NEWEST, OLDEST, PYTHON, install
@@ -28,13 +30,13 @@ ENVIRONMENT = {
 }
 
 
-def sglang(*flags, version=NEWEST, model=None):
+def sglang(*flags, version=NEWEST, model=None, port=None):
     """`version` may also be one of `install.OLDER_RELEASES`. The model is a folder, by default SmolLM2's."""
     model = model or real_model()
     command = [HERE / "launch.py", "--model-path", model, "--context-length", CONTEXT_LENGTH, *ON_CPU.split()]
     if version != OLDEST:
         command += ["--load-snapshot-publish-interval", 1]
-    return _serving([*command, *flags], "/health", version)
+    return _serving([*command, *flags], "/health", version, port)
 
 
 def router(worker_url):
@@ -43,10 +45,16 @@ def router(worker_url):
     return _serving([*command, *metrics], "/readiness")
 
 
+def server_on(port):
+    """The process that `sglang` started there."""
+    [server] = [child for child in psutil.Process().children() if str(port) in child.cmdline()]
+    return server
+
+
 @contextmanager
-def _serving(arguments, ready_path, version=NEWEST):
+def _serving(arguments, ready_path, version=NEWEST, port=None):
     packages = {"PYTHONPATH": install(version)}
-    port = free_port()
+    port = port or free_port()
     command, url = [PYTHON, *arguments, "--host", "127.0.0.1", "--port", port], f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as folder:
         # By default, torch's processes would meet on a port of every interface.
