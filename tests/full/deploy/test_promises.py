@@ -120,6 +120,16 @@ def test_compose_waits_for_the_drain(project, env, grace):
     assert drain == float(env.get("GATEWAY_DRAIN_SECONDS", Settings.drain_seconds))
 
 
+@pytest.mark.parametrize(("line", "seconds"), [("", "540"), ("GATEWAY_ENGINE_RESTART_SECONDS=0", "0")])
+def test_turns_wait_for_an_engine_that_restarts_and_nothing_restarts_with_it(project, line, seconds):
+    (project / ".env").write_text(line)
+    found = services(project)
+    assert found["gateway"]["environment"]["GATEWAY_ENGINE_RESTART_SECONDS"] == seconds
+    assert "GATEWAY_ENGINE_RESTART_SECONDS" in {flag.envvar for flag in serve.command.params}
+    assert found["engine"]["restart"] == "unless-stopped"
+    assert not any(how.get("restart") for s in found.values() for how in s.get("depends_on", {}).values())
+
+
 def test_the_commands_take_the_flags_that_compose_gives(project):
     found = services(project, ENGINE="cpu", MODEL="/checkpoints/my model", ENGINE_FLAGS="--threads 2")
     assert serve.command.make_context("serve", found["gateway"]["command"]).params["host"] == "0.0.0.0"
