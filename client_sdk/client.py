@@ -17,6 +17,7 @@ from client_sdk.runners.base import Runners, Sample, require_sample, require_sev
 from client_sdk.running.backlog import Backlog
 from client_sdk.running.buffer import Buffer
 from client_sdk.running.control import KEY_VARIABLE, PATIENCE_SECONDS, URL_VARIABLE, Control
+from client_sdk.running.expectation import Expectation
 from client_sdk.running.loop import background_loop
 from client_sdk.running.options import (
     EpisodeOptions,
@@ -33,6 +34,7 @@ from client_sdk.running.sessions import Sessions, path_of
 from client_sdk.running.sieve import Keep, Sieve
 from client_sdk.running.stock import Stock
 from client_sdk.running.supplier import Supplier
+from client_sdk.running.weights_watch import WeightsWatch
 from client_sdk.terminal import progress_bar
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -147,11 +149,14 @@ class GatewayClient:
         """
         require_several(samples)
         start = Position.of(state)
-        stock = Stock(Backlog(capacity, max_staleness, start))
+        plan = _plan_for_groups(options)
+        expectation = Expectation(plan.session.weight_version, start.weight_version)
+        stock = Stock(Backlog(capacity, max_staleness, start), expectation)
         control = Control(self._control.url, self._control.admin_key, self._control.patience)
-        rollout = Rollout(Sessions(control), runner, _plan_for_groups(options), in_buffer=True)
+        watch = WeightsWatch(stock, control)
+        rollout = Rollout(Sessions(control), runner, plan, buffers_label=watch.label)
         sieve = Sieve(keep, give_up_after)
-        return self._supplied(Supplier(stock, start.rest_of(samples), rollout, sieve, n, concurrency))
+        return self._supplied(Supplier(stock, start.rest_of(samples), rollout, watch, sieve, n, concurrency))
 
     async def run_batch(
         self,

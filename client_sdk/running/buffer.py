@@ -5,18 +5,23 @@ from typing import Any
 import msgspec
 
 from client_sdk.batch import Batch
+from client_sdk.running.options import session_options
 from client_sdk.running.stock import Stock
 
 
 class _Buffer:
-    """Any thread may call it. Only `take` waits."""
+    """Any thread may call it. Only `take` waits for episodes."""
 
     def __init__(self, stock: Stock) -> None:
         self._stock = stock
 
-    def step(self) -> None:
-        """Call it once the engines have new weights. Groups that are now too old are run again."""
-        self._stock.step()
+    def step(self, weight_version: str | int | None = None) -> None:
+        """Call it once the engines have new weights. Groups that are now too old are run again.
+
+        Further episodes are sampled only from those weights or later ones. The gateway is asked for their
+        label, unless `weight_version` gives it.
+        """
+        self._stock.step(session_options({"weight_version": weight_version}).weight_version)
 
     def stats(self) -> dict[str, float]:
         """Flat names and numbers, to log beside `Batch.summary()`."""

@@ -14,13 +14,14 @@ from client_sdk.running.scheduler import Source
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Position(Struct, frozen=True):
+class Position(Struct, frozen=True, omit_defaults=True):
     """The first `drawn` samples are done with, except those whose indices are `pending`."""
 
     format_version: Literal[1]
     step: Count
     drawn: Count
     pending: list[Count]
+    weight_version: str | None = None
 
     @classmethod
     def of(cls, state: Mapping[str, Any] | None) -> Self:

@@ -1,16 +1,17 @@
 """The one path of an episode: open a session, run the agent, take the rows, score."""
 
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 from uuid import uuid4
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from client_sdk.calling import OutOfTime, call, describe, supervised
 from client_sdk.episode import Attempt, Episode, attempts_of
 from client_sdk.errors import GatewayRefusal, InfrastructureError, SetupError, excuse
 from client_sdk.layouts import with_names
-from client_sdk.records import Session
+from client_sdk.records import Session, SessionOptions
 from client_sdk.result import require_result
 from client_sdk.runners import process
 from client_sdk.runners.base import Runners, own_copy, require_runners, runner_for
@@ -28,6 +29,9 @@ WRONG_LOOP = (
     "AsyncOpenAI client. A buffer runs it on a loop of its own, so make that object inside the runner."
 )
 
+BuffersLabel = Callable[[float | None], Awaitable[str | None]]
+"""Gives the `weight_version` of a buffer's next session, within a patience."""
+
 
 class Job(Struct, frozen=True):
     """An episode that is yet to run. The last two fields are for a run that is taken up again."""
@@ -41,12 +45,14 @@ class Job(Struct, frozen=True):
 
 
 class Rollout:
-    def __init__(self, sessions: Sessions, runners: Runners, plan: Plan, *, in_buffer: bool = False) -> None:
+    def __init__(
+        self, sessions: Sessions, runners: Runners, plan: Plan, *, buffers_label: BuffersLabel | None = None
+    ) -> None:
         require_runners(runners)
         self.sessions = sessions
         self.runners = runners
         self.plan = plan
-        self._in_buffer = in_buffer
+        self._buffers_label = buffers_label
         self._run_id = uuid4().hex
         self._scoring = Scoring(runners, plan)
         self._backoff = Backoff(sessions.control.patience)
@@ -91,7 +97,7 @@ class Rollout:
     async def _play(self, episode: Episode) -> Ending:
         patience = 0 if self._backoff.hopeless else None
         try:
-            async with self.sessions.opened(self.plan.session_for(episode), patience) as session:
+            async with self.sessions.opened(await self._options_for(episode, patience), patience) as session:
                 self._has_created = True
                 episode.session_id = session.session_id
                 return Ending(
@@ -102,6 +108,12 @@ class Rollout:
                 raise
             fail(episode, str(error))
             return Ending(InfrastructureError(error))
+
+    async def _options_for(self, episode: Episode, patience: float | None) -> SessionOptions:
+        options = self.plan.session_for(episode)
+        if self._buffers_label is None:
+            return options
+        return structs.replace(options, weight_version=await self._buffers_label(patience))
 
     def _is_callers_mistake(self, refusal: GatewayRefusal) -> bool:
         """Not once these options have been taken; nor, if it is a proxy's, once this URL and key have."""
@@ -127,7 +139,7 @@ class Rollout:
             return error
         except Exception as error:
             if used_another_loop(error):
-                if self._in_buffer:
+                if self._buffers_label:
                     raise RuntimeError(f"{WRONG_LOOP} It raised {describe(error)}") from error
                 excuse(error)
             fail(episode, describe(error))

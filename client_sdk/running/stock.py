@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from client_sdk.batch import Batch
 from client_sdk.episode import Episode, Group
 from client_sdk.errors import BatchFailed, SamplesExhausted
 from client_sdk.formats.values import counted, printable
+from client_sdk.labels import FIRST_LABEL
 from client_sdk.records import Vocabulary
 from client_sdk.running.backlog import Backlog, Entry
+from client_sdk.running.expectation import Expectation
 from client_sdk.running.options import require_count
 from client_sdk.running.position import Position
 from client_sdk.running.scheduler import report_failures
@@ -22,16 +26,19 @@ from client_sdk.running.wakeups import Wakeups
 
 # A sample that is lost this often while others succeed is itself the cause, and would hold a place for ever.
 MOST_OUTAGES = 8
+ANSWER_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
 
 class Stock:
-    """Hold `lock` to touch `backlog`. The methods take it themselves."""
+    """Hold `lock` to touch `backlog` or `expectation`. The methods take it themselves."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: Backlog, expectation: Expectation) -> None:
         self.backlog = backlog
+        self.expectation = expectation
         self.lock = threading.RLock()
+        self._heard = threading.Condition(self.lock)
         self.vocabulary = Vocabulary()
         self.wakeups = Wakeups()
         self._error: BaseException | None = None
@@ -103,10 +110,12 @@ class Stock:
                 self.backlog.asked.pop(try_to_take, None)
                 self._waited_seconds += time.monotonic() - began
 
-    def step(self) -> None:
+    def step(self, label: str | None) -> None:
         with self.lock:
             stale = self.backlog.advance()
             self._counts["stale"] += len(stale)
+            if self.expectation.step(label):
+                self._run_again()
         self.wakeups.announce()
         for entry in stale:
             if entry.group is None and entry.times_stale:
@@ -115,6 +124,14 @@ class Stock:
                     entry.index,
                     entry.times_stale + 1,
                 )
+
+    def hear(self, latest: str | None, asked_at_step: int) -> None:
+        """An answer from before the last step may be from before its push."""
+        with self.lock:
+            if asked_at_step == self.expectation.steps and self.expectation.hear(latest):
+                self._run_again()
+            self._heard.notify_all()
+        self.wakeups.announce()
 
     def stats(self) -> dict[str, float]:
         with self.lock:
@@ -132,7 +149,18 @@ class Stock:
 
     def position(self) -> Position:
         with self.lock:
-            return self.backlog.position(also_pending=self._failing + self._put_aside)
+            expectation = self.expectation
+            if expectation.label == FIRST_LABEL and not self.has_ended:
+                # Just after the first push, that label would let a resumed run take the first weights.
+                self._heard.wait_for(lambda: expectation.is_settled, ANSWER_SECONDS)
+            position = self.backlog.position(also_pending=self._failing + self._put_aside)
+            return replace(position, weight_version=expectation.label)
+
+    def _run_again(self) -> None:
+        begun = [entry for entry in self.backlog.held if entry.group is None and entry.begun_step is not None]
+        for entry in begun:
+            self.backlog.requeue(entry)
+        self._counts["stale"] += len(begun)
 
     def _take(self, k: int) -> Batch | None:
         if self._error is not None:

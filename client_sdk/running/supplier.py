@@ -13,6 +13,7 @@ from client_sdk.running.rollout import Job, Rollout
 from client_sdk.running.scheduler import allow_open_files, cancel_all, completed_group
 from client_sdk.running.sieve import Sieve
 from client_sdk.running.stock import Stock
+from client_sdk.running.weights_watch import WeightsWatch
 
 CLOSED = "The buffer is closed"
 
@@ -25,6 +26,7 @@ class Supplier:
         stock: Stock,
         samples: AsyncIterator[tuple[int, dict[str, Any]]],
         rollout: Rollout,
+        watch: WeightsWatch,
         sieve: Sieve,
         n: int,
         concurrency: int,
@@ -34,6 +36,7 @@ class Supplier:
         self.stock = stock
         self._samples = samples
         self._rollout = rollout
+        self._watch = watch
         self._sieve = sieve
         self._n = n
         self._concurrency = concurrency
@@ -54,6 +57,7 @@ class Supplier:
         await uninterrupted(ended())
 
     async def _run(self) -> None:
+        watching = self._spawn(self._watch.run())
         try:
             allow_open_files(self._concurrency)
             with self.stock.wakeups.for_loop() as wait:
@@ -67,6 +71,8 @@ class Supplier:
             self.stock.end(RuntimeError(CLOSED))
             tasks = {*self._groups.values(), self._drawing}
             await cancel_all({task for task in tasks if task is not None})
+            await self._watch.finish()
+            await cancel_all({watching})
             await self._rollout.sessions.control.aclose()
 
     def _adjust(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from client_sdk import Batch
-from client_sdk.export import push_weights, to_arrays
+from client_sdk.export import WeightKeeper, to_arrays
 from examples.train_dialogue.audit import Token
 from examples.train_grpo.policy import load_policy
 
@@ -23,12 +23,12 @@ class Update(NamedTuple):
 
 
 class Learner:
-    def __init__(self, model: str, engine_url: str, folder: Path) -> None:
+    def __init__(self, model: str, keeper: WeightKeeper, folder: Path) -> None:
         self.policy = load_policy(model)
         self.tokenizer = AutoTokenizer.from_pretrained(self.policy.name_or_path)
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, LEARNING_RATE, weight_decay=0, fused=True)
-        self.engine_url = engine_url
+        self.keeper = keeper
         self.folder = folder
 
     def learn(self, batch: Batch) -> Update:
@@ -61,5 +61,5 @@ class Learner:
         folder = self.folder / str(step)
         self.policy.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        push_weights(self.engine_url, folder, str(step))
+        self.keeper.push(folder, step)
         shutil.rmtree(self.folder / str(step - 1), ignore_errors=True)

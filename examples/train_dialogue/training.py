@@ -7,6 +7,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from client_sdk import Batch, SyncGatewayClient
+from client_sdk.export import WeightKeeper
 from examples.train_dialogue.audit import require_only_the_assistant
 from examples.train_dialogue.learner import Learner
 from examples.train_dialogue.task import AGENTS, against_the_same_turn, make_tasks, talk
@@ -29,9 +30,9 @@ def train(
 ) -> dict[str, Any]:
     torch.set_num_threads(threads)
     disable_progress_bar()
-    learner = Learner(model, engine_url, out / "weights")
     history = []
-    with SyncGatewayClient(gateway_url) as gateway:
+    with SyncGatewayClient(gateway_url) as gateway, WeightKeeper(engine_url) as keeper:
+        learner = Learner(model, keeper, out / "weights")
         before = _evaluate(gateway, held_out, out / "before.jsonl")
         with gateway.buffer(
             make_tasks(TRAIN, steps * GROUPS_A_STEP, seed),
@@ -46,10 +47,10 @@ def train(
             for step in range(1, steps + 1):
                 figures = _learn(learner, buffer.take(GROUPS_A_STEP))
                 learner.publish(step)
-                buffer.step()
+                buffer.step(weight_version=step)
                 history.append({"step": step, **figures, **buffer.stats()})
                 _show(history[-1])
-        after = _evaluate(gateway, held_out, out / "after.jsonl")
+        after = _evaluate(gateway, held_out, out / "after.jsonl", weight_version=steps)
     trained, frozen = (sum(step[key] for step in history) for key in ("trained_tokens", "frozen_tokens"))
     print(f"{trained} tokens were trained, and none of the {frozen} that the frozen user sampled.")
     return {"before": before, "after": after, "steps": history}
@@ -70,10 +71,18 @@ def _show(figures: dict[str, float]) -> None:
     print(line.format_map(figures), flush=True)
 
 
-def _evaluate(gateway: SyncGatewayClient, count: int, path: Path) -> dict[str, float]:
+def _evaluate(
+    gateway: SyncGatewayClient, count: int, path: Path, weight_version: int | None = None
+) -> dict[str, float]:
     """Greedy, so that a model that only grows surer of its first guess gains nothing."""
     tasks = make_tasks(HELD_OUT, count, seed=0)
     batch = gateway.run_batch(
-        tasks, talk, concurrency=32, agents=AGENTS, sampling={"temperature": 0}, select="all"
+        tasks,
+        talk,
+        concurrency=32,
+        agents=AGENTS,
+        sampling={"temperature": 0},
+        select="all",
+        weight_version=weight_version,
     )
     return held_out_figures(batch, path)
