@@ -1,5 +1,6 @@
 """Plugs a runner into TRL's `GRPOTrainer`. This module needs TRL's environment."""
 
+import logging
 import shutil
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -10,7 +11,7 @@ from client_sdk.batch import Batch
 from client_sdk.blocking import SyncGatewayClient
 from client_sdk.client import DEFAULT_CONCURRENCY
 from client_sdk.earnings import agent_rewards
-from client_sdk.errors import BatchFailed, RolloutError
+from client_sdk.errors import BatchFailed, GatewayRefusal, RolloutError
 from client_sdk.export.baselines import SAME_MAIN_AGENT, require_one_baseline
 from client_sdk.export.hooks import HookOptions, require_neutral_sampling
 from client_sdk.export.keeper import RESTART_SECONDS, WeightKeeper
@@ -30,10 +31,13 @@ ADAPTER = "trl-policy"
 ADVANTAGES = {"none": "mean", "group": "grpo"}
 SETTINGS = {name: f'Set scale_rewards="{scale}"' for scale, name in ADVANTAGES.items()}
 
+logger = logging.getLogger(__name__)
+
 
 class TrlRollout:
     """A `rollout_func`. TRL gives it no column but the prompt, so `to_sample` makes the runner's sample.
 
+    Episodes are sampled only from the weights that a `WeightSync` last pushed, or later ones.
     `check_weights` refuses rows from any weights but the current step's, as `WeightSync` labels them.
     """
 
@@ -56,6 +60,7 @@ class TrlRollout:
         self._check_weights = check_weights
         self._options = HookOptions(runner, options)
         self._options.require_record((), {})
+        self._gateway_is_old = False
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         config = trainer.args
@@ -67,9 +72,10 @@ class TrlRollout:
         options = self._options.joined(
             {"temperature": config.temperature}, template_kwargs=config.chat_template_kwargs, adapter=adapter
         )
+        pushed = sync._version if (sync := _weight_sync_of(trainer)) else None
         # The prompts come already repeated `num_generations` times, so each gets one episode.
-        batch = self._run([self._to_sample(prompt) for prompt in prompts], options)
-        if self._check_weights and trainer.state.global_step > 0:
+        batch = self._run_expecting(pushed, [self._to_sample(prompt) for prompt in prompts], options)
+        if self._check_weights and (pushed or trainer.state.global_step > 0):
             _require_version(batch, str(trainer.state.global_step))
         _require_one_main_agent(prompts, batch)
         return to_trl(batch)
@@ -77,7 +83,7 @@ class TrlRollout:
     def _adapter_for(self, trainer: Any) -> str | None:
         if not has_adapter(trainer.model):
             return None
-        if any(isinstance(callback, WeightSync) for callback in trainer.callback_handler.callbacks):
+        if _weight_sync_of(trainer):
             return ADAPTER
         if trainer.args.use_vllm:
             # TRL merges the adapter into the weights that it sends.
@@ -89,6 +95,17 @@ class TrlRollout:
                 "adapter=NAME, or adapter=None if you push merged weights."
             )
         return self._options.options["adapter"]
+
+    def _run_expecting(self, version: str | None, samples: list[Sample], options: EpisodeOptions) -> Batch:
+        if version is not None and not self._gateway_is_old:
+            try:
+                return self._run(samples, options | {"weight_version": version})
+            except GatewayRefusal as refusal:
+                if "unknown field `weight_version`" not in str(refusal):
+                    raise
+            self._gateway_is_old = True
+            logger.warning("The gateway cannot keep episodes from a restarted engine's weights. Upgrade it.")
+        return self._run(samples, options)
 
     def _run(self, samples: list[Sample], options: EpisodeOptions) -> Batch:
         """A process may hold only a few episodes of the batch, so it has failed only if all have."""
@@ -146,6 +163,7 @@ class WeightSync(TrainerCallback):
         self._folder = Path(folder or Path(trainer.args.output_dir, "weights"))
         self._worker_folder = PurePosixPath(worker_folder or self._folder.absolute())
         self._loaded: Path | None = None
+        self._version: str | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # After a train() that raised, it still keeps a folder that this one may write anew.
@@ -180,6 +198,12 @@ class WeightSync(TrainerCallback):
                 shutil.rmtree(self._loaded)
             self._loaded = folder
         trainer.accelerator.wait_for_everyone()
+        self._version = version
+
+
+def _weight_sync_of(trainer: Any) -> WeightSync | None:
+    callbacks = trainer.callback_handler.callbacks
+    return next((callback for callback in callbacks if isinstance(callback, WeightSync)), None)
 
 
 def _require_no_images(trainer: Any) -> None:
