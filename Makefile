@@ -10,8 +10,9 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints
 PYTEST_BY_FILE := $(BIN)/pytest --dist loadfile
 # tools/cluster/isolate leaves no way to the Hub.
 FETCH_TOKENIZER := $(BIN)/python -c 'from tools.support.models import model_folder; model_folder("smollm2")'
+LONG_OUTAGES := tests/full/cluster/test_long_outages.py
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
-	test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
+	test-outages test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
 
 .DEFAULT_GOAL := help
 .PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
@@ -68,7 +69,12 @@ check-deploy: setup ## Validate the deployment files
 test-cluster: haproxy ## The cluster, and a small chaos run
 	$(FETCH_TOKENIZER)
 	$(BIN)/python -c 'from tests.engines.support import real_model; real_model()'
-	tools/cluster/isolate $(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos
+	tools/cluster/isolate $(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos \
+		--ignore $(LONG_OUTAGES)
+
+test-outages: haproxy ## Replicas that are cut off, stall, or drain for minutes
+	$(FETCH_TOKENIZER)
+	tools/cluster/isolate $(BIN)/pytest $(LONG_OUTAGES) $(ARGS)
 
 test-redis: setup ## Redis Cluster, TLS and Valkey
 	@command -v valkey-server >/dev/null || test -x .venv-valkey/bin/valkey-server \

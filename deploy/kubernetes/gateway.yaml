@@ -54,12 +54,17 @@ spec:
           # Not /readyz: the engines and Redis are shared, so their outage would take out every replica.
           readinessProbe:
             httpGet: {path: /healthz, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
+            periodSeconds: 4
+            timeoutSeconds: 6
+            failureThreshold: 2
+          # A Service cuts no connection, so only the end of a frozen replica sends its agents to another.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
-            timeoutSeconds: 10
-            failureThreshold: 6
+            periodSeconds: 4
+            timeoutSeconds: 8
+            failureThreshold: 2
+            # It would not heed SIGTERM, and hold its turns for the length of a drain.
+            terminationGracePeriodSeconds: 1
           lifecycle:
             # The port closes at SIGTERM, so the Service must have dropped the pod by then.
             preStop:

@@ -86,6 +86,9 @@ class _Agent:
     def start(self, writer: Writer, started: Started, *, stream: bool) -> None:
         pass
 
+    async def check_awaited(self) -> None:
+        pass
+
     async def emit(self, events: Sequence[Event]) -> None:
         for event in events:
             if isinstance(event, Reply):

@@ -49,11 +49,13 @@ class Endpoint:
         self._route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, answer = Request(scope, receive), Answer(send)
+        request, answer = Request(scope, receive), Answer(send, scope["state"]["peer"])
         if isinstance(self._route, ModelsRoute) and protocol_of(request).why_unserved(request):
             raise HTTPException(404)
         gateway, response = gateway_of(request), None
         try:
+            # A request that waited out a freeze would be recorded as later than its own retry.
+            await answer.check_awaited()
             keys = self._protocol.read_keys(request)
             claim = control.claim_of(gateway, request.path_params.get("session_id"), keys)
             response = await Call(request, answer, self._route, Attempt(claim)).serve()
@@ -97,7 +99,9 @@ class Call:
         charge.expect(size if (size := stated_size(request)) <= limit else 0)
         with self._attempt.waiting_for_store():
             session = await control.open_for_agent(gateway, self._attempt.claim)
-        self._attempt.known_turns = len(session.tree.turns)
+        # Otherwise the log may hold the reply to this request's retry already.
+        if not await self._answer.peer.has_left():
+            self._attempt.known_turns = len(session.tree.turns)
         request.scope["session_id"] = session.id
         charge.hold_copy(session.size)
         received = Received(await read_body(request, limit, charge.read), _url_params(request))

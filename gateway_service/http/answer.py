@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from gateway_service.core.conversation import Event, Reply, Started
 from gateway_service.errors import GatewayError
 from gateway_service.protocols.base import Writer
+from gateway_service.runtime.peer import Peer
 
 UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -18,8 +20,8 @@ class Answer:
     _writer: Writer
     _started: Started
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, peer: Peer) -> None:
+        self._send, self.peer = send, peer
         self._stream = False
         self._order = asyncio.Lock()
         self.begun = False
@@ -27,6 +29,10 @@ class Answer:
 
     def start(self, writer: Writer, started: Started, *, stream: bool) -> None:
         self._writer, self._started, self._stream = writer, started, stream
+
+    async def check_awaited(self) -> None:
+        if await self.peer.has_left():
+            raise ClientDisconnect
 
     async def emit(self, events: Sequence[Event]) -> None:
         reply = events[-1] if events and isinstance(events[-1], Reply) else None

@@ -41,13 +41,18 @@ def create_app(gateway: Gateway) -> Starlette:
     )
 
 
-async def _alive(_: Request) -> Response:
+async def _alive(request: Request) -> Response:
+    if request.scope["is_draining"] and request.scope["asks_for_notice"]:
+        # The one status on which HAProxy sends no more requests, yet does not mark the replica down.
+        return PlainTextResponse("draining\n", 404)
     return PlainTextResponse("ok\n")
 
 
 async def _ready(request: Request) -> Response:
     gateway = gateway_of(request)
     try:
+        if request.scope["is_draining"]:
+            raise Unavailable("This replica is draining.")
         await gateway.store.ping()
         if not await gateway.engines.ready():
             raise Unavailable("No engine is usable.")

@@ -1,4 +1,4 @@
-"""Tells the requests that a drain must wait for from those that only their client holds up."""
+"""What a drain has to know: which requests it must wait for, and whether a balancer must be told of it."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 STALL_SECONDS = 5
 POLL_SECONDS = 0.05
 PIECE_BYTES = 2**18
+ASKS_FOR_NOTICE = (b"x-rollout-drain", b"announce")
 
 
 class _Request:
@@ -48,6 +49,24 @@ def _pieces(message: Message) -> Iterator[Message]:
     for start in range(0, len(body), PIECE_BYTES):
         end = start + PIECE_BYTES
         yield {**message, "body": body[start:end], "more_body": more or end < len(body)}
+
+
+class Notice:
+    """Wraps an ASGI app, and tells it of the drain.
+
+    A balancer that cuts the turns of a dead replica would take a closed port for death. It says so in a
+    header on every request, so each of several processes that has such a turn knows to keep the port open.
+    """
+
+    def __init__(self, app: ASGIApp, stop: asyncio.Event) -> None:
+        self._app, self._stop = app, stop
+        self.is_expected = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["asks_for_notice"] = ASKS_FOR_NOTICE in scope.get("headers", ())
+        scope["is_draining"] = self._stop.is_set()
+        self.is_expected |= scope["asks_for_notice"]
+        await self._app(scope, receive, send)
 
 
 class InFlight:

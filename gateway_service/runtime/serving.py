@@ -19,12 +19,15 @@ import hypercorn.asyncio
 from hypercorn.config import Config
 
 from gateway_service.errors import StartupError
-from gateway_service.runtime.connections import free_closed_connections
-from gateway_service.runtime.draining import InFlight
+from gateway_service.runtime.connections import adapt_connections
+from gateway_service.runtime.draining import InFlight, Notice
 from gateway_service.runtime.telemetry import SHARED_FOLDER_VARIABLE
 
 CLOSING_SECONDS = 1
+# A balancer sends requests until its next check, which deploy/haproxy.cfg makes within 4 s.
+NOTICE_SECONDS = 5
 MACOS_OPEN_FILES = 10_240
+ACCEPTS_A_PASS = 16
 
 
 def allow_open_files() -> int:
@@ -61,9 +64,12 @@ def stop_signal() -> asyncio.Event:
 async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain_seconds: float) -> None:
     """Serves until `stop` is set, then lets the requests in flight finish. It closes the listener."""
     allow_open_files()
-    free_closed_connections()
+    adapt_connections()
     config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
+    # In one pass, uvloop accepts one connection for each descriptor. On a busy replica, a health check
+    # behind a burst of new agents would wait for hundreds of slow passes, and the replica look frozen.
+    config.bind = [f"fd://{os.dup(listener.fileno())}" for _ in range(ACCEPTS_A_PASS)]
+    listener.close()
     config.backlog = 4096
     # Hypercorn waits for connections, even idle and stalled ones, so the drain is timed here.
     config.graceful_timeout = math.inf
@@ -72,20 +78,32 @@ async def serve(app: Any, listener: socket.socket, stop: asyncio.Event, *, drain
     config.keep_alive_max_requests = 2**31
     config.include_server_header = config.include_date_header = False
     config.loglevel = "WARNING"
-    requests: Any = InFlight(app)
-    server = asyncio.create_task(hypercorn.asyncio.serve(requests, config, shutdown_trigger=stop.wait))
+    notice, close_port = Notice(app, stop), asyncio.Event()
+    requests: Any = InFlight(notice)
+    server = asyncio.create_task(hypercorn.asyncio.serve(requests, config, shutdown_trigger=close_port.wait))
     stopping = asyncio.create_task(stop.wait())
     try:
         await asyncio.wait((server, stopping), return_when=asyncio.FIRST_COMPLETED)
-        await _drain(server, requests, drain_seconds)
+        deadline = asyncio.get_running_loop().time() + drain_seconds
+        if notice.is_expected and not server.done():
+            await _drain_with_open_port(requests, deadline)
+        close_port.set()
+        await _drain(server, requests, deadline)
     finally:
         server.cancel()
         stopping.cancel()
 
 
-async def _drain(server: asyncio.Task[None], requests: InFlight, seconds: float) -> None:
+async def _drain_with_open_port(requests: InFlight, deadline: float) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout_at(deadline):
+            await asyncio.sleep(NOTICE_SECONDS)
+            await requests.finished_or_stalled()
+
+
+async def _drain(server: asyncio.Task[None], requests: InFlight, deadline: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
             # A request that arrived with the signal is in flight only a moment later.
             await asyncio.wait((server,), timeout=CLOSING_SECONDS)
             await requests.finished_or_stalled()

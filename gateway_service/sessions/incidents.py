@@ -78,9 +78,9 @@ class Incidents:
         return cast(Limit, last.cause) if last else None
 
     def replaced_turns(self) -> set[str]:
-        """Those that are stored, though the agent never got them and asked again."""
-        stored = self._unheard.keys() & self._tree.turns.keys()
-        return {turn_id for turn_id in stored if self._is_made_good(self._unheard[turn_id])}
+        """Those that are stored, though the agent never got them, and asked again or went on without."""
+        stored = (self._unheard[turn_id] for turn_id in self._unheard.keys() & self._tree.turns.keys())
+        return {one.turn_id for one in stored if self._is_made_good(one) or self._has_later_reply(one)}
 
     def is_lost(self, turn_id: str) -> bool:
         """For an id that the session gave out."""

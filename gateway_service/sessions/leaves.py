@@ -37,7 +37,7 @@ class Voice(NamedTuple):
 def sort_leaves(
     tree: Tree, options: SessionOptions, replaced: Collection[str], final_turn: str | None
 ) -> Leaves:
-    """`replaced` are the turns that the agent never got and asked for again."""
+    """`replaced` are the turns that the agent never got, and has gone on without."""
     continued = {tree.turns[turn_id].request for turn_id in tree.first_echo}
     leaves: dict[Kind, list[Turn]] = {"main": [], "branch": [], "superseded": [], "frozen": []}
     for turn in tree.turns.values():

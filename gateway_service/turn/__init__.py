@@ -28,6 +28,9 @@ class Listener(Protocol):
     async def emit(self, events: Sequence[Event]) -> None:
         """Called for all that the engine sends, even where that gives no event yet."""
 
+    async def check_awaited(self) -> None:
+        """Raises if the reply can no longer reach the agent."""
+
 
 async def take_turn(
     gateway: Gateway,
@@ -57,11 +60,13 @@ async def take_turn(
     last_deltas, reply = sampler.parse(completion)
 
     turn = as_turn(request, prompt, completion, reply, attempt.began_at)
+    await listener.check_awaited()
     attempt.stage = "committing"
     with attempt.waiting_for_store():
         await gateway.sessions.commit(session, turn, limit, {**prompt.images.blobs, **completion.blobs})
-    attempt.stage = "stored"
     report(gateway.metrics, session, turn, completion, reply, time.perf_counter() - began)
+    await listener.check_awaited()
+    attempt.stage = "stored"
     await listener.emit([*last_deltas, reply])
     gateway.receipts.note(session.id, turn.id)
     if len(session.tree.by_request.get(turn.request, ())) > 1:

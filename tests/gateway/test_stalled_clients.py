@@ -117,3 +117,21 @@ async def test_a_deletion_on_another_replica_frees_the_engine_too(gateway, redis
         await store.delete(session.session_id)
     await asyncio.wait_for(exchange.ended.wait(), 30)
     assert exchange.hung_up
+
+
+async def test_a_balancer_that_asks_is_told_of_the_drain_on_an_open_port(gateway, session, monkeypatch):
+    monkeypatch.setattr("gateway_service.runtime.serving.NOTICE_SECONDS", 0)
+    asks = {"x-rollout-drain": "announce"}
+    assert (await gateway.request("GET", "/healthz", headers=asks)).status == 200
+    gateway.say("Slow.", hold=(hold := asyncio.Event()))
+    asking = asyncio.create_task(session.chat([user("Hi.")]))
+    await gateway.engine.asked()
+    drained = gateway.drain()
+    await asyncio.sleep(0.05)
+    async with connect(gateway.url) as anew:
+        assert (await anew.request("GET", "/healthz", headers=asks)).status == 404
+        assert (await anew.request("GET", "/healthz")).status == 200
+        assert (await anew.request("GET", "/readyz")).error["message"] == "This replica is draining."
+    hold.set()
+    assert (await asking)["content"] == "Slow."
+    assert (await asyncio.wait([drained], timeout=30))[0]

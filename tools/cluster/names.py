@@ -13,14 +13,17 @@ ANSWER, NO_SUCH_NAME = 0x8180, 0x8183
 class NameServer(asyncio.DatagramProtocol):
     def __init__(self, name):
         self.addresses = []
+        self.is_away = False
         self._name = bytes([len(name)]) + name.encode() + b"\0"
 
     def connection_made(self, transport):
         self._transport = transport
 
     def datagram_received(self, query, sender):
+        if self.is_away:
+            return
         end = query.index(b"\0", HEADER_BYTES) + 1
-        known = query[HEADER_BYTES:end].lower() == self._name
+        known = self.addresses and query[HEADER_BYTES:end].lower() == self._name
         wanted = known and int.from_bytes(query[end : end + 2]) == A_RECORD
         records = [
             struct.pack("!HHHIH", POINTER_TO_QUESTION, A_RECORD, INTERNET, 1, 4) + socket.inet_aton(address)

@@ -34,7 +34,7 @@ class Cluster:
         self.url = f"http://127.0.0.1:{self.port}"
         self.replicas = []
         self._services = []
-        self._names = NameServer("gateway")
+        self.names = NameServer("gateway")
         self.redis_port, self._replica_port = free_port(), free_port()
         self._env = {
             "KEYS_FOLDER": str(folder / "keys"),
@@ -49,7 +49,7 @@ class Cluster:
         if made.returncode:
             raise ChildProcessError(made.stderr.strip())
         self._dns, _ = await asyncio.get_running_loop().create_datagram_endpoint(
-            lambda: self._names, local_addr=("127.0.0.1", 0)
+            lambda: self.names, local_addr=("127.0.0.1", 0)
         )
         return self
 
@@ -97,7 +97,7 @@ class Cluster:
         replica = Replica(log, command, answers(f"{url}/readyz"), url=url, env=self._env, network=network)
         self._services.append(replica)
         self.replicas.append(replica)
-        self._names.addresses.append(address)
+        self.names.addresses.append(address)
         await replica.start()
         return replica
 
