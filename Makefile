@@ -10,7 +10,8 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint constraints
 PYTEST_BY_FILE := $(BIN)/pytest --dist loadfile
 # tools/cluster/isolate leaves no way to the Hub.
 FETCH_TOKENIZER := $(BIN)/python -c 'from tools.support.models import model_folder; model_folder("smollm2")'
-LONG_OUTAGES := tests/full/cluster/test_long_outages.py
+FETCH_MODEL := $(BIN)/python -c 'from tests.engines.support import real_model; real_model()'
+LONG_OUTAGES := tests/full/cluster/test_long_outages.py tests/full/cluster/test_engine_restart.py
 FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-deploy test-cluster \
 	test-outages test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
 
@@ -35,7 +36,7 @@ bench: setup ## CPU, latency and memory beside a bare relay; how busy the engine
 cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
 	$(BIN)/python -m tools.cluster $(ARGS)
 
-chaos: haproxy ## 1,000 sessions through crashes, a bad worker, a failover and weight updates
+chaos: haproxy ## 1,000 sessions through crashes, silent replicas, a bad worker, a failover and weight updates
 	$(FETCH_TOKENIZER)
 	tools/cluster/isolate $(BIN)/python -m tools.chaos $(ARGS)
 
@@ -68,12 +69,13 @@ check-deploy: setup ## Validate the deployment files
 
 test-cluster: haproxy ## The cluster, and a small chaos run
 	$(FETCH_TOKENIZER)
-	$(BIN)/python -c 'from tests.engines.support import real_model; real_model()'
+	$(FETCH_MODEL)
 	tools/cluster/isolate $(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos \
-		--ignore $(LONG_OUTAGES)
+		$(addprefix --ignore=,$(LONG_OUTAGES))
 
-test-outages: haproxy ## Replicas that are cut off, stall, or drain for minutes
+test-outages: haproxy ## Replicas that are cut off, stall, or drain for minutes; an engine that is away for one
 	$(FETCH_TOKENIZER)
+	$(FETCH_MODEL)
 	tools/cluster/isolate $(BIN)/pytest $(LONG_OUTAGES) $(ARGS)
 
 test-redis: setup ## Redis Cluster, TLS and Valkey

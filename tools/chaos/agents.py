@@ -1,21 +1,23 @@
 """Agents on the stock `openai` client, with its default retries.
 
 The SDK runs them as one batch, which is saved. A `Receipt` is printed for each reply.
-Every fourth agent streams, and every third names its final turn.
+Every fourth agent streams, and every third names its final turn. All go on until `end_file` exists.
 """
 
 import asyncio
 import random
 import ssl
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import openai
 import uvloop
 
-from client_sdk import GatewayClient, TaskResult
-from tools.chaos.evidence import TURNS, Receipt, earned_by
+from client_sdk import BatchFailed, GatewayClient, TaskResult
+from tools.chaos.evidence import Receipt, earned_by
 
 STREAM_ATTEMPTS = 3
 # Each client would otherwise read all the certificates again.
@@ -44,20 +46,21 @@ async def ask_for_stream(client, messages):
     raise ConnectionError(f"{STREAM_ATTEMPTS} streams in a row were cut.")
 
 
-async def converse(session, sample_index):
+async def converse(end_file, session, sample_index):
     """Gives each reply a reward, and the episode that of the last."""
     ask = ask_for_whole if sample_index % 4 else ask_for_stream
     http = openai.DefaultAsyncHttpxClient(verify=CERTIFICATES)
-    messages, rewards = [], {}
+    messages, rewards, is_last = [], {}, False
     await asyncio.sleep(random.random())
     # Hundreds of agents share this event loop, whose own delays can pass the default 5 s to connect.
     async with openai.AsyncOpenAI(
         base_url=session.base_url, api_key=session.api_key, http_client=http, timeout=600
     ) as client:
-        for turn in range(TURNS):
-            question = f"Question {turn} of {session.session_id}."
+        while not is_last:
+            question, began = f"Question {len(rewards)} of {session.session_id}.", time.time()
             messages.append({"role": "user", "content": question})
-            receipt = Receipt(session.session_id, question, *await ask(client, messages))
+            reply, is_last = await ask(client, messages), end_file.exists()
+            receipt = Receipt(session.session_id, question, *reply, began, time.time(), is_last)
             print(msgspec.json.encode(receipt).decode(), flush=True)
             messages.append({"role": "assistant", "content": receipt.text})
             rewards[receipt.id] = earned_by(receipt.text)
@@ -65,12 +68,15 @@ async def converse(session, sample_index):
     return TaskResult(reward=rewards[receipt.id], turn_rewards=rewards, final_turn=final_turn)
 
 
-async def main(url, key_file, count, batch_file):
+async def main(url, key_file, count, batch_file, end_file, weight_version):
+    # With no retries and an `error_reward`, any outage that reaches an episode shows.
+    options = {"select": "all", "retries": 0, "error_reward": -1, "weight_version": weight_version or None}
+    runner = partial(converse, Path(end_file))
     async with GatewayClient(url, Path(key_file).read_text().strip()) as gateway:
-        # With no retries and an `error_reward`, any outage that reaches an episode shows.
-        batch = await gateway.run_batch(
-            [{}] * int(count), converse, concurrency=int(count), select="all", retries=0, error_reward=-1
-        )
+        try:
+            batch = await gateway.run_batch([{}] * int(count), runner, concurrency=int(count), **options)
+        except BatchFailed as failure:
+            batch = failure.batch
     batch.save(batch_file)
     for episode in batch.episodes:
         if episode.error:

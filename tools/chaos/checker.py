@@ -1,5 +1,6 @@
 """Holds the rows against the engines' journals and the agents' receipts."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -14,13 +15,16 @@ class Verdict:
     lost: list = field(default_factory=list)
     wrong: list = field(default_factory=list)
     trained_twice: list = field(default_factory=list)
+    left_behind: list = field(default_factory=list)
+    """Once for each token that was sampled from weights after the push of later ones had returned."""
     tokens: int = 0
     undelivered: Counter = field(default_factory=Counter)
     """Replies that were stored but never reached their agent, by the kind of their row."""
 
 
-def check(rows_by_session, receipts, steps, decode):
-    checker, received = Checker(steps, decode), defaultdict(dict)
+def check(rows_by_session, receipts, steps, left_behind, decode):
+    """`left_behind` has, for each version of the weights, the time from which it must not sample."""
+    checker, received = Checker(steps, left_behind, decode), defaultdict(dict)
     for receipt in receipts:
         received[receipt.session_id][receipt.id] = receipt
     for session_id in rows_by_session.keys() | received.keys():
@@ -29,15 +33,13 @@ def check(rows_by_session, receipts, steps, decode):
 
 
 class Checker:
-    def __init__(self, steps, decode):
+    def __init__(self, steps, left_behind, decode):
         self.verdict = Verdict()
         self._decode = decode
         self._trained = set()
-        self._sampled = {
-            (*token, step.version)
-            for step in steps
-            for token in zip(_prefixes(step.prefix, step.ids), step.ids, step.logprobs, strict=True)
-        }
+        self._sampled = {(*token, step.version) for step in steps for token in _sampled_tokens(step)}
+        late = (step for step in steps if step.time > left_behind.get(step.version, math.inf))
+        self._left_behind = {token for step in late for token in _sampled_tokens(step)}
 
     def check_session(self, session_id, rows, receipts):
         trained = {}
@@ -58,6 +60,8 @@ class Checker:
         if not self._trained.isdisjoint(tokens):
             self.verdict.trained_twice.append(turn.id)
         self._trained.update(tokens)
+        # Whatever label the row gives them.
+        self.verdict.left_behind += [turn.id for token in tokens if token[:-1] in self._left_behind]
         exact = len(tokens) == turn.end - turn.start and self._sampled.issuperset(tokens)
         if not exact or (receipt and not self._is_what_the_agent_saw(row, turn, receipt)):
             self.verdict.wrong.append(turn.id)
@@ -72,6 +76,10 @@ class Checker:
 def _prefixes(prefix, ids):
     """For each id, the hash of all before it."""
     return list(accumulate(ids, extended, initial=prefix))[:-1]
+
+
+def _sampled_tokens(step):
+    return zip(_prefixes(step.prefix, step.ids), step.ids, step.logprobs, strict=True)
 
 
 def _trained_tokens(row):

@@ -5,6 +5,7 @@ Replies and logprobs are random, so nothing but the journal can tell what they w
 
 import asyncio
 import random
+import re
 import sys
 import time
 from itertools import count
@@ -12,23 +13,45 @@ from pathlib import Path
 
 import msgspec
 import uvloop
+from aiohttp import web
 
 from tools.chaos.evidence import Step, prefix_of
 from tools.support.gateway import tokenizer_of
-from tools.support.scripted_engine import Scripted, ScriptedEngine
+from tools.support.scripted_engine import Scripted, ScriptedEngine, json_response
 
 MODEL = "smollm2"
+FIRST_WEIGHTS_SECONDS = 4
+# Enough ids for a question and all of a reply that is being resumed.
+TAIL = 160
 
 
 class JournalledEngine(ScriptedEngine):
     def __init__(self, journal, port, api_key, reply_seconds):
         super().__init__(script=self._make_up, keep_log=False, port=port, api_key=api_key)
         self._journal, self._reply_seconds = journal, reply_seconds
-        vocabulary = tokenizer_of(MODEL).get_vocab()
+        self._tokenizer = tokenizer_of(MODEL)
+        vocabulary = self._tokenizer.get_vocab()
         # Pieces of words, side by side: their text would almost never be encoded as the same ids.
         self._pieces = [token for piece, token in vocabulary.items() if piece.isascii() and piece.isalpha()]
         self._stop = vocabulary["<|im_end|>"]
         self._requests = count(time.time_ns())
+        self._takes_pushes_at = time.monotonic() + FIRST_WEIGHTS_SECONDS
+
+    def routes(self):
+        for_pushes = {"/flush_cache": self._flush, "/update_weights_from_disk": self._load}
+        return [*super().routes(), *(web.post(*route) for route in for_pushes.items())]
+
+    async def _pause(self, request):
+        """A quick trainer would otherwise push again before any replica could meet the first weights."""
+        await asyncio.sleep(self._takes_pushes_at - time.monotonic())
+        return await super()._pause(request)
+
+    async def _flush(self, request):
+        return web.Response()
+
+    async def _load(self, request):
+        self.version = (await request.json())["weight_version"]
+        return json_response({"success": True})
 
     def exchange_of(self, body, headers):
         exchange = super().exchange_of(body, headers)
@@ -36,7 +59,8 @@ class JournalledEngine(ScriptedEngine):
         return exchange
 
     async def _answer(self, request, exchange):
-        self._write(exchange, "began")
+        questions = re.findall(r"Question \d+ of \S+\.", self._tokenizer.decode(exchange.prompt[-TAIL:]))
+        self._write(exchange, "began", question="".join(questions[-1:]), replica=request.remote)
         try:
             return await super()._answer(request, exchange)
         finally:
@@ -50,12 +74,11 @@ class JournalledEngine(ScriptedEngine):
     def _sample(self, exchange, reply, start, end):
         prefix = prefix_of(exchange.prompt + exchange.ids)
         super()._sample(exchange, reply, start, end)
-        self._write(
-            exchange, "sampled", prefix, exchange.ids[start:], exchange.logprobs[start:], self.version
-        )
+        tokens = {"ids": exchange.ids[start:], "logprobs": exchange.logprobs[start:]}
+        self._write(exchange, "sampled", prefix=prefix, version=self.version, **tokens)
 
-    def _write(self, exchange, event, *tokens):
-        self._journal.write(msgspec.json.encode(Step(exchange.number, time.time(), event, *tokens)) + b"\n")
+    def _write(self, exchange, event, **fields):
+        self._journal.write(msgspec.json.encode(Step(exchange.number, time.time(), event, **fields)) + b"\n")
 
 
 class BadEngine(JournalledEngine):
@@ -64,10 +87,10 @@ class BadEngine(JournalledEngine):
     def _make_up(self, _):
         return Scripted([random.choice(self._pieces)], broken="nan")
 
-    def _write(self, exchange, event, *tokens):
+    def _write(self, exchange, event, **fields):
         # With no tokens in the journal, any that reaches a row is wrong.
         if event != "sampled":
-            super()._write(exchange, "nan" if event == "stop" else event)
+            super()._write(exchange, "nan" if event == "stop" else event, **fields)
 
 
 ENGINES = {"good": JournalledEngine, "bad": BadEngine}

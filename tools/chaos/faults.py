@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
-from tools.chaos.evidence import read_journal
+from tools.chaos.evidence import close_journal, journal_of
+from tools.chaos.takeover import TAKEOVER_SECONDS, Silence
 from tools.support.gateway import connect
 
-ENGINE_AWAY_SECONDS = 3
+SHORT_ABSENCE_SECONDS = 3
+REPLIES_AN_AGENT_BETWEEN_FAULTS = 0.75
 
 
 @dataclass
@@ -17,38 +20,48 @@ class Fault:
     name: str
     time: float
     effect: str
-    count_hits: Callable[[], int]
-    """For when the run is over."""
+    count_hits: Callable[[list], int]
+    """For when the run is over. It gets the steps of all journals."""
+
+
+@dataclass
+class Absences:
+    """Seconds from a kill to the restart."""
+
+    redis: float
+    only_engine: float
 
 
 class Faults:
-    def __init__(self, cluster, follower, engines, restarts, redis_away_seconds):
-        """`engines` maps services to their journals; the last is bad. `restarts` is a task group."""
-        self._follower = follower
-        self._cluster, self._engines, self._restarts = cluster, engines, restarts
-        self._redis_away_seconds = redis_away_seconds
-        self._version = 0
+    def __init__(self, cluster, follower, engines, trainer, agents, restarts, absences):
+        """`engines` are two good ones and a bad one. `restarts` is a task group."""
+        self._cluster, self._follower, self._trainer, self._agents = cluster, follower, trainer, agents
+        self._restarts, self._absences = restarts, absences
         first, second, third = cluster.replicas
-        self.struck = []
+        engine, spare_engine, bad_engine = engines
+        self.struck, self.silences = [], []
         self.to_come = [
-            (0, self.note_bad_engine),
-            (0.1, lambda: self.kill(first)),
-            (0.2, self.update_weights),
-            (0.3, self.kill_engine),
-            (0.4, self.restart_redis),
-            (0.5, lambda: self.drain(second)),
-            (0.65, self.update_weights),
-            (0.75, lambda: self.kill(third)),
-            (0.85, self.fail_over),
+            lambda: self.kill(first),
+            self.update_weights,
+            lambda: self.restart_engine(engine),
+            self.restart_redis,
+            lambda: self.drain(second),
+            lambda: self.silence("freeze", third, third.freeze, third.thaw),
+            lambda: self.kill(second),
+            lambda: self.silence("cut", first, first.cut_off, first.reconnect),
+            lambda: self.lose_engine(spare_engine),
+            self.update_weights,
+            lambda: self.restart_only_engine(engine),
+            self.fail_over_as_episodes_end,
         ]
+        self.struck.append(
+            Fault(f"NaN weights in {bad_engine.name}", time.time(), "answered with NaN", _nans)
+        )
 
-    async def strike(self, progress):
-        """`progress()` is the share of all replies that agents have received."""
+    async def strike(self):
         while self.to_come:
-            share, fault = self.to_come[0]
-            while progress() < share:
-                await asyncio.sleep(0.02)
-            self.struck.append(await fault())
+            await self._agents.receive(REPLIES_AN_AGENT_BETWEEN_FAULTS)
+            self.struck.append(await self.to_come[0]())
             del self.to_come[0]
 
     async def kill(self, replica):
@@ -56,7 +69,7 @@ class Faults:
         now = time.time()
         replica.kill()
         self._restarts.create_task(_restart(replica))
-        return Fault(f"kill -9 {replica.name}", now, "cut off", lambda: self._ended(now, "hung_up"))
+        return Fault(f"kill -9 {replica.name}", now, "cut off", _ended(now, "hung_up"))
 
     async def drain(self, replica):
         await self._until_busy(replica)
@@ -69,68 +82,103 @@ class Faults:
             await _restart(replica)
 
         self._restarts.create_task(stop_and_restart())
-        return Fault(f"SIGTERM {replica.name}", now, "finished in the drain", lambda: sum(drained))
+        return Fault(f"SIGTERM {replica.name}", now, "finished in the drain", lambda _: sum(drained))
 
-    async def kill_engine(self):
-        engine = next(iter(self._engines))
-        now = time.time()
-        engine.kill()
-        self._restarts.create_task(_restart(engine, after=ENGINE_AWAY_SECONDS))
-        return Fault(f"kill -9 {engine.name}", now, "cut off", lambda: self._ended(now, None))
+    async def silence(self, name, replica, begin, end):
+        """It lasts until every agent has had a reply, or else for too long to pass."""
+        await self._until_busy(replica)
+        begin()
+        now, address = time.time(), urlsplit(replica.url).hostname
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TAKEOVER_SECONDS + 5):
+                    await self._agents.all_receive()
+        finally:
+            end()
+        self.silences.append(Silence(name, address, now, time.time()))
+
+        def count_hits(steps):
+            return sum(began.replica == address for began, _ in _under_way(steps, now))
+
+        return Fault(f"{name} {replica.name} for {time.time() - now:.0f} s", now, "held", count_hits)
+
+    async def restart_engine(self, engine):
+        fault = _kill_engine(engine, f"kill -9 {engine.name}")
+        self._restarts.create_task(_restart(engine, after=SHORT_ABSENCE_SECONDS))
+        return fault
+
+    async def lose_engine(self, engine):
+        return _kill_engine(engine, f"kill -9 {engine.name}, for good")
+
+    async def restart_only_engine(self, engine):
+        """It comes back with its first weights. Only the trainer's keeper can give it the last ones."""
+        away = self._absences.only_engine
+        fault = _kill_engine(engine, f"kill -9 the only engine, away {away:g} s")
+        await _restart(engine, after=away)
+        async with connect(engine.url, admin_key=self._cluster.key("ENGINE_API_KEY")) as direct:
+            while (await direct.request("GET", "/model_info")).json[
+                "weight_version"
+            ] != self._trainer.version:
+                await asyncio.sleep(0.1)
+        return fault
 
     async def restart_redis(self):
         self._cluster.redis.kill()
         now = time.time()
-        restart = self._restarts.create_task(_restart(self._cluster.redis, after=self._redis_away_seconds))
+        restart = self._restarts.create_task(_restart(self._cluster.redis, after=self._absences.redis))
         # Redis must come back even if every agent gives up meanwhile.
         await asyncio.shield(restart)
-        return self._without_redis("kill -9 Redis", now)
+        return _without_redis("kill -9 Redis", now)
 
-    async def fail_over(self):
+    async def fail_over_as_episodes_end(self):
         await self._follower.caught_up()
+        self._agents.end()
         now = time.time()
         await self._follower.take_over()
-        return self._without_redis("Redis FAILOVER", now)
-
-    async def note_bad_engine(self):
-        *_, (engine, journal) = self._engines.items()
-
-        def count_hits():
-            return sum(step.event == "nan" for step in read_journal(journal))
-
-        return Fault(f"NaN weights in {engine.name}", time.time(), "answered with NaN", count_hits)
+        return _without_redis("Redis FAILOVER", now)
 
     async def update_weights(self):
-        self._version += 1
-        now, body = time.time(), {"new_version": f"step-{self._version}"}
-        for engine in self._engines:
-            async with connect(engine.url, admin_key=self._cluster.key("ENGINE_API_KEY")) as direct:
-                if await engine.is_healthy():
-                    assert (await direct.request("POST", "/update_weight_version", body)).status == 200
-        return Fault(f"weights {body['new_version']}", now, "aborted", lambda: self._ended(now, "abort"))
-
-    def _without_redis(self, name, since):
-        back = time.time()
-
-        def count_hits():
-            return sum(step.event == "stop" and since < step.time < back for step in self._steps())
-
-        return Fault(f"{name}, away {back - since:.1f} s", since, "ended with no Redis", count_hits)
+        now = time.time()
+        await self._trainer.push()
+        return Fault(f"weights {self._trainer.version}", now, "aborted", _ended(now, "abort"))
 
     async def _until_busy(self, replica):
+        while not await replica.is_healthy():
+            await asyncio.sleep(0.05)
         async with connect(replica.url, admin_key=self._cluster.key("GATEWAY_ADMIN_KEY")) as direct:
             while not any(e["in_flight"] for e in (await direct.request("GET", "/engines")).json["engines"]):
                 await asyncio.sleep(0.05)
 
-    def _steps(self):
-        return [step for journal in self._engines.values() for step in read_journal(journal)]
 
-    def _ended(self, moment, how):
-        """Counts the requests that were in an engine at that moment and ended so; `None` is never."""
-        steps = self._steps()
-        ends = {step.request: step for step in steps if step.event not in ("began", "sampled")}
-        begun = [ends.get(step.request) for step in steps if step.event == "began" and step.time < moment]
-        return sum(how is None if end is None else end.event == how and end.time > moment for end in begun)
+def _kill_engine(engine, name):
+    engine.kill()
+    now = time.time()
+    close_journal(journal_of(engine))
+    return Fault(name, now, "cut off", _ended(now, "killed"))
+
+
+def _without_redis(name, since):
+    back = time.time()
+
+    def count_hits(steps):
+        return sum(step.event == "stop" and since < step.time < back for step in steps)
+
+    return Fault(f"{name}, away {back - since:.1f} s", since, "ended with no Redis", count_hits)
+
+
+def _nans(steps):
+    return sum(step.event == "nan" for step in steps)
+
+
+def _ended(moment, how):
+    return lambda steps: sum(end.event == how for _, end in _under_way(steps, moment))
+
+
+def _under_way(steps, moment):
+    """The first and last step of each request that was in an engine at that moment."""
+    ends = {step.request: step for step in steps}
+    begun = [(step, ends[step.request]) for step in steps if step.event == "began" and step.time < moment]
+    return [(began, end) for began, end in begun if end.time >= moment]
 
 
 def _turns_logged(replica):

@@ -2,21 +2,26 @@
 
 from itertools import accumulate
 
-from tools.chaos.evidence import TURNS
+from tools.chaos.evidence import finished_sessions
 from tools.chaos.rewards import wrongly_rewarded
+from tools.chaos.takeover import TAKEOVER_SECONDS, takeover_in
 
 
 def report(outcome):
     """Gives the text, and the problems: a run that has none has passed."""
-    verdict, receipts, expected = outcome.verdict(), outcome.receipts, len(outcome.episodes) * TURNS
-    hits = [(fault, fault.count_hits()) for fault in outcome.faults.struck]
+    verdict, receipts, hits = outcome.verdict(), outcome.receipts, outcome.hits
+    finished = finished_sessions(receipts)
+    takeovers = {one.name: takeover_in(one, receipts, outcome.steps) for one in outcome.silences}
     turns = {turn.id: turn for rows in outcome.rows.values() for row in rows for turn in row.turns}
     found = {
+        "Lost episodes": [
+            e.session_id for e in outcome.episodes if not e.scored or e.session_id not in finished
+        ],
         "Lost": verdict.lost,
         "Wrong": verdict.wrong,
         "Trained twice": verdict.trained_twice,
+        "Tokens from weights left behind": verdict.left_behind,
         "Wrong rewards": wrongly_rewarded(outcome.episodes, receipts),
-        "Episodes with no reward": [one.session_id for one in outcome.episodes if not one.scored],
     }
     figures = {
         "Sessions": len(outcome.episodes),
@@ -28,18 +33,30 @@ def report(outcome):
         "Replies from two versions of the weights": sum(len(t.weight_versions) > 1 for t in turns.values()),
         "Replies stored but never received": verdict.undelivered.total(),
         "  in superseded rows": verdict.undelivered["superseded"],
+        **{
+            f"Slowest turn under the {name}, s": round(one.slowest_turn, 1) for name, one in takeovers.items()
+        },
+        **{
+            f"Slowest takeover under the {name}, s": round(one.longest_wait, 1)
+            for name, one in takeovers.items()
+        },
         "Tokens checked": verdict.tokens,
         **{name: len(ids) for name, ids in found.items()},
     }
-    lines = [f"{f.time - outcome.began:5.0f} s  {f.name:<30}{count:>5} turns {f.effect}" for f, count in hits]
+    lines = [f"{f.time - outcome.began:5.0f} s  {f.name:<36}{count:>5} turns {f.effect}" for f, count in hits]
     lines += ["", *(f"{name:<42}{value:>9,}" for name, value in figures.items())]
 
     problems = [f"{name}: {len(ids)}, such as {ids[0]}." for name, ids in found.items() if ids]
     problems += [f"{fault.name} hit no turn." for fault, count in hits if not count]
-    if outcome.faults.to_come:
-        problems.append(f"The agents ended with {len(outcome.faults.to_come)} faults still to come.")
-    if len(receipts) != expected:
-        problems.append(f"Agents got {len(receipts)} of {expected} replies; see agents.log.")
+    problems += [
+        f"Under the {name}, a turn was not taken over within {TAKEOVER_SECONDS} s."
+        for name, one in takeovers.items()
+        if one.longest_wait > TAKEOVER_SECONDS
+    ]
+    if outcome.faults_to_come:
+        problems.append(
+            f"The agents ended with {outcome.faults_to_come} faults still to come; see agents.log."
+        )
     return "\n".join(lines), problems
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tools.chaos.evidence import TURNS, earned_by
+from tools.chaos.evidence import earned_by, finished_sessions
 
 
 def wrongly_rewarded(episodes, receipts):
@@ -10,13 +10,17 @@ def wrongly_rewarded(episodes, receipts):
     earned = defaultdict(dict)
     for receipt in receipts:
         earned[receipt.session_id][receipt.id] = earned_by(receipt.text)
-    scored = (episode for episode in episodes if episode.scored)
-    return [one.session_id for one in scored if not _is_right(one, earned[one.session_id])]
+    finished = finished_sessions(receipts)
+    return [
+        one.session_id
+        for one in episodes
+        if one.scored and not (one.session_id in finished and _is_right(one, earned[one.session_id]))
+    ]
 
 
 def _is_right(episode, earned):
-    """`earned` has the reward of each reply, in order. Only an outage makes an agent stop early."""
-    if len(earned) < TURNS or episode.main is None:
+    """`earned` has the reward of each reply, in order."""
+    if episode.main is None:
         return False
     *_, answer = earned
     total = earned[answer] + sum(earned.values())

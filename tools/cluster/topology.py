@@ -71,7 +71,8 @@ class Cluster:
     async def start_cpu_engine(self, *flags):
         port = free_port()
         url, command = f"http://127.0.0.1:{port}", [*START, "cpu-engine", "--port", port, *flags]
-        await self.service("engine", command, answers(f"{url}/health")).start()
+        self.engine = self.service("engine", command, answers(f"{url}/health"))
+        await self.engine.start()
         return url
 
     async def start(self, engine_urls, *gateway_flags, replicas=3, redis_via=None):
