@@ -114,6 +114,11 @@ class Attendant:
         # A worker that ran all along cannot have fallen back. But a proxy may hide a restart.
         if label == FIRST_LABEL or (has_lapsed and is_older):
             return True
+        if not has_lapsed:
+            # The label may be from a restart that the lifeline has yet to notice.
+            self._lifeline.beat()
+            if self._lifeline.life != self._life:
+                return False
         self._given_up = order
         self._say(
             f"{self.url} has the weights {label!r} in place of {order.label!r}. Someone else must have "

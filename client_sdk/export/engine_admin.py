@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from client_sdk import own_pushes
 from client_sdk.errors import RolloutError
 from client_sdk.export.checkpoints import require_kind, share_weights
 from client_sdk.formats.values import http_url
@@ -102,6 +103,7 @@ class Worker(Struct):
             self._unload_adapter(name)
             self._post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
             self._post("/update_weight_version", {"new_version": label, "abort_all_requests": False})
+        own_pushes.note(self.url, label)
 
     def require_warm(self) -> None:
         """SGLang listens before it has warmed up. Only /health tells that in every release."""

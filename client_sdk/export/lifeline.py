@@ -1,8 +1,8 @@
 """Tells that a worker may have restarted, with no key: a connection to it does not outlive its process."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import count
-from threading import Event
+from threading import Event, Lock
 
 from client_sdk.export.engine_admin import NoAnswer, Unreachable, Worker
 
@@ -17,9 +17,21 @@ class Lifeline:
         self._worker = worker
         self._connection = worker.connection()
         self._lives = count()
+        self._beating = Lock()
         self.life: int | None = None
 
     def beat(self) -> None:
+        with self._beating:
+            self._beat()
+
+    def hold(self, stopped: Event, interval: float) -> None:
+        while not stopped.wait(interval):
+            with suppress(Unreachable):
+                self.beat()
+        with self._beating:
+            self._connection.close()
+
+    def _beat(self) -> None:
         try:
             self._ask()
         except Unreachable as error:
@@ -35,12 +47,6 @@ class Lifeline:
                 raise
         if self.life is None:
             self.life = next(self._lives)
-
-    def hold(self, stopped: Event, interval: float) -> None:
-        with closing(self._connection):
-            while not stopped.wait(interval):
-                with suppress(Unreachable):
-                    self.beat()
 
     def _ask(self) -> None:
         """Any answer will do, such as the 404 of a release that lacks the route."""

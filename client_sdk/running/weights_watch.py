@@ -8,7 +8,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from client_sdk import own_pushes
 from client_sdk.errors import GatewayRefusal, InfrastructureError
+from client_sdk.labels import FIRST_LABEL
 from client_sdk.running.control import Control
 from client_sdk.running.stock import ANSWER_SECONDS, Stock
 from client_sdk.warning import WarnOnce
@@ -23,13 +25,22 @@ class Weights(Struct):
     weight_version: str | None
 
 
+class Engine(Struct):
+    url: str
+
+
+class Engines(Struct):
+    engines: list[Engine]
+
+
 class WeightsWatch:
-    """It asks at the start, after each step, and now and then while `take` waits."""
+    """It asks at the start and after each step. Until the first push, and while `take` waits, it asks on."""
 
     def __init__(self, stock: Stock, control: Control) -> None:
         self._stock = stock
         self._expectation = stock.expectation
         self._control = control
+        self._opened_at = time.monotonic()
         self._asked_at = -math.inf
         self._asked = asyncio.Event()
         self._failure: InfrastructureError | None = None
@@ -66,12 +77,13 @@ class WeightsWatch:
         if not self._expectation.is_settled:
             return not self._failure or since >= RECHECK_SECONDS
         is_behind = self._expectation.found_instead is not None
-        return bool(self._stock.backlog.asked) and since >= (RECHECK_SECONDS if is_behind else CHECK_SECONDS)
+        may_matter = bool(self._stock.backlog.asked) or self._expectation.label == FIRST_LABEL
+        return may_matter and since >= (RECHECK_SECONDS if is_behind else CHECK_SECONDS)
 
     async def _ask(self) -> None:
         steps, self._failure = self._expectation.steps, None
         try:
-            answer = await self._control.read(Weights, "GET", "/weights", patience=0)
+            latest = await self._latest()
         except InfrastructureError as failure:
             self._failure = failure
         except GatewayRefusal as refusal:
@@ -83,7 +95,16 @@ class WeightsWatch:
             with self._stock.lock:
                 self._expectation.go_without_answer()
         else:
-            self._stock.hear(answer.weight_version, steps)
+            self._stock.hear(latest, steps)
         self._asked_at = time.monotonic()
         self._asked.set()
         self._asked.clear()
+
+    async def _latest(self) -> str | None:
+        latest = (await self._control.read(Weights, "GET", "/weights", patience=0)).weight_version
+        pushed = own_pushes.since(self._opened_at)
+        if pushed and latest == FIRST_LABEL and self._expectation.label in (None, FIRST_LABEL):
+            # A restart right after the first push looks like a trainer that labels nothing.
+            listed = await self._control.read(Engines, "GET", "/engines", patience=0)
+            return next((pushed[engine.url] for engine in listed.engines if engine.url in pushed), latest)
+        return latest

@@ -8,7 +8,9 @@ import pytest
 from aiohttp import web
 
 from client_sdk import GatewayClient, TaskResult
+from client_sdk.export import push_weights
 from client_sdk.running import weights_watch
+from tests.export.loading_engine import ADMIN_KEY, Worker
 from tests.sdk.agents import REPLY, chat, solve, until
 from tests.sdk.proxy import client_through
 
@@ -18,7 +20,10 @@ BEHIND = "The engines have the weights {!r}, and episodes need {!r} or later one
 @pytest.fixture
 async def gateway(start_gateway):
     """Its own, since a gateway remembers pushes. Turns wait there for their weights."""
-    async with start_gateway("smollm2", engine_restart_seconds=60) as gateway:
+    async with (
+        Worker() as engine,
+        start_gateway("smollm2", engine=engine, engine_restart_seconds=60) as gateway,
+    ):
         ids = gateway.encode(f"{REPLY}<|im_end|>")
         gateway.engine.script = lambda body: ids
         yield gateway
@@ -78,7 +83,21 @@ async def test_a_restart_before_the_step_lowers_nothing(gateway, client, caplog,
         assert await taking == ["2"]
 
 
-@pytest.mark.parametrize("pushed", ["7", "0", "resumed"])
+async def test_a_first_push_counts_though_the_gateway_never_saw_it(gateway, client):
+    engine = gateway.engine
+
+    async def fall_back():
+        engine.version = "default"
+
+    async with on_policy(client) as buffer:
+        await buffer.take(1)
+        engine.before["/continue_generation"] = fall_back
+        await asyncio.to_thread(push_weights, engine.url, "unseen", 1, admin_key=ADMIN_KEY)
+        buffer.step()
+        assert (await asyncio.to_thread(buffer.state_dict))["weight_version"] == "1"
+
+
+@pytest.mark.parametrize("pushed", ["0", "resumed"])
 async def test_a_resumed_run_waits_for_a_push_under_any_label(gateway, client, caplog, checks_often, pushed):
     async with on_policy(client) as buffer:
         await buffer.take(1)
