@@ -50,8 +50,7 @@ class HeldWeights:
     async def require(self, expected: str, session_began: float, ask: Ask) -> None:
         if not self.may_suit(expected):
             await self._catch_up(ask)
-        if self.label and not self.may_suit(expected):
-            raise self._refusal(self.label, expected)
+            self._refuse_if_behind(expected)
         if self.label == expected:
             self._pushes.vouch_for(expected, session_began)
 
@@ -63,8 +62,8 @@ class HeldWeights:
         if expected == FIRST_LABEL:
             return
         if not labels:
-            if output.reason and output.tokens.ids and not self._can_be_asked:
-                raise Unlabelled(expected)
+            if output.reason and output.tokens.ids:
+                await self._vet_unlabelled(expected, ask)
             return
         if self._pushes.is_behind(labels[0], expected):
             await self._catch_up(ask)
@@ -74,6 +73,17 @@ class HeldWeights:
         for earlier, label in pairwise(labels):
             if label == FIRST_LABEL or counts_lower(label, expected):
                 raise self._refusal(label, earlier)
+
+    async def _vet_unlabelled(self, expected: str, ask: Ask) -> None:
+        """Older versions of vLLM label no token, and may still tell which weights they have."""
+        if not self._can_be_asked:
+            raise Unlabelled(expected)
+        await self._catch_up(ask)
+        self._refuse_if_behind(expected)
+
+    def _refuse_if_behind(self, expected: str) -> None:
+        if self.label and not self.may_suit(expected):
+            raise self._refusal(self.label, expected)
 
     async def _catch_up(self, ask: Ask) -> None:
         """The weights may have been pushed since the last probe. Turns that come together ask once."""

@@ -147,7 +147,7 @@ class EngineContract:
     async def test_weights_that_a_session_has_left_behind_do_not_sample(self, engine, pool):
         options = {"temperature": 0, "max_tokens": 1, "weight_version": "step-2"}
         await engine.admin("/update_weight_version", new_version="step-3")
-        assert spans(await sample(pool, HELLO, **options)) == [("step-3", 0, 1)]
+        assert (await sample(pool, HELLO, **options)).ids == HELLO_REPLY[:1]
         assert await pool.latest_weights() == "step-3"
         await engine.admin("/update_weight_version", new_version="default")
         with pytest.raises(FallenBack):

@@ -46,7 +46,7 @@ class ScriptedVllm(ScriptedEngine):
             *(route for route in super().routes() if route.path not in SGLANG_ONLY),
             *([web.post("/inference/v1/generate", self.generate)] if self.token_route else []),
             *([web.get("/server_info", self._server_info)] if self.dev_mode else []),
-            *([web.get("/weight_info", self._weight_info)] if self.dev_mode and self.release > 30 else []),
+            *([web.get("/weight_info", self._weight_info)] if self.dev_mode and self.release >= 30 else []),
             *([web.post("/detokenize", self._detokenize)] if self.spell else []),
             web.get("/health", self._alive),
             web.get("/v1/models", self._models),

@@ -183,3 +183,12 @@ async def test_an_engine_that_labels_nothing_is_refused_only_where_weights_are_e
         assert await pool.latest_weights() is None
         with pytest.raises(Unlabelled):
             await versions(pool, "step-1")
+
+
+async def test_one_that_labels_only_itself_is_asked_after_each_reply():
+    async with pool_of(engine := ScriptedVllm(release=30, script=lambda body: REPLY)) as pool:
+        await push(engine, pool, "step-1")
+        assert await versions(pool, "step-1") == []
+        engine.version = "default"
+        with pytest.raises(FallenBack):
+            await versions(pool, "step-1")

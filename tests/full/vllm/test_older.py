@@ -20,7 +20,6 @@ def engine():
 
 class TestOlder(EngineContract):
     test_a_weight_update_leaves_one_whole_reply_with_its_versions = None
-    test_weights_that_a_session_has_left_behind_do_not_sample = None
 
     async def test_an_aborted_stream_is_resumed_and_has_no_versions(self, engine, pool):
         async with aclosing(
