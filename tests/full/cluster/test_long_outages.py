@@ -45,7 +45,7 @@ async def test_a_drain_of_minutes_is_not_cut_whatever_dns_says(tmp_path):
 async def test_replicas_that_all_stall_again_and_again_keep_their_turns(tmp_path):
     async with crowd_on(tmp_path, 2) as crowd:
         await crowd.hold_turns()
-        for seconds in (13, 5, 5, 5, 5):
+        for seconds in (15, 5, 5, 5, 5):
             sessions = await crowd.sessions_of_one_turn()
             for replica in crowd.cluster.replicas:
                 replica.freeze()

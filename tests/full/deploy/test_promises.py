@@ -153,3 +153,11 @@ def test_kubernetes_gives_redis_the_settings_of_redis_conf():
     settings = [line.split() for line in lines if line and not line.startswith("#")]
     assert ["appendfsync", "always"] in settings
     assert all(given[f"--{name}"] == value.strip('"') for name, value in settings)
+
+
+def test_kubernetes_keeps_replicas_that_have_no_engine_and_kills_frozen_ones():
+    [container] = pod("gateway")["containers"]
+    ready, alive = container["readinessProbe"], container["livenessProbe"]
+    assert ready["httpGet"]["path"] == alive["httpGet"]["path"] == "/healthz"
+    noticed = alive["periodSeconds"] + alive["failureThreshold"] * alive["timeoutSeconds"]
+    assert noticed + alive["terminationGracePeriodSeconds"] < 30
