@@ -116,6 +116,7 @@ async def test_a_state_from_after_the_block_has_the_last_steps_label(gateway, cl
     async with on_policy(client) as buffer:
         await buffer.take(1)
         gateway.engine.version = "1"
+        gateway.engine.before["/model_info"] = lambda: asyncio.sleep(0.1)
         buffer.step()
     assert buffer.state_dict()["weight_version"] == "1"
 
