@@ -166,11 +166,12 @@ class EnginePool:
         return False
 
     async def latest_weights(self) -> str | None:
-        """As the workers tell now. One that does not answer counts with the label that it last had."""
+        """As the workers tell now. One that is down may be of an earlier run, so it counts only if all are."""
         await self.refresh()
         await probe_all(self._workers.values())
         await self._pushes.share()
-        return self._pushes.latest(filter(None, (worker.weights.label for worker in self._workers.values())))
+        workers = [one for one in self._workers.values() if one.healthy] or self._workers.values()
+        return self._pushes.latest(filter(None, (worker.weights.label for worker in workers)))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""

@@ -192,3 +192,12 @@ async def test_one_that_labels_only_itself_is_asked_after_each_reply():
         engine.version = "default"
         with pytest.raises(FallenBack):
             await versions(pool, "step-1")
+
+
+async def test_the_label_of_a_dead_worker_counts_only_while_no_other_is_up():
+    async with scripted(version="50") as dead, scripted() as alive, EnginePool([dead.url, alive.url]) as pool:
+        assert await pool.latest_weights() == "50"
+        await dead.stop()
+        assert await pool.latest_weights() == "default"
+        await alive.stop()
+        assert await pool.latest_weights() == "50"
