@@ -39,13 +39,19 @@ def sort_leaves(
 ) -> Leaves:
     """`replaced` are the turns that the agent never got, and has gone on without."""
     continued = {tree.turns[turn_id].request for turn_id in tree.first_echo}
+    lost = {
+        turn_id
+        for turn_id in replaced
+        if turn_id not in tree.first_echo and is_trained(options, tree.turns[turn_id].agent)
+    }
     leaves: dict[Kind, list[Turn]] = {"main": [], "branch": [], "superseded": [], "frozen": []}
     for turn in tree.turns.values():
-        if turn.id in tree.children:
+        # Where only lost replies follow a turn, the agent's conversation ended with it.
+        if not all(child.id in lost for child in tree.children.get(turn.id, ())):
             continue
         if not is_trained(options, turn.agent):
             leaves["frozen"].append(turn)
-        elif turn.id not in tree.first_echo and (turn.request in continued or turn.id in replaced):
+        elif turn.id in lost or (turn.id not in tree.first_echo and turn.request in continued):
             leaves["superseded"].append(turn)
         else:
             leaves["branch"].append(turn)

@@ -12,16 +12,16 @@ import pytest
 from gateway_service.runtime import control
 from gateway_service.runtime.replica import SessionCache
 from gateway_service.turn.sampler import Sampler
-from tools.support.gateway import trained_ids, user
+from tools.support.gateway import system, trained_ids, user
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells the state of a connection.")
 
 HI = [user("Hi.")]
 
 
-def send(session):
+def send(session, messages=HI):
     """Gives what the balancer does to the request when it gives up on the replica."""
-    body = json.dumps({"model": "policy", "messages": HI})
+    body = json.dumps({"model": "policy", "messages": messages})
     client = socket.create_connection(("127.0.0.1", urlsplit(session.base_url).port))
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     head = f"POST {session.path}/v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
@@ -85,3 +85,24 @@ async def test_a_request_that_reads_its_session_after_its_retry_reaches_no_limit
         cut = send(session)
         await until_counted(gateway, 'gateway_errors_total{code="max_turns_exceeded"}')
         assert await outcome_of(session) == [("main", answer)]
+
+
+async def test_the_turns_before_a_lost_reply_keep_their_row(start_gateway, monkeypatch):
+    async with start_gateway() as gateway:
+        session, commit = await gateway.session(), SessionCache.commit
+        heard, messages = [], [system("Solve it."), *HI]
+        for text in ("One.", "Two."):
+            heard += gateway.say(text)
+            messages += [await session.chat(messages), user("Go on.")]
+        lost, title = gateway.say("Lost."), gateway.say("A title.")
+
+        async def commit_late(*arguments):
+            monkeypatch.setattr(SessionCache, "commit", commit)
+            await session.chat([system("Give it a title."), *HI])
+            cut()
+            await commit(*arguments)
+
+        monkeypatch.setattr(SessionCache, "commit", commit_late)
+        cut = send(session, messages)
+        await until_counted(gateway, "gateway_hang_ups_total")
+        assert await outcome_of(session) == [("main", heard), ("branch", title), ("superseded", lost)]
