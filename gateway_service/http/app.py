@@ -17,6 +17,7 @@ from gateway_service.http.exchange import Refusal, gateway_of
 from gateway_service.http.load import Load
 from gateway_service.protocols.registry import DEFAULT_PROTOCOL, protocol_of
 from gateway_service.runtime.gateway import Gateway
+from gateway_service.runtime.peer import Peer
 
 # Of the requests that are read after their refusal.
 REFUSED_REQUESTS = 64
@@ -31,6 +32,8 @@ def create_app(gateway: Gateway) -> Starlette:
             "gateway": gateway,
             "load": Load(settings.max_requests, settings.max_in_flight_bytes),
             "refused_load": Load(REFUSED_REQUESTS, REFUSED_BYTES),
+            # Our own server puts each connection's in its place.
+            "peer": Peer(),
         }
 
     open_routes = [Route("/healthz", _alive), Route("/readyz", _ready), Route("/metrics", _metrics)]
@@ -42,7 +45,7 @@ def create_app(gateway: Gateway) -> Starlette:
 
 
 async def _alive(request: Request) -> Response:
-    if request.scope["is_draining"] and request.scope["asks_for_notice"]:
+    if request.scope.get("is_draining") and request.scope["asks_for_notice"]:
         # The one status on which HAProxy sends no more requests, yet does not mark the replica down.
         return PlainTextResponse("draining\n", 404)
     return PlainTextResponse("ok\n")
@@ -51,7 +54,7 @@ async def _alive(request: Request) -> Response:
 async def _ready(request: Request) -> Response:
     gateway = gateway_of(request)
     try:
-        if request.scope["is_draining"]:
+        if request.scope.get("is_draining"):
             raise Unavailable("This replica is draining.")
         await gateway.store.ping()
         if not await gateway.engines.ready():
