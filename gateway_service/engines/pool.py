@@ -166,7 +166,7 @@ class EnginePool:
         return False
 
     async def latest_weights(self) -> str | None:
-        """As the workers tell now. One that is down may be of an earlier run, so it counts only if all are."""
+        """As the workers tell now. A dead one may be of an earlier run, so it counts only if all are."""
         await self.refresh()
         await probe_all(self._workers.values())
         await self._pushes.share()
