@@ -16,7 +16,7 @@ FULL := test test-sglang test-vllm test-install test-lowest test-viewer check-de
 	test-outages test-redis test-ray test-scale test-harnesses test-frameworks test-harbor test-trainers test-slime test-granite
 
 .DEFAULT_GOAL := help
-.PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy test-full $(FULL)
+.PHONY: help demo train train-dialogue bench cluster chaos lint format openapi constraints setup haproxy iproute2 test-full $(FULL)
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -36,7 +36,7 @@ bench: setup ## CPU, latency and memory beside a bare relay; how busy the engine
 cluster: haproxy ## The balancer, replicas, Redis and an engine, as processes
 	$(BIN)/python -m tools.cluster $(ARGS)
 
-chaos: haproxy ## 1,000 sessions through crashes, silent replicas, a bad worker, a failover and weight updates
+chaos: haproxy iproute2 ## 1,000 sessions through crashes, silent replicas, a bad worker, a failover and weight updates
 	$(FETCH_TOKENIZER)
 	tools/cluster/isolate $(BIN)/python -m tools.chaos $(ARGS)
 
@@ -67,13 +67,13 @@ check-deploy: setup ## Validate the deployment files
 	deploy/install-tools.sh
 	$(BIN)/pytest tests/full/deploy $(ARGS)
 
-test-cluster: haproxy ## The cluster, and a small chaos run
+test-cluster: haproxy iproute2 ## The cluster, and a small chaos run
 	$(FETCH_TOKENIZER)
 	$(FETCH_MODEL)
 	tools/cluster/isolate $(PYTEST_BY_FILE) --numprocesses 2 tests/full/cluster tests/full/chaos \
 		$(addprefix --ignore=,$(LONG_OUTAGES))
 
-test-outages: haproxy ## Replicas that are cut off, stall, or drain for minutes; an engine that is away for one
+test-outages: haproxy iproute2 ## Replicas that are cut off, stall, or drain for minutes; an engine that is away for one
 	$(FETCH_TOKENIZER)
 	$(FETCH_MODEL)
 	tools/cluster/isolate $(BIN)/pytest $(LONG_OUTAGES) $(ARGS)
@@ -132,6 +132,9 @@ setup: .venv/dev ## Install all that the default tests need
 
 haproxy: setup
 	deploy/install-tools.sh haproxy
+
+iproute2:
+	@PATH="$$PATH:/usr/sbin:/sbin" command -v ip >/dev/null || scripts/install-system-package iproute2 iproute
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
