@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from client_sdk import own_pushes
 from client_sdk.errors import RolloutError
 from client_sdk.export.checkpoints import require_kind, share_weights
 from client_sdk.formats.values import http_url
@@ -66,10 +65,6 @@ class Weights(Struct, frozen=True):
         return cls(str(local) if worker_folder is None else fspath(worker_folder), str(version), adapter)
 
 
-# What this process last began to push to each URL, by any means, so that no keeper undoes it.
-last_pushed: dict[str, Weights] = {}
-
-
 def engine_urls(engines: str | Sequence[str]) -> list[str]:
     urls = [engines] if isinstance(engines, str) else list(engines)
     if not urls:
@@ -77,7 +72,7 @@ def engine_urls(engines: str | Sequence[str]) -> list[str]:
     return [http_url(url, "A worker's URL").rstrip("/") for url in urls]
 
 
-class Worker(Struct):
+class Worker(Struct, frozen=True):
     url: str
     key: str | None
     timeout: float
@@ -95,34 +90,34 @@ class Worker(Struct):
     def resume(self) -> None:
         self._post("/continue_generation", {})
 
-    def load(self, weights: Weights) -> None:
-        path, label, name = weights.path, weights.label, weights.adapter
-        if name is None:
-            self._post("/update_weights_from_disk", {"model_path": path, "weight_version": label})
-        else:
-            self._unload_adapter(name)
-            self._post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
-            self._post("/update_weight_version", {"new_version": label, "abort_all_requests": False})
-        own_pushes.note(self.url, label)
+    def load(self, *loads: Weights) -> None:
+        for weights in loads:
+            path, label, name = weights.path, weights.label, weights.adapter
+            if name is None:
+                self._post("/update_weights_from_disk", {"model_path": path, "weight_version": label})
+            else:
+                self._unload_adapter(name)
+                self._post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
+                self._post("/update_weight_version", {"new_version": label, "abort_all_requests": False})
+
+    def require_answer(self) -> None:
+        self._ask("/model_info")
 
     def require_warm(self) -> None:
         """SGLang listens before it has warmed up. Only /health tells that in every release."""
         if (status := self._ask("/health")[0]) >= 500:
             raise Unreachable(f"{self.url}/health answered {status}.")
 
-    def label(self) -> str:
-        status, answer = self._ask("/model_info")
+    def label(self, connection: HTTPConnection) -> str | None:
+        """None if the worker answers, but does not tell."""
+        status, answer = self._ask_on(connection, "/model_info")
         if status == 404:
-            status, answer = self._ask("/get_model_info")
-        if status != 200:
-            raise RolloutError(f"{self.url}/model_info answered {status}.")
+            _, answer = self._ask_on(connection, "/get_model_info")
         try:
             label = json.loads(answer)["weight_version"]
         except (ValueError, LookupError, TypeError):
-            label = None
-        if not isinstance(label, str):
-            raise RolloutError(f"{self.url}/model_info gives no weight_version.")
-        return label
+            return None
+        return label if isinstance(label, str) else None
 
     def connection(self) -> HTTPConnection:
         """As in the rest of the SDK, a proxy in the environment is not for the cluster's own hosts."""
@@ -133,7 +128,7 @@ class Worker(Struct):
         except HTTPException as error:
             raise RolloutError(f"Cannot reach the worker at {self.url} ({error}).") from None
 
-    def ask_on(
+    def _ask_on(
         self, connection: HTTPConnection, path: str, body: dict[str, Any] | None = None
     ) -> tuple[int, bytes]:
         headers = {"Content-Type": "application/json"}
@@ -144,18 +139,18 @@ class Worker(Struct):
             connection.request(method, urlsplit(self.url).path + path, content, headers)
             _keep_alive(connection.sock)
             response = connection.getresponse()
-            return response.status, response.read()
+            status, answer = response.status, response.read()
         except (OSError, HTTPException) as error:
             if isinstance(error, TimeoutError) and error.errno is None:
                 raise NoAnswer(f"{self.url}{path} did not answer in {self.timeout:g} s.") from None
             raise Unreachable(f"Cannot reach the worker at {self.url}{path} ({error}).") from None
-
-    def _ask(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
-        with closing(self.connection()) as connection:
-            status, answer = self.ask_on(connection, path, body)
         if status in GONE:
             raise Unreachable(self._refusal(path, status, answer))
         return status, answer
+
+    def _ask(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+        with closing(self.connection()) as connection:
+            return self._ask_on(connection, path, body)
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
         status, answer = self._ask(path, body)

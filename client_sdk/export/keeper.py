@@ -1,15 +1,16 @@
 """Pushes weights, and pushes them again to a worker that restarts."""
 
 import logging
+import time
 from collections.abc import Sequence
 from os import PathLike
-from time import monotonic
 from typing import Self
 
+from client_sdk import own_pushes
 from client_sdk.errors import RolloutError
 from client_sdk.export.attendant import Attendant
-from client_sdk.export.engine_admin import Unreachable, Weights, Worker, engine_urls, last_pushed
-from client_sdk.export.push_order import Order
+from client_sdk.export.engine_admin import Weights, Worker, engine_urls
+from client_sdk.export.lockstep import Lockstep
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class WeightKeeper:
         self._api_key = api_key
         self._restart_seconds = restart_seconds
         self._poll_seconds = poll_seconds
-        self._attendants: list[Attendant] = []
+        self._attendants: dict[Worker, Attendant] = {}
         self._kept: list[Weights] = []
 
     def __enter__(self) -> Self:
@@ -64,67 +65,48 @@ class WeightKeeper:
         The folder must stay until the next push of the model, or of that adapter, has returned.
         """
         weights = Weights.checked(folder, version, worker_folder, adapter)
-        others = [kept for kept in self._kept if kept.adapter != adapter]
-        is_first = not self._attendants
-        try:
-            if is_first:
-                self._start()
-            order = Order([*others, weights], {each.url for each in self._attendants if not each.is_away})
-            for attendant in self._attendants:
-                last_pushed[attendant.url] = weights
-                attendant.give(order)
-            self._await(order, is_first)
-        except BaseException:
-            # What failed to load must not be loaded later, behind the caller's back.
-            for attendant in self._attendants:
-                attendant.give(None)
-            if is_first:
-                self.close()
-            raise
-        self._kept = order.weights
+        kept = [*(other for other in self._kept if other.adapter != adapter), weights]
+        for worker in self._workers:
+            if worker not in self._attendants:
+                self._attendants[worker] = Attendant(worker, self._api_key, self._poll_seconds)
+            # If this push fails, the workers may differ, and no repeat should hide that.
+            self._attendants[worker].keep([])
+        own_pushes.note((worker.url for worker in self._workers), weights.label)
+        self._push_to_any(kept)
+        self._kept = kept
+        for attendant in self._attendants.values():
+            attendant.keep(kept)
 
     def close(self) -> None:
         """Stops watching, and forgets what was pushed. The workers keep the weights that they have."""
-        attendants, self._attendants, self._kept = self._attendants, [], []
-        for attendant in attendants:
+        attendants, self._attendants, self._kept = self._attendants, {}, []
+        for attendant in attendants.values():
             attendant.stop()
-        for attendant in attendants:
-            attendant.join()
 
-    def _start(self) -> None:
-        for worker in self._workers:
-            attendant = Attendant(worker, self._api_key, self._poll_seconds)
-            attendant.start()
-            self._attendants.append(attendant)
-
-    def _await(self, order: Order, is_first: bool) -> None:
-        failures = self._failures(order, is_first)
-        for failure in failures:
-            logger.warning("%s It gets the weights %r when it is back.", failure, order.label)
-        deadline = monotonic() + self._restart_seconds
-        while len(failures) == len(self._workers):
-            if (left := deadline - monotonic()) <= 0:
+    def _push_to_any(self, kept: list[Weights]) -> None:
+        label, outcome = kept[-1].label, self._push_once(kept)
+        for absence in outcome.absences:
+            logger.warning("%s It gets the weights %r when it is back.", absence, label)
+        deadline = time.monotonic() + self._restart_seconds
+        while not outcome.workers:
+            if time.monotonic() >= deadline:
                 raise RolloutError(
-                    f"No worker came back for the weights {order.label!r} within restart_seconds="
-                    f"{self._restart_seconds:g}. {failures[0]}"
+                    f"No worker came back for the weights {label!r} within restart_seconds="
+                    f"{self._restart_seconds:g}. {outcome.absences[0]}"
                 )
-            with order.changed:
-                order.changed.wait(min(left, self._poll_seconds))
-            failures = self._failures(order, is_first)
+            time.sleep(self._poll_seconds)
+            outcome = self._push_once(kept)
 
-    def _failures(self, order: Order, is_first: bool) -> list[RolloutError]:
-        """Waits until each worker has the weights or is down. Any other failure is raised."""
-        with order.changed:
-            while not all(each.url in order.outcomes or each.is_away for each in self._attendants):
-                order.changed.wait(self._poll_seconds)
-            outcomes = [
-                order.outcomes.get(each.url, Unreachable(f"The worker at {each.url} does not answer."))
-                for each in self._attendants
-            ]
-        if not outcomes:
-            raise RolloutError("The keeper was closed during the push.")
-        failures = [outcome for outcome in outcomes if outcome]
-        for failure in failures:
-            if is_first or not isinstance(failure, Unreachable):
-                raise RolloutError(str(failure))
-        return failures
+    def _push_once(self, kept: list[Weights]) -> Lockstep:
+        needed: dict[Worker, list[Weights]] = {}
+
+        def begin(worker: Worker) -> None:
+            needed[worker] = self._attendants[worker].begin_push(kept)
+
+        # Before the first push, a worker that is down cannot be told from a wrong URL.
+        lockstep = Lockstep(self._workers, leaves_behind=bool(self._kept))
+        lockstep.on_all(begin)
+        lockstep.while_paused(lambda worker: worker.load(*needed[worker]))
+        for worker in lockstep.workers:
+            self._attendants[worker].end_push()
+        return lockstep

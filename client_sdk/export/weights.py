@@ -1,12 +1,11 @@
 """Makes SGLang workers load new weights from a folder."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
 from os import PathLike
 
-from client_sdk.errors import RolloutError
-from client_sdk.export.engine_admin import Weights, Worker, engine_urls, last_pushed
+from client_sdk import own_pushes
+from client_sdk.export.engine_admin import Weights, Worker, engine_urls
+from client_sdk.export.lockstep import Lockstep
 
 
 def push_weights(
@@ -28,20 +27,5 @@ def push_weights(
     """
     workers = [Worker(url, admin_key, timeout) for url in engine_urls(engines)]
     weights = Weights.checked(folder, version, worker_folder, adapter)
-    last_pushed.update((worker.url, weights) for worker in workers)
-    try:
-        _on_all(workers, Worker.pause)
-        _on_all(workers, Worker.flush)
-        _on_all(workers, lambda worker: worker.load(weights))
-    except BaseException:
-        with suppress(RolloutError):
-            _on_all(workers, Worker.resume)
-        raise
-    _on_all(workers, Worker.resume)
-
-
-def _on_all(workers: list[Worker], step: Callable[[Worker], None]) -> None:
-    with ThreadPoolExecutor(len(workers)) as pool:
-        futures = [pool.submit(step, worker) for worker in workers]
-    for future in futures:
-        future.result()
+    own_pushes.note((worker.url for worker in workers), weights.label)
+    Lockstep(workers).while_paused(lambda worker: worker.load(weights))

@@ -17,6 +17,8 @@ class Worker(ScriptedEngine):
         self.loaded, self.missing, self.polls, self.is_warm = [], set(), 0, True
         self.before = {}
         """What to await before a route answers."""
+        self.thawed = asyncio.Event()
+        self.thawed.set()
 
     def routes(self):
         loads = ("/flush_cache", "/update_weights_from_disk", "/load_lora_adapter", "/unload_lora_adapter")
@@ -39,7 +41,8 @@ class Worker(ScriptedEngine):
 
     @web.middleware
     async def _guard(self, request, handler):
-        self.polls += request.path == "/ready"
+        await self.thawed.wait()
+        self.polls += request.path == "/model_info"
         is_open = request.path in ("/health", "/ready")
         is_for_users = request.method == "GET" or request.path.endswith(("/generate", "tokenize"))
         key = self.api_key if is_for_users else ADMIN_KEY

@@ -63,10 +63,11 @@ async def test_a_restart_behind_a_connection_that_lasts_is_seen_by_the_label(wor
         await until(lambda: worker.version == "1")
 
 
-@pytest.mark.parametrize(("label", "kept"), [("base", "7"), ("3", "7"), ("8", "8"), ("other", "other")])
-async def test_a_worker_that_starts_with_a_label_gets_the_push_if_that_is_older(worker, caplog, label, kept):
+@pytest.mark.parametrize(("label", "kept"), [("base", "7"), ("3", "7"), ("8", "8")])
+async def test_a_worker_that_starts_with_a_label_gets_the_push_if_it_had_that(worker, caplog, label, kept):
     worker.version = "base"
     async with keeping(worker) as push:
+        await push(3)
         await push(7)
         await worker.restart(label)
         await until(lambda: "pushed again" in caplog.text or "left alone" in caplog.text)
@@ -97,8 +98,6 @@ async def test_a_push_outlives_a_worker_that_dies_in_it(workers, caplog, route):
         worker.before[route] = hang
         pushing = asyncio.create_task(push(2))
         await reached.wait()
-        if route != "/pause_generation":
-            await until(lambda: other.version == "2" and not other.is_paused)
         await worker.stop()
         await pushing
         assert (other.version, other.is_paused) == ("2", False)
@@ -122,6 +121,38 @@ async def test_a_worker_that_was_only_cut_off_is_not_left_paused(workers):
         await until(lambda: worker.version == "2" and not worker.is_paused)
 
 
+async def test_a_worker_that_is_silent_keeps_no_other_paused(workers):
+    worker, other = workers
+    async with keeping(worker, other) as push:
+        await push(1)
+        worker.thawed.clear()
+        pushing = asyncio.create_task(push(2))
+        await other.watched()
+        assert not other.is_paused
+        worker.thawed.set()
+        await pushing
+
+
+async def test_a_lost_connection_alone_costs_no_push_if_the_label_can_be_read(worker):
+    async with keeping(worker) as push:
+        await push(1)
+        await worker.stop()
+        await worker.start()
+        await worker.watched()
+    assert worker.loaded == ["/1"]
+
+
+async def test_a_push_waits_for_the_only_worker_and_brings_it_all_that_it_lost(worker, caplog):
+    async with keeping(worker) as push:
+        await push(1)
+        await worker.stop()
+        pushing = asyncio.create_task(push(2, adapter="solver"))
+        await until(lambda: "It gets the weights '2' when it is back" in caplog.text)
+        await worker.restart()
+        await pushing
+        assert (worker.loaded, worker.is_paused) == (["/1", "/2"], False)
+
+
 async def test_no_worker_has_new_weights_while_another_samples_from_old_ones(workers):
     worker, other = workers
     async with keeping(worker, other) as push:
@@ -132,17 +163,6 @@ async def test_no_worker_has_new_weights_while_another_samples_from_old_ones(wor
         assert other.loaded == []
         go.set()
         await pushing
-
-
-async def test_a_push_waits_for_the_only_worker(worker, caplog):
-    async with keeping(worker) as push:
-        await push(1)
-        await worker.stop()
-        pushing = asyncio.create_task(push(2))
-        await until(lambda: "It gets the weights '2' when it is back" in caplog.text)
-        await worker.restart()
-        await pushing
-        assert (worker.loaded, worker.is_paused) == (["/2"], False)
 
 
 async def test_a_push_gives_up_on_workers_that_stay_away(worker):
@@ -171,7 +191,7 @@ async def test_a_load_that_is_refused_is_raised_or_logged(worker, caplog):
         await push(1)
         worker.missing = {"/1", "/2"}
         await worker.restart()
-        await until(lambda: "'1' could not be pushed again" in caplog.text)
+        await until(lambda: "No such folder" in caplog.text)
         with pytest.raises(RolloutError, match="No such folder"):
             await push(2)
         assert not worker.is_paused
@@ -186,8 +206,8 @@ async def test_a_push_follows_a_repeat_that_is_under_way(worker):
         await worker.restart()
         await until(lambda: not worker.before)
         pushing = asyncio.create_task(push(2))
-        await worker.watched()
-        assert not pushing.done()
+        await asyncio.wait([pushing], timeout=8 * POLL)
+        assert (worker.loaded, pushing.done()) == ([], False)
         go.set()
         await pushing
         assert (worker.loaded, worker.version) == (["/1", "/2"], "2")
