@@ -1,7 +1,9 @@
 """Which weights a buffer's new sessions expect. No I/O."""
 
 import logging
+import time
 
+from client_sdk import own_pushes
 from client_sdk.labels import FIRST_LABEL, counts_lower
 
 logger = logging.getLogger(__name__)
@@ -14,27 +16,32 @@ class Expectation:
         self.label = given or saved
         self.is_settled = given is not None
         """Unless it is, the gateway must be asked before a session is made."""
-        self.steps = 0
-        self.found_instead: str | None = None
-        """What the engines have, if that is not known to do."""
-        self._is_only_saved = given is None
+        self._stepped_at = time.monotonic()
+        self._found_instead: str | None = None
 
     def step(self, label: str | None) -> bool:
-        self.steps += 1
+        self._stepped_at = time.monotonic()
         self.is_settled = label is not None
         return label is not None and self._adopt(label)
 
-    def hear(self, latest: str | None) -> bool:
-        """`latest` is the gateway's answer to a question that was put since the last step."""
-        follows_a_push = not self.is_settled or self.found_instead == FIRST_LABEL
-        self.is_settled, self._is_only_saved = True, False
+    def hear(self, latest: str | None, asked_at: float) -> bool:
+        """`latest` is what the gateway says that the engines have."""
+        if asked_at < self._stepped_at:
+            return False  # It may be from before that step's push.
+        was_settled, self.is_settled = self.is_settled, True
         if latest is None:
             return False
         if self.label in (None, FIRST_LABEL, latest) or counts_lower(self.label, latest):
             return self._adopt(latest)
-        if follows_a_push and latest != FIRST_LABEL:
+        # Any other label may be one that an engine restarted with, so it takes a sign of a push.
+        was_pushed = (
+            not was_settled
+            or self._found_instead == FIRST_LABEL
+            or latest in own_pushes.since(self._stepped_at).values()
+        )
+        if was_pushed and latest != FIRST_LABEL:
             return self._adopt(latest)
-        if latest != self.found_instead:
+        if latest != self._found_instead:
             logger.warning(
                 "The engines have the weights %r, and episodes need %r or later ones. If an engine has "
                 "restarted, push them again, as WeightKeeper does. If these are the weights to train on, "
@@ -43,18 +50,12 @@ class Expectation:
                 self.label,
                 latest,
             )
-        self.found_instead = latest
+        self._found_instead = latest
         return False
 
-    def go_without_answer(self) -> None:
-        """A gateway that has never answered may not know the session option either."""
-        self.is_settled = True
-        if self._is_only_saved:
-            self.label = None
-
     def _adopt(self, label: str) -> bool:
-        last, were_waiting = self.label, self.found_instead is not None
-        self.label, self.found_instead, self._is_only_saved = label, None, False
+        last, had_restarted = self.label, self._found_instead == FIRST_LABEL
+        self.label, self._found_instead = label, None
         if last is None or last in (FIRST_LABEL, label) or counts_lower(last, label):
             return False
-        return were_waiting or label == FIRST_LABEL or counts_lower(label, last)
+        return had_restarted or label == FIRST_LABEL or counts_lower(label, last)

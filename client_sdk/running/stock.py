@@ -125,10 +125,9 @@ class Stock:
                     entry.times_stale + 1,
                 )
 
-    def hear(self, latest: str | None, asked_at_step: int) -> None:
-        """An answer from before the last step may be from before its push."""
+    def hear(self, latest: str | None, asked_at: float) -> None:
         with self.lock:
-            if asked_at_step == self.expectation.steps and self.expectation.hear(latest):
+            if self.expectation.hear(latest, asked_at):
                 self._run_again()
             self._heard.notify_all()
         self.wakeups.announce()

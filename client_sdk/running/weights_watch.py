@@ -76,14 +76,13 @@ class WeightsWatch:
         since = time.monotonic() - self._asked_at
         if not self._expectation.is_settled:
             return not self._failure or since >= RECHECK_SECONDS
-        is_behind = self._expectation.found_instead is not None
         may_matter = bool(self._stock.backlog.asked) or self._expectation.label == FIRST_LABEL
-        return may_matter and since >= (RECHECK_SECONDS if is_behind else CHECK_SECONDS)
+        return may_matter and since >= CHECK_SECONDS
 
     async def _ask(self) -> None:
-        steps, self._failure = self._expectation.steps, None
+        began, self._failure = time.monotonic(), None
         try:
-            latest = await self._latest()
+            self._stock.hear(await self._latest(), began)
         except InfrastructureError as failure:
             self._failure = failure
         except GatewayRefusal as refusal:
@@ -92,10 +91,7 @@ class WeightsWatch:
                 "episodes may come from its first weights. Upgrade the gateway. (%s)",
                 refusal,
             )
-            with self._stock.lock:
-                self._expectation.go_without_answer()
-        else:
-            self._stock.hear(latest, steps)
+            self._stock.hear(None, began)
         self._asked_at = time.monotonic()
         self._asked.set()
         self._asked.clear()
@@ -103,7 +99,8 @@ class WeightsWatch:
     async def _latest(self) -> str | None:
         latest = (await self._control.read(Weights, "GET", "/weights", patience=0)).weight_version
         pushed = own_pushes.since(self._opened_at)
-        if pushed and latest == FIRST_LABEL and self._expectation.label in (None, FIRST_LABEL):
+        is_unlabelled = self._expectation.label in (None, FIRST_LABEL) and not self._expectation.is_settled
+        if pushed and latest == FIRST_LABEL and is_unlabelled:
             # A restart right after the first push looks like a trainer that labels nothing.
             listed = await self._control.read(Engines, "GET", "/engines", patience=0)
             return next((pushed[engine.url] for engine in listed.engines if engine.url in pushed), latest)

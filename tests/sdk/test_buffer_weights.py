@@ -3,6 +3,7 @@
 import asyncio
 import json
 from itertools import count
+from threading import Event
 
 import pytest
 from aiohttp import web
@@ -150,6 +151,49 @@ async def test_groups_in_flight_run_again_when_the_count_starts_anew(gateway, cl
         assert buffer.stats()["buffer/stale"] == 1
 
 
+@pytest.mark.parametrize(("found", "pushed"), [("50", "0"), ("abc", "fed")])
+async def test_a_push_that_no_step_follows_counts_too(gateway, client, caplog, checks_often, found, pushed):
+    """As when a new run opens its buffer first, or a trainer calls `step` before it pushes."""
+    gateway.engine.version = found
+    async with on_policy(client) as buffer:
+        await buffer.take(1)
+        await asyncio.to_thread(push_weights, gateway.engine.url, "unseen", pushed, admin_key=ADMIN_KEY)
+        assert await asyncio.wait_for(sampled_from(buffer), 20) == [pushed]
+    assert "episodes need" not in caplog.text
+
+
+async def test_a_push_from_before_the_step_does_not_lower_its_label(gateway, client, caplog, checks_often):
+    async with on_policy(client) as buffer:
+        await buffer.take(1)
+        await asyncio.to_thread(push_weights, gateway.engine.url, "unseen", 1, admin_key=ADMIN_KEY)
+        buffer.step(weight_version=2)
+        taking = asyncio.create_task(sampled_from(buffer))
+        await until(lambda: BEHIND.format("1", "2") in caplog.text or taking.done())
+        gateway.engine.version = "2"
+        assert await taking == ["2"]
+
+
+async def test_groups_span_a_push_of_a_hash_that_is_seen_before_its_step(
+    gateway, client, caplog, checks_often
+):
+    gateway.engine.version, began, stepped = "abc", Event(), Event()
+
+    async def spanning(*, session):
+        await chat(session)
+        began.set()
+        await until(stepped.is_set)
+        return TaskResult(reward=1)
+
+    async with on_policy(client, spanning, max_staleness=None) as buffer:
+        taking = asyncio.create_task(sampled_from(buffer))
+        await until(began.is_set)
+        gateway.engine.version = "fed"
+        await until(lambda: BEHIND.format("fed", "abc") in caplog.text)
+        buffer.step("fed")
+        stepped.set()
+        assert await taking == ["abc"]
+
+
 async def test_no_session_is_made_until_the_gateway_has_told_the_label(gateway, checks_often):
     requests, outage = [], []
 
@@ -170,8 +214,7 @@ async def test_a_gateway_without_the_route_works_with_one_warning(gateway, caplo
     def older(request):
         return web.Response(status=404) if request.path == "/weights" else None
 
-    state = {"format_version": 1, "step": 7, "drawn": 0, "pending": [], "weight_version": "7"}
-    async with client_through(gateway, older) as client, on_policy(client, state=state) as buffer:
+    async with client_through(gateway, older) as client, on_policy(client) as buffer:
         for _ in range(2):
             assert await asyncio.wait_for(sampled_from(buffer), 20) == ["default"]
             buffer.step()
