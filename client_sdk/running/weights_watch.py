@@ -34,7 +34,7 @@ class Engines(Struct):
 
 
 class WeightsWatch:
-    """It asks at the start and after each step. Until the first push, and while `take` waits, it asks on."""
+    """It asks at the start, after each step, and every few seconds in between."""
 
     def __init__(self, stock: Stock, control: Control) -> None:
         self._stock = stock
@@ -76,8 +76,7 @@ class WeightsWatch:
         since = time.monotonic() - self._asked_at
         if not self._expectation.is_settled:
             return not self._failure or since >= RECHECK_SECONDS
-        may_matter = bool(self._stock.backlog.asked) or self._expectation.label == FIRST_LABEL
-        return may_matter and since >= CHECK_SECONDS
+        return since >= CHECK_SECONDS
 
     async def _ask(self) -> None:
         began, self._failure = time.monotonic(), None

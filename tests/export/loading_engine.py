@@ -42,7 +42,8 @@ class Worker(ScriptedEngine):
     @web.middleware
     async def _guard(self, request, handler):
         await self.thawed.wait()
-        self.polls += request.path == "/model_info"
+        if request.path == "/model_info":
+            self.polls, self.polled_on = self.polls + 1, request.transport
         is_open = request.path in ("/health", "/ready")
         is_for_users = request.method == "GET" or request.path.endswith(("/generate", "tokenize"))
         key = self.api_key if is_for_users else ADMIN_KEY

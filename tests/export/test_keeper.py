@@ -142,6 +142,20 @@ async def test_a_lost_connection_alone_costs_no_push_if_the_label_can_be_read(wo
     assert worker.loaded == ["/1"]
 
 
+async def test_a_connection_that_closes_while_idle_in_a_repeat_causes_no_other(worker):
+    async def close_it():
+        worker.polled_on.close()
+
+    worker.api_key = "user"
+    async with keeping(worker) as push:
+        await push(1)
+        worker.before["/update_weights_from_disk"] = close_it
+        await worker.restart()
+        await until(lambda: worker.loaded)
+        await worker.watched()
+    assert worker.loaded == ["/1"]
+
+
 async def test_a_push_waits_for_the_only_worker_and_brings_it_all_that_it_lost(worker, caplog):
     async with keeping(worker) as push:
         await push(1)

@@ -158,7 +158,8 @@ async def test_a_push_that_no_step_follows_counts_too(gateway, client, caplog, c
     async with on_policy(client) as buffer:
         await buffer.take(1)
         await asyncio.to_thread(push_weights, gateway.engine.url, "unseen", pushed, admin_key=ADMIN_KEY)
-        assert await asyncio.wait_for(sampled_from(buffer), 20) == [pushed]
+        await until(lambda: buffer.state_dict()["weight_version"] == pushed)
+        assert await sampled_from(buffer) == [pushed]
     assert "episodes need" not in caplog.text
 
 
