@@ -72,6 +72,8 @@ class TurnOutline(Struct, frozen=True, array_like=True):
     frozen: bool
     began_at: float | None
     seconds: float | None
+    waited: bool = False
+    """For an engine to come back."""
 
 
 class RowTree(Struct, kw_only=True):

@@ -8,7 +8,7 @@ from client_sdk.calling import OutOfTime
 from client_sdk.episode import Episode, StopReason
 from client_sdk.errors import is_excused
 from client_sdk.formats.values import counted
-from client_sdk.records import INFRASTRUCTURE_CAUSES, WAITED_FOR_ENGINE, Session
+from client_sdk.records import INFRASTRUCTURE_CAUSES, Session
 from client_sdk.runners.faults import is_infrastructure
 from client_sdk.running.finalized import Finalized
 
@@ -37,7 +37,7 @@ class Ending(Struct):
     def _lost_time(self) -> str | None:
         if not isinstance(self.error, OutOfTime) or self.rows is None:
             return None
-        if any(WAITED_FOR_ENGINE in turn.notes for row in self.rows.rows for turn in row.turns):
+        if any(turn.waited for turn in self.rows.turns.values()):
             return "The agent ran out of time, and had spent some of it waiting for an engine to come back."
         return None
 

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from client_sdk.errors import GatewayRefusal
-from client_sdk.records import KINDS, UNSELECTED, Limit, Select, SessionRows, Trajectory
+from client_sdk.records import KINDS, UNSELECTED, WAITED_FOR_ENGINE, Limit, Select, SessionRows, Trajectory
 from client_sdk.rows.checking import check_tree
 from client_sdk.rows.lazy import trajectories_in
 from client_sdk.rows.tree import TREE_SCHEMA_VERSION, RowTree, TurnOutline
@@ -48,7 +48,12 @@ def _from_tree(tree: RowTree) -> Finalized:
         place: int | None = leaf.turn
         while place is not None and (turn := tree.turns[place]).id not in turns:
             turns[turn.id] = TurnOutline(
-                turn.id, leaf.agent, leaf.kind == "frozen", turn.began_at, turn.seconds
+                turn.id,
+                leaf.agent,
+                leaf.kind == "frozen",
+                turn.began_at,
+                turn.seconds,
+                WAITED_FOR_ENGINE in turn.notes,
             )
             place = turn.parent
     rows = trajectories_in(tree)
@@ -61,7 +66,12 @@ def _from_rows(sent: SessionRows, select: Select) -> Finalized:
     for row in sent.trajectories:
         for turn in row.turns:
             turns[turn.id] = TurnOutline(
-                turn.id, row.agent, row.kind == "frozen", turn.began_at, turn.seconds
+                turn.id,
+                row.agent,
+                row.kind == "frozen",
+                turn.began_at,
+                turn.seconds,
+                WAITED_FOR_ENGINE in turn.notes,
             )
         if row.kind not in KINDS[select]:
             dropped[UNSELECTED] += row.response_mask.count(1)

@@ -20,6 +20,7 @@ from gateway_service.errors import (
     GatewayError,
     InvalidRequest,
     Unavailable,
+    UnknownAdapter,
 )
 
 TRIES_A_WORKER = 3
@@ -47,13 +48,13 @@ class Failover:
         self._pause = 0.0
         self._progressed_at = monotonic()
         self._absent: set[Worker | None] = set()
-        """Those that this request found down, unfit or without the weights."""
+        """Those that this request found down, unfit, without the weights, or not yet back in full."""
 
     @property
     def is_held_up(self) -> bool:
         worker = self._current
         is_unready = worker is not None and (worker.health.state != "ready" or worker.retired_at is not None)
-        return is_unready or self.wait.is_on
+        return is_unready or self.wait.has_begun
 
     async def next(self, generation: Generation | None = None) -> Worker:
         if self._pause:
@@ -92,6 +93,11 @@ class Failover:
             raise setback
         if isinstance(setback, Refused) and self._current:
             self._refusals[self._current] = setback
+        if self.wait.has_begun and isinstance(setback, Overloaded | UnknownAdapter):
+            # A worker that comes back meets all the turns that waited, and may have yet to get its adapters.
+            self._note(setback, strikes=TRIES_A_WORKER)
+            self._absent.add(self._current)
+            return
         if not isinstance(setback, Interrupted):
             self._note(setback, strikes=TRIES_A_WORKER)
             self._mishaps += self._may_be_to_blame(setback)

@@ -7,6 +7,7 @@ from collections.abc import (
     Callable,
     Collection,
     Coroutine,
+    Iterable,
     Iterator,
     Sequence,
 )
@@ -171,12 +172,16 @@ class EnginePool:
         await probe_all(self._workers.values())
         await self._pushes.share()
         workers = [one for one in self._workers.values() if one.healthy] or self._workers.values()
-        return self._pushes.latest(filter(None, (worker.weights.label for worker in workers)))
+        return self.latest_of(filter(None, (worker.weights.label for worker in workers)))
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk]:
+    def latest_of(self, labels: Iterable[str]) -> str | None:
+        """Where it cannot be told which of two is later, the first stands."""
+        return self._pushes.latest(labels)
+
+    async def generate(self, generation: Generation, wait: Wait | None = None) -> AsyncGenerator[Chunk]:
         """Closing this, or cancelling its task, hangs up on the worker, which then stops."""
         progress = Progress(generation)
-        failover = await self._failover(generation.worker)
+        failover = await self._failover(generation.worker, wait)
         with self._tracking(generation.turn_id, failover):
             while not progress.is_done:
                 rest, sampled = progress.rest(), len(progress.tokens)
@@ -211,7 +216,7 @@ class EnginePool:
         yield progress.chunk(progress.finish(progress.reason, worker.url, waited=failover.wait.has_begun))
 
     def holds_up(self, turn_id: str) -> bool:
-        """Whether a turn is being sampled, by a worker that is not ready."""
+        """Whether a turn is being sampled, by a worker that is not ready, or has had to wait for one."""
         return turn_id in self._under_way and self._under_way[turn_id].is_held_up
 
     async def score(self, ids: Sequence[int], start: int) -> list[float]:
@@ -219,10 +224,10 @@ class EnginePool:
         return await self._ask(lambda worker, profile: worker.score(profile, ids, start))
 
     async def image_tokens(
-        self, marker: Marker, file: ImageFile, *, preferred: str | None, turn_id: str
+        self, marker: Marker, file: ImageFile, *, preferred: str | None, turn_id: str, wait: Wait
     ) -> int:
         return await self._ask(
-            lambda worker, profile: worker.image_tokens(profile, marker, file), preferred, turn_id
+            lambda worker, profile: worker.image_tokens(profile, marker, file), preferred, turn_id, wait
         )
 
     async def prove_images(self, marker: Marker) -> None:
@@ -238,7 +243,7 @@ class EnginePool:
 
     async def vet_recording(self, routing: Routing | None, masked: Sequence[Sampling]) -> None:
         """Some worker must give these experts, and masks under each sampling. Turns pass the others over."""
-        failover = await self._failover(None, may_wait=False)
+        failover = await self._failover(None, Wait(WaitingRoom()))
         with suppress(TimeoutError):
             async with asyncio.timeout(min(CHECK_SECONDS, self._wait_seconds)):
                 while True:
@@ -256,8 +261,9 @@ class EnginePool:
         question: Callable[[Worker, Profile], Awaitable[T]],
         preferred: str | None = None,
         turn_id: str = "",
+        wait: Wait | None = None,
     ) -> T:
-        failover = await self._failover(preferred)
+        failover = await self._failover(preferred, wait)
         with self._tracking(turn_id, failover):
             while True:
                 worker = await failover.next()
@@ -285,12 +291,10 @@ class EnginePool:
         finally:
             self._under_way.pop(turn_id, None)
 
-    async def _failover(self, preferred: str | None, *, may_wait: bool = True) -> Failover:
+    async def _failover(self, preferred: str | None, wait: Wait | None) -> Failover:
         if not self._workers:
             await self.refresh()
-        return Failover(
-            self._workers, preferred, self._wait_seconds, Wait(self.room if may_wait else WaitingRoom())
-        )
+        return Failover(self._workers, preferred, self._wait_seconds, wait or Wait(self.room))
 
     def _worker(self, url: str) -> Worker:
         return Worker(url, self._client, self._wait_seconds, self._probe, self._pushes)

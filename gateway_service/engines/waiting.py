@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from random import uniform
 from time import monotonic
 
 from gateway_service.errors import Unavailable
 
 POLL_SECONDS = 0.25
+MOST_PAUSE_GROWTH = 16
 
 
 class WaitingRoom:
@@ -32,24 +34,27 @@ class WaitingRoom:
 
 
 class Wait:
-    """One request's. However often it has to wait, it has the room's seconds in all."""
+    """One turn's. However often it has to wait, its time is up the room's seconds after the first."""
 
     def __init__(self, room: WaitingRoom) -> None:
-        self._room, self._seconds_left = room, room.seconds
-        self.is_on = self.has_begun = False
+        self._room = room
+        self._deadline: float | None = None
+        self._pause = POLL_SECONDS
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline is not None
 
     @property
     def has_time(self) -> bool:
-        return self._seconds_left > 0
+        return self._room.seconds > 0 if self._deadline is None else monotonic() < self._deadline
 
     async def until(self, has_worker: Callable[[], bool]) -> None:
-        """`has_worker` goes by the pool's probes, so a crowd that waits sends nothing to the workers."""
-        deadline = monotonic() + self._seconds_left
+        """The pauses grow and vary, so a crowd costs little and does not come back all at once."""
         with self._room.place():
-            self.is_on = self.has_begun = True
-            try:
-                await asyncio.sleep(POLL_SECONDS)
-                while monotonic() < deadline and not has_worker():
-                    await asyncio.sleep(POLL_SECONDS)
-            finally:
-                self.is_on, self._seconds_left = False, deadline - monotonic()
+            self._deadline = self._deadline or monotonic() + self._room.seconds
+            while True:
+                await asyncio.sleep(min(self._pause * uniform(0.5, 1), self._deadline - monotonic()))
+                self._pause = min(2 * self._pause, MOST_PAUSE_GROWTH * POLL_SECONDS)
+                if not self.has_time or has_worker():
+                    return

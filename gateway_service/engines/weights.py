@@ -14,6 +14,9 @@ from gateway_service.errors import FallenBack, Unlabelled
 
 log = structlog.get_logger()
 
+# A worker that has told nothing for so long may have restarted, though no connection was refused.
+UNSEEN_SECONDS = 10
+
 Ask = Callable[[], Awaitable[None]]
 """Asks the worker for its label, and calls `told` if it has one."""
 
@@ -25,7 +28,8 @@ class HeldWeights:
         self.problem: str | None = None
         self._can_be_asked = False
         self._was_away = True
-        self._asked_at = 0.0
+        self._came_up_with: set[str] = set()
+        self._seen_at = self._asked_at = 0.0
         self._asking = asyncio.Lock()
 
     def told(self, label: str) -> None:
@@ -100,15 +104,24 @@ class HeldWeights:
 
     def _saw(self, label: str) -> None:
         earlier, self.label = self.label, label
-        was_away, self._was_away = self._was_away, False
-        if label == earlier:
-            return
-        if was_away:
-            self._pushes.note_start(label)
-        elif self._can_be_asked or not self._pushes.knows(label):
-            # Answers come out of order, and through a router from many workers, so they show only new labels.
-            self._pushes.note(label, time.time())
-        self.problem = None
+        if label != earlier:
+            self.problem = None
+            if self._was_away:
+                self._came_up_with.add(label)
+                self._pushes.note_start(label)
+            elif self._shows_a_push(earlier, label):
+                self._pushes.note(label, time.time())
+        self._was_away, self._seen_at = False, time.monotonic()
+
+    def _shows_a_push(self, earlier: str | None, label: str) -> bool:
+        """A label that is not new may come of a restart that no probe saw."""
+        if not self._pushes.knows(label):
+            return True
+        # Answers come out of order, and through a router from many workers, so they show only new labels.
+        if not self._can_be_asked:
+            return False
+        is_watched = time.monotonic() - self._seen_at < UNSEEN_SECONDS
+        return earlier == FIRST_LABEL or (is_watched and label not in self._came_up_with)
 
     def _refusal(self, label: str, expected: str) -> FallenBack:
         cause = f"The engine has the weights {label!r}, but a session expects {expected!r} or later ones."

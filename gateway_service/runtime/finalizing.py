@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from client_sdk.records import KINDS, UNSELECTED, Select
 from client_sdk.rows.tree import TREE_SCHEMA_VERSION, RowTree, TurnOutline
+from gateway_service.core.notes import Note
 from gateway_service.core.tokens import ID_BYTES
 from gateway_service.runtime.control import close
 from gateway_service.runtime.gateway import Gateway
@@ -144,7 +145,12 @@ def _packed(
     packing = Packing(tree, shares)
     unselected = [
         TurnOutline(
-            turn.id, turn.agent, not is_trained(header.options, turn.agent), turn.began_at, turn.seconds
+            turn.id,
+            turn.agent,
+            not is_trained(header.options, turn.agent),
+            turn.began_at,
+            turn.seconds,
+            Note.WAITED_FOR_ENGINE in turn.notes,
         )
         for turn in tree.turns.values()
         if turn.id not in packing.places

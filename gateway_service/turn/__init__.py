@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from gateway_service.core.conversation import Event, Started
+from gateway_service.engines.waiting import Wait
 from gateway_service.protocols.base import (
     CountRoute,
     TurnRoute,
@@ -49,14 +50,15 @@ async def take_turn(
     received.body = b""
     attempt.turn_id, attempt.request, attempt.agent = request.id, match.chain[-1], match.agent
     limit = check_turn_limit(session, match.agent)
-    images = RequestImages(gateway, session.tree, files, request.id)
+    wait = Wait(gateway.engines.room)
+    images = RequestImages(gateway, session.tree, files, request.id, wait)
     prompt = await build_prompt(gateway, session, conversation, match, images)
     sampling = check_budget(gateway, session, request, prompt)
     charge(prompt.memory())
     listener.start(writer, Started(prompt.length), stream=request.stream)
 
     sampler = Sampler(gateway, session, request, prompt, sampling)
-    completion = await sampler.sample(listener.emit)
+    completion = await sampler.sample(listener.emit, wait)
     last_deltas, reply = sampler.parse(completion)
 
     turn = as_turn(request, prompt, completion, reply, attempt.began_at)
@@ -78,5 +80,5 @@ async def count_tokens(gateway: Gateway, session: SessionCopy, route: CountRoute
     """The number of ids that the engine would run for this request."""
     request, files = await decode_request(gateway, session, route.decode, received)
     conversation, match = await find_parent(gateway, session, request, received)
-    images = RequestImages(gateway, session.tree, files, request.id)
+    images = RequestImages(gateway, session.tree, files, request.id, Wait(gateway.engines.room))
     return (await build_prompt(gateway, session, conversation, match, images)).length

@@ -11,6 +11,7 @@ from gateway_service.codec import Context
 from gateway_service.core.decoding import from_base64
 from gateway_service.core.images import ImageFile, Marker, PromptImages, spans_in
 from gateway_service.core.pixels import is_transparent
+from gateway_service.engines.waiting import Wait
 from gateway_service.errors import ContextOverflow, InvalidRequest, NoImages
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.sessions.tree import Tree
@@ -29,8 +30,10 @@ NO_IMAGES = TurnImages()
 
 
 class RequestImages:
-    def __init__(self, gateway: Gateway, tree: Tree, files: Sequence[ImageFile], turn_id: str) -> None:
-        self._gateway, self._tree, self._turn_id = gateway, tree, turn_id
+    def __init__(
+        self, gateway: Gateway, tree: Tree, files: Sequence[ImageFile], turn_id: str, wait: Wait
+    ) -> None:
+        self._gateway, self._tree, self._turn_id, self._wait = gateway, tree, turn_id, wait
         self._files: Mapping[str, ImageFile] = {file.image.digest: file for file in reversed(files)}
         self._blobs: dict[str, bytes] = {}
 
@@ -59,7 +62,11 @@ class RequestImages:
             file, self._blobs[digest] = await self._gateway.compute(partial(_decoded, file), large=True)
         try:
             return await self._gateway.engines.image_tokens(
-                marker, file, preferred=latest.worker if latest else None, turn_id=self._turn_id
+                marker,
+                file,
+                preferred=latest.worker if latest else None,
+                turn_id=self._turn_id,
+                wait=self._wait,
             )
         except NoImages as refused:
             advice = "Or start the gateway with --replace-images to swap each image for a short note."

@@ -15,6 +15,7 @@ from gateway_service.core.routing import Routing
 from gateway_service.core.tokens import TOP_LOGPROBS, UNCUT_LOGPROBS, SampledTokens
 from gateway_service.engines.base import Finish, Generation
 from gateway_service.engines.experts import WantedExperts
+from gateway_service.engines.waiting import Wait
 from gateway_service.errors import EngineFault
 from gateway_service.runtime.gateway import Gateway
 from gateway_service.runtime.replica import SessionCopy
@@ -67,14 +68,14 @@ class Sampler:
             worker=latest.worker if latest else None,
             experts=_wanted_experts(session.header.routing if trained else None, prompt),
             sampling_mask=trained and "sampling_mask" in options.record,
-            weight_version=_expected_weights(session),
+            weight_version=_expected_weights(gateway, session),
             session_began=session.header.created_at,
         )
 
-    async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]]) -> Completion:
+    async def sample(self, emit: Callable[[list[Delta]], Awaitable[None]], wait: Wait) -> Completion:
         began = time.perf_counter()
         tokens, finish = SampledTokens(), None
-        async with aclosing(self._gateway.engines.generate(self._generation)) as chunks:
+        async with aclosing(self._gateway.engines.generate(self._generation, wait)) as chunks:
             async for chunk in chunks:
                 tokens.extend(chunk.tokens)
                 finish = chunk.finish
@@ -122,10 +123,13 @@ class Sampler:
         return list(map(spelled, tokens.ids, logprobs, alternatives))
 
 
-def _expected_weights(session: SessionCopy) -> str | None:
+def _expected_weights(gateway: Gateway, session: SessionCopy) -> str | None:
     """A session that expects weights never goes back from those that it has been sampled from."""
-    expected, latest = session.header.options.weight_version, session.tree.latest
-    return latest.weight_versions[-1].version if expected and latest and latest.weight_versions else expected
+    if (expected := session.header.options.weight_version) is None:
+        return None
+    # Of parallel turns, the last to end need not have had the latest weights.
+    sampled = [span.version for turn in session.tree.turns.values() for span in turn.weight_versions]
+    return gateway.engines.latest_of(dict.fromkeys(reversed([expected, *sampled])))
 
 
 def _wanted_experts(routing: Routing | None, prompt: Prompt) -> WantedExperts | None:

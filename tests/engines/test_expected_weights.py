@@ -94,6 +94,25 @@ async def test_a_restart_that_no_probe_saw_gives_no_reply(kind, stream):
         assert pool.workers()[0].problem is None
 
 
+async def test_a_restart_that_no_probe_saw_is_no_push_of_the_label_that_the_worker_came_up_with():
+    async with pool_of(engine := scripted(version="base")) as pool:
+        await push(engine, pool, "step-1")
+        engine.version = "base"
+        with pytest.raises(FallenBack):
+            await versions(pool, "step-1")
+
+
+async def test_after_a_long_silence_only_a_new_label_is_a_push(monkeypatch):
+    async with pool_of(engine := scripted()) as pool:
+        await push(engine, pool, "apple", "pear")
+        monkeypatch.setattr("gateway_service.engines.weights.UNSEEN_SECONDS", 0)
+        engine.version = "apple"
+        with pytest.raises(FallenBack):
+            await versions(pool, "pear")
+        engine.version = "plum"
+        assert await versions(pool, "pear") == ["plum"]
+
+
 @streamed_and_whole
 async def test_another_worker_takes_the_turns_of_one_that_fell_back(stream):
     async with (

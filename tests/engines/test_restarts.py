@@ -8,7 +8,7 @@ import pytest
 from gateway_service.engines import waiting
 from gateway_service.engines.pool import EnginePool
 from gateway_service.engines.waiting import WaitingRoom
-from gateway_service.errors import GatewayError, Unavailable
+from gateway_service.errors import FallenBack, GatewayError, Unavailable
 from tests.engines.contract import streamed_and_whole
 from tests.engines.support import generation, join, sample, until
 from tools.support.link import Link
@@ -19,7 +19,7 @@ REPLY = [5, 6, 7, 2]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.002)
     monkeypatch.setattr("gateway_service.engines.pool.POLL_SECONDS", 0.02)
     monkeypatch.setattr("gateway_service.engines.failover.MAX_PAUSE_SECONDS", 0.01)
 
@@ -150,6 +150,34 @@ async def test_what_a_running_worker_refuses_does_not_wait_for_one_that_is_down(
         only.script = lambda body: answer
         with pytest.raises(GatewayError, match=cause):
             await sample(pool)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [Scripted([], status=503), Scripted([], status=400, message="LoRA adapters are not loaded: policy")],
+    ids=["full", "no adapter"],
+)
+async def test_a_turn_that_waited_goes_on_waiting_for_room_and_for_its_adapter(only, answer):
+    hold = asyncio.Event()
+    only.queue.extend([answer] * 4 + [Scripted(REPLY, hold=hold)])
+    async with patient(only.url) as pool:
+        await only.stop()
+        reply = asyncio.create_task(sample(pool, turn_id="late"))
+        await until(lambda: pool.waiting)
+        await only.start()
+        await until(lambda: reply.done() or not only.queue)
+        # Its episode may run out of time before the reply is stored with its note.
+        assert pool.holds_up("late")
+        hold.set()
+        assert (await reply).ids == REPLY
+
+
+async def test_replies_that_are_thrown_away_count_towards_the_wait():
+    router = ScriptedEngine(router=True, script=lambda body: Scripted(REPLY, delay=0.015))
+    async with router, patient(router.url, seconds=0.05) as pool:
+        with pytest.raises(FallenBack):
+            await sample(pool, weight_version="step-1")
+    assert [exchange.ids for exchange in router.log].count(REPLY) == 2
 
 
 async def test_a_request_that_crashes_the_engine_does_not_do_so_for_ever(only):

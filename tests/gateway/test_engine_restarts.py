@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import astuple
 
 from client_sdk import GatewayClient, TaskResult
+from client_sdk.calling import OutOfTime
 from tests.protocols.clients import CLIENTS
 from tools.support.gateway import SessionUnderTest
 
@@ -14,7 +15,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("gateway_service.engines.waiting.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("gateway_service.engines.waiting.POLL_SECONDS", 0.002)
     monkeypatch.setattr("gateway_service.engines.pool.POLL_SECONDS", 0.05)
 
 
@@ -69,6 +70,39 @@ async def test_the_policy_does_not_pay_for_the_time_of_a_restart(start_gateway, 
         engine = saying_hi(gateway)
         episode = await trainer.run_episode({}, agent, timeout=1, timeout_reward=-1)
     assert (episode.stop_reason, episode.reward_score) == ("infrastructure", None)
+
+
+async def test_nor_does_it_where_the_turn_that_waited_is_in_no_selected_row(start_gateway):
+    async def agent(session):
+        await engine.stop()
+        aside = asyncio.create_task(hello(gateway, session))
+        await waiting(gateway, 1)
+        await engine.start()
+        await aside
+        await SessionUnderTest(gateway, *astuple(session)).chat(HELLO * 3)
+        raise OutOfTime("The time is up.")
+
+    async with start_gateway(engine_restart_seconds=60) as gateway, GatewayClient(gateway.url) as trainer:
+        engine = saying_hi(gateway)
+        episode = await trainer.run_episode({}, agent, select="main", timeout_reward=-1)
+    assert (episode.stop_reason, episode.reward_score) == ("infrastructure", None)
+
+
+async def test_a_parallel_turn_that_ends_late_does_not_take_the_session_back(start_gateway):
+    async with start_gateway() as gateway:
+        engine, hold = saying_hi(gateway), asyncio.Event()
+        engine.version = "1"
+        session = await gateway.session(weight_version="1")
+        gateway.say("Hi", hold=hold)
+        slow = asyncio.create_task(session.chat(HELLO))
+        await engine.asked()
+        engine.version = "2"
+        await session.chat(HELLO * 2)
+        engine.version = "1"
+        hold.set()
+        await slow
+        refused = await session.ask(HELLO * 3)
+    assert "has the weights '1', but a session expects '2'" in refused.error["message"]
 
 
 async def test_a_replica_that_saw_no_push_holds_workers_to_the_same_weights(start_gateway, redis_url):
