@@ -64,3 +64,16 @@ async def test_a_replica_at_its_limit_of_requests_keeps_its_turns(tmp_path):
             assert (await refused.ask([user("Hi")])).status == 429
             await asyncio.sleep(1)
         await crowd.assert_no_turn_was_cut()
+
+
+async def test_the_addresses_of_replicas_that_are_gone_leave_room_for_a_new_one(tmp_path):
+    async with crowd_on(tmp_path, 1) as crowd:
+        cluster = crowd.cluster
+        cluster.names.addresses += [f"127.0.1.{number}" for number in range(1, 64)]
+        await asyncio.sleep(5)
+        cluster.names.addresses.clear()
+        cluster.replicas[0].kill()
+        await cluster.add_replica()
+        async with asyncio.timeout(30):
+            while (await crowd.gateway.request("GET", "/healthz")).status != 200:
+                await asyncio.sleep(0.5)
