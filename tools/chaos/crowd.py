@@ -12,6 +12,7 @@ from tools.chaos.evidence import Receipt
 from tools.cluster.service import ROOT
 
 SESSIONS_A_PROCESS = 250
+IN_TRANSIT_SECONDS = 1
 
 
 class Crowd:
@@ -40,10 +41,12 @@ class Crowd:
         while len(self.receipts) < wanted:
             await asyncio.sleep(0.02)
 
-    async def all_receive(self):
-        """Waits until each agent has had a reply that was not already on its way."""
-        since, seen = time.time() + 1, len(self.receipts)
-        while len({one.session_id for one in self.receipts[seen:] if one.ended > since}) < self._sessions:
+    async def all_receive(self, since, limit):
+        """Waits, for at most `limit` seconds, until each agent has a reply sent after `since`."""
+        deadline, since = time.time() + limit, since + IN_TRANSIT_SECONDS
+        while time.time() < deadline:
+            if len({one.session_id for one in self.receipts if one.ended > since}) == self._sessions:
+                return
             await asyncio.sleep(0.1)
 
     async def _run_process(self, count, batch_file, weight_version):

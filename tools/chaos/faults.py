@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from tools.chaos import hits
 from tools.chaos.evidence import close_journal, journal_of
 from tools.chaos.takeover import TAKEOVER_SECONDS, Silence
 from tools.support.gateway import connect
@@ -45,17 +46,17 @@ class Faults:
             self.update_weights,
             lambda: self.restart_engine(engine),
             self.restart_redis,
+            lambda: self.kill(third),
             lambda: self.drain(second),
-            lambda: self.silence("freeze", third, third.freeze, third.thaw),
-            lambda: self.kill(second),
-            lambda: self.silence("cut", first, first.cut_off, first.reconnect),
+            lambda: self.silence("freeze", first, first.freeze, first.thaw),
+            lambda: self.silence("cut", third, third.cut_off, third.reconnect),
             lambda: self.lose_engine(spare_engine),
             self.update_weights,
             lambda: self.restart_only_engine(engine),
             self.fail_over_as_episodes_end,
         ]
         self.struck.append(
-            Fault(f"NaN weights in {bad_engine.name}", time.time(), "answered with NaN", _nans)
+            Fault(f"NaN weights in {bad_engine.name}", time.time(), "answered with NaN", hits.nans)
         )
 
     async def strike(self):
@@ -69,7 +70,7 @@ class Faults:
         now = time.time()
         replica.kill()
         self._restarts.create_task(_restart(replica))
-        return Fault(f"kill -9 {replica.name}", now, "cut off", _ended(now, "hung_up"))
+        return Fault(f"kill -9 {replica.name}", now, "cut off", hits.ended(now, "hung_up"))
 
     async def drain(self, replica):
         await self._until_busy(replica)
@@ -86,21 +87,22 @@ class Faults:
 
     async def silence(self, name, replica, begin, end):
         """It lasts until every agent has had a reply, or else for too long to pass."""
+        for each in self._cluster.replicas:
+            await _until_healthy(each)
         await self._until_busy(replica)
         begin()
         now, address = time.time(), urlsplit(replica.url).hostname
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TAKEOVER_SECONDS + 5):
-                    await self._agents.all_receive()
+            await self._agents.all_receive(since=now, limit=TAKEOVER_SECONDS + 5)
         finally:
             end()
-        self.silences.append(Silence(name, address, now, time.time()))
-
-        def count_hits(steps):
-            return sum(began.replica == address for began, _ in _under_way(steps, now))
-
-        return Fault(f"{name} {replica.name} for {time.time() - now:.0f} s", now, "held", count_hits)
+        ended = time.time()
+        self.silences.append(Silence(name, address, now, ended))
+        # Or the next fault would add to the time of the turns that this one hit.
+        await self._agents.all_receive(since=now, limit=TAKEOVER_SECONDS)
+        return Fault(
+            f"{name} {replica.name} for {ended - now:.0f} s", now, "held", hits.held_by(address, now)
+        )
 
     async def restart_engine(self, engine):
         fault = _kill_engine(engine, f"kill -9 {engine.name}")
@@ -140,45 +142,32 @@ class Faults:
     async def update_weights(self):
         now = time.time()
         await self._trainer.push()
-        return Fault(f"weights {self._trainer.version}", now, "aborted", _ended(now, "abort"))
+        return Fault(f"weights {self._trainer.version}", now, "aborted", hits.ended(now, "abort"))
 
     async def _until_busy(self, replica):
-        while not await replica.is_healthy():
-            await asyncio.sleep(0.05)
+        await _until_healthy(replica)
         async with connect(replica.url, admin_key=self._cluster.key("GATEWAY_ADMIN_KEY")) as direct:
             while not any(e["in_flight"] for e in (await direct.request("GET", "/engines")).json["engines"]):
                 await asyncio.sleep(0.05)
+
+
+async def _until_healthy(service):
+    while not await service.is_healthy():
+        await asyncio.sleep(0.05)
 
 
 def _kill_engine(engine, name):
     engine.kill()
     now = time.time()
     close_journal(journal_of(engine))
-    return Fault(name, now, "cut off", _ended(now, "killed"))
+    return Fault(name, now, "cut off", hits.ended(now, "killed"))
 
 
 def _without_redis(name, since):
     back = time.time()
-
-    def count_hits(steps):
-        return sum(step.event == "stop" and since < step.time < back for step in steps)
-
-    return Fault(f"{name}, away {back - since:.1f} s", since, "ended with no Redis", count_hits)
-
-
-def _nans(steps):
-    return sum(step.event == "nan" for step in steps)
-
-
-def _ended(moment, how):
-    return lambda steps: sum(end.event == how for _, end in _under_way(steps, moment))
-
-
-def _under_way(steps, moment):
-    """The first and last step of each request that was in an engine at that moment."""
-    ends = {step.request: step for step in steps}
-    begun = [(step, ends[step.request]) for step in steps if step.event == "began" and step.time < moment]
-    return [(began, end) for began, end in begun if end.time >= moment]
+    return Fault(
+        f"{name}, away {back - since:.1f} s", since, "ended with no Redis", hits.finished(since, back)
+    )
 
 
 def _turns_logged(replica):
