@@ -150,7 +150,9 @@ class GatewayClient:
         require_several(samples)
         start = Position.of(state)
         plan = _plan_for_groups(options)
-        expectation = Expectation(plan.session.weight_version, start.weight_version)
+        expectation = Expectation(
+            plan.session.weight_version, start.weight_version, has_adapter=plan.has_adapter
+        )
         stock = Stock(Backlog(capacity, max_staleness, start), expectation)
         control = Control(self._control.url, self._control.admin_key, self._control.patience)
         watch = WeightsWatch(stock, control)

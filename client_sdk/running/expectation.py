@@ -12,7 +12,9 @@ logger = logging.getLogger(__name__)
 class Expectation:
     """The methods that change `label` say whether sessions with the last one would now wait in vain."""
 
-    def __init__(self, given: str | None, saved: str | None) -> None:
+    def __init__(self, given: str | None, saved: str | None, *, has_adapter: bool) -> None:
+        """A worker has one label for all adapters, so with one, a lower count may be another trainer's."""
+        self._has_adapter = has_adapter
         self.label = given or saved
         self.is_settled = given is not None
         """Unless it is, the gateway must be asked before a session is made."""
@@ -41,7 +43,7 @@ class Expectation:
         )
         if was_pushed and latest != FIRST_LABEL:
             return self._adopt(latest)
-        if latest != self._found_instead:
+        if latest != self._found_instead and (latest == FIRST_LABEL or not self._has_adapter):
             logger.warning(
                 "The engines have the weights %r, and episodes need %r or later ones. If an engine has "
                 "restarted, push them again, as WeightKeeper does. If these are the weights to train on, "
@@ -58,4 +60,4 @@ class Expectation:
         self.label, self._found_instead = label, None
         if last is None or last in (FIRST_LABEL, label) or counts_lower(last, label):
             return False
-        return had_restarted or label == FIRST_LABEL or counts_lower(label, last)
+        return had_restarted or label == FIRST_LABEL or (counts_lower(label, last) and not self._has_adapter)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any, Literal, Self, TypedDict, get_args
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, structs
 
 from client_sdk.adapters import RewardAdapter
 from client_sdk.advantages import require_advantage
@@ -15,6 +15,7 @@ from client_sdk.records import (
     KINDS,
     METADATA_KEY,
     NEUTRAL_SAMPLING,
+    AgentOptions,
     Recordable,
     Sampling,
     Select,
@@ -96,6 +97,12 @@ class Plan(Struct, frozen=True, kw_only=True):
                 raise TypeError(f"reward_adapter must be an object with reward(result), not {adapter!r:.80}")
         require_count(self.retries, "retries", least=0)
         kinds_of(self.select)
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether every turn is sampled from one."""
+        agents = (self.session.agents or {"": AgentOptions()}).values()
+        return all(self.session.adapter if agent.adapter is UNSET else agent.adapter for agent in agents)
 
     def session_for(self, episode: Episode) -> SessionOptions:
         place = {"run": episode.run_id, "sample": episode.sample_index, "repeat": episode.repeat_index}

@@ -52,8 +52,11 @@ class Pushes:
             return False
         if (ahead := steps_ahead(label, expected)) is not None:
             return ahead < 0
-        never_pushed = 0 if expected in self._starts else math.inf
-        return self._times.get(label, 0) <= self._times.get(expected, never_pushed)
+        return not self.was_pushed_after(label, expected)
+
+    def was_pushed_after(self, label: str, other: str) -> bool:
+        never_pushed = 0 if other in self._starts else math.inf
+        return self._times.get(label, 0) > self._times.get(other, never_pushed)
 
     def oldest_allowed(self, expected: str, since: float) -> str:
         """The first weights are what a restarted worker has, so they do only until the next push."""

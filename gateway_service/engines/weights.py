@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from itertools import pairwise
+from typing import NamedTuple
 
 import structlog
 
@@ -19,6 +19,12 @@ UNSEEN_SECONDS = 10
 
 Ask = Callable[[], Awaitable[None]]
 """Asks the worker for its label, and calls `told` if it has one."""
+
+
+class Expected(NamedTuple):
+    label: str
+    takes_any_push: bool = False
+    """For an adapter: a worker has one label, so the trainer of another adapter may set a lower count."""
 
 
 class HeldWeights:
@@ -41,51 +47,57 @@ class HeldWeights:
     def lost_sight(self) -> None:
         self._was_away = True
 
-    def oldest_allowed(self, generation: Generation) -> str:
+    def oldest_allowed(self, generation: Generation) -> Expected:
         """As of now. So a push during a request does not count against its earlier tokens."""
         if generation.weight_version is None:
-            return FIRST_LABEL
-        return self._pushes.oldest_allowed(generation.weight_version, generation.session_began)
+            return Expected(FIRST_LABEL)
+        label = self._pushes.oldest_allowed(generation.weight_version, generation.session_began)
+        return Expected(label, takes_any_push=generation.adapter is not None)
 
-    def may_suit(self, expected: str) -> bool:
+    def may_suit(self, expected: Expected) -> bool:
         """A router tells its label only with its tokens, so it is always worth a try."""
-        return not (self._can_be_asked and self.label and self._pushes.is_behind(self.label, expected))
+        return not (self._can_be_asked and self.label and self._falls_short(self.label, expected))
 
-    async def require(self, expected: str, session_began: float, ask: Ask) -> None:
+    async def require(self, expected: Expected, session_began: float, ask: Ask) -> None:
         if not self.may_suit(expected):
             await self._catch_up(ask)
             self._refuse_if_behind(expected)
-        if self.label == expected:
-            self._pushes.vouch_for(expected, session_began)
+        if self.label == expected.label:
+            self._pushes.vouch_for(expected.label, session_began)
 
-    async def vet(self, output: Output, expected: str, ask: Ask) -> None:
+    async def vet(self, output: Output, expected: Expected, ask: Ask) -> None:
         """A worker can restart between two probes, so only the labels of the tokens are proof."""
         labels = [span.version for span in output.versions if span.start < span.end]
         if labels and not self._can_be_asked:
             self._saw(labels[-1])
-        if expected == FIRST_LABEL:
+        if expected.label == FIRST_LABEL:
             return
         if not labels:
             if output.reason and output.tokens.ids:
                 await self._vet_unlabelled(expected, ask)
             return
-        if self._pushes.is_behind(labels[0], expected):
+        if self._falls_short(labels[0], expected):
             await self._catch_up(ask)
-        if self._pushes.is_behind(labels[0], expected):
+        if self._falls_short(labels[0], expected):
             raise self._refusal(labels[0], expected)
         # A change within one answer is a push, which only its label can show to be a step back.
-        for earlier, label in pairwise(labels):
-            if label == FIRST_LABEL or counts_lower(label, expected):
-                raise self._refusal(label, earlier)
+        for label in labels[1:]:
+            if label == FIRST_LABEL or (counts_lower(label, expected.label) and not expected.takes_any_push):
+                raise self._refusal(label, expected)
 
-    async def _vet_unlabelled(self, expected: str, ask: Ask) -> None:
+    def _falls_short(self, label: str, expected: Expected) -> bool:
+        if expected.takes_any_push and self._pushes.was_pushed_after(label, expected.label):
+            return False
+        return self._pushes.is_behind(label, expected.label)
+
+    async def _vet_unlabelled(self, expected: Expected, ask: Ask) -> None:
         """Older versions of vLLM label no token, and may still tell which weights they have."""
         if not self._can_be_asked:
-            raise Unlabelled(expected)
+            raise Unlabelled(expected.label)
         await self._catch_up(ask)
         self._refuse_if_behind(expected)
 
-    def _refuse_if_behind(self, expected: str) -> None:
+    def _refuse_if_behind(self, expected: Expected) -> None:
         if self.label and not self.may_suit(expected):
             raise self._refusal(self.label, expected)
 
@@ -123,8 +135,10 @@ class HeldWeights:
         is_watched = time.monotonic() - self._seen_at < UNSEEN_SECONDS
         return earlier == FIRST_LABEL or (is_watched and label not in self._came_up_with)
 
-    def _refusal(self, label: str, expected: str) -> FallenBack:
-        cause = f"The engine has the weights {label!r}, but a session expects {expected!r} or later ones."
+    def _refusal(self, label: str, expected: Expected) -> FallenBack:
+        cause = (
+            f"The engine has the weights {label!r}, but a session expects {expected.label!r} or later ones."
+        )
         if label == self.label and not self.problem:
             self._report(cause)
         return FallenBack(f"{cause} Push them to it.")

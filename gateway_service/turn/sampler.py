@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
+from itertools import islice
 
 from msgspec import Struct
 
@@ -26,6 +27,7 @@ from gateway_service.turn.stops import ReplyWatcher
 Alternatives = Sequence[tuple[int, float]]
 
 LARGE_EXPERTS_BYTES = 4 * 2**20
+MOST_PARALLEL_TURNS = 256
 
 
 class Completion(Struct, frozen=True):
@@ -128,8 +130,9 @@ def _expected_weights(gateway: Gateway, session: SessionCopy) -> str | None:
     if (expected := session.header.options.weight_version) is None:
         return None
     # Of parallel turns, the last to end need not have had the latest weights.
-    sampled = [span.version for turn in session.tree.turns.values() for span in turn.weight_versions]
-    return gateway.engines.latest_of(dict.fromkeys(reversed([expected, *sampled])))
+    recent = islice(reversed(session.tree.turns.values()), MOST_PARALLEL_TURNS)
+    sampled = (span.version for turn in recent for span in reversed(turn.weight_versions))
+    return gateway.engines.latest_of(dict.fromkeys([*sampled, expected]))
 
 
 def _wanted_experts(routing: Routing | None, prompt: Prompt) -> WantedExperts | None:

@@ -220,3 +220,15 @@ async def test_the_label_of_a_dead_worker_counts_only_while_no_other_is_up():
         assert await pool.latest_weights() == "default"
         await alive.stop()
         assert await pool.latest_weights() == "50"
+
+
+async def test_an_adapter_is_sampled_under_the_lower_count_of_another_trainer_but_not_after_a_restart():
+    engine = ScriptedEngine(script=lambda body: REPLY, server_info={"enable_lora": True})
+    async with pool_of(engine) as pool:
+        await push(engine, pool, "49", "50")
+        engine.update_version("3")
+        assert await versions(pool, "50", adapter="solver") == ["3"]
+        for fallen in ("49", "default"):
+            await restart(engine, pool, fallen)
+            with pytest.raises(FallenBack):
+                await versions(pool, "50", adapter="solver")

@@ -22,7 +22,7 @@ BEHIND = "The engines have the weights {!r}, and episodes need {!r} or later one
 async def gateway(start_gateway):
     """Its own, since a gateway remembers pushes. Turns wait there for their weights."""
     async with (
-        Worker() as engine,
+        Worker(server_info={"enable_lora": True}) as engine,
         start_gateway("smollm2", engine=engine, engine_restart_seconds=60) as gateway,
     ):
         ids = gateway.encode(f"{REPLY}<|im_end|>")
@@ -228,3 +228,22 @@ async def test_a_bad_label_is_refused_and_takes_no_step(client):
             with pytest.raises(ValueError, match="weight_version"):
                 buffer.step(label)
         assert buffer.stats()["buffer/step"] == 0
+
+
+async def test_the_trainer_of_another_adapter_may_count_lower(gateway, client, caplog, checks_often):
+    engine = gateway.engine
+
+    async def beside_another_trainer(*, session):
+        await chat(session)
+        engine.version, polls = "3", engine.polls
+        await chat(session)
+        await until(lambda: engine.polls > polls + 4)
+        return TaskResult(reward=1)
+
+    engine.version = "50"
+    async with on_policy(client, beside_another_trainer, adapter="solver") as buffer:
+        [episode] = (await buffer.take(1)).episodes
+        assert [exchange.versions[0]["version"] for exchange in engine.log[:2]] == ["50", "3"]
+        buffer.step(weight_version=3)
+        assert (episode.reward_score, buffer.stats()["buffer/lost"]) == (1, 0)
+    assert "episodes need" not in caplog.text
