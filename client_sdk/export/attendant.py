@@ -37,7 +37,7 @@ class Attendant:
         if found is None:
             logger.warning(
                 "The label of %s cannot be read, so the last push is repeated whenever the connection to it "
-                "was lost. If it has an --api-key, pass that as api_key.",
+                "was lost. If it has an --api-key, see that api_key is that key.",
                 worker.url,
             )
         self._replaceable = {FIRST_LABEL, found}

@@ -69,7 +69,7 @@ def engine_urls(engines: str | Sequence[str]) -> list[str]:
     urls = [engines] if isinstance(engines, str) else list(engines)
     if not urls:
         raise ValueError("Name the URL of each SGLang worker that should get the weights.")
-    return [http_url(url, "A worker's URL").rstrip("/") for url in urls]
+    return [http_url(url, "A worker's URL", 30000).rstrip("/") for url in urls]
 
 
 class Worker(Struct, frozen=True):

@@ -11,6 +11,7 @@ from client_sdk.errors import RolloutError
 from client_sdk.export.attendant import Attendant
 from client_sdk.export.engine_admin import Weights, Worker, engine_urls
 from client_sdk.export.lockstep import Lockstep
+from client_sdk.result import finite, is_scalar
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,12 @@ class WeightKeeper:
         poll_seconds: float = 1,
         timeout: float = 1800,
     ) -> None:
-        if not restart_seconds >= 0:
-            raise ValueError(f"restart_seconds must be 0 or more, not {restart_seconds!r}.")
+        if not (is_scalar(restart_seconds) and restart_seconds >= 0):
+            raise ValueError(f"restart_seconds must be a number of 0 or more, not {restart_seconds!r}.")
+        if finite(timeout, "timeout") <= 0:
+            raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}.")
         # SGLang closes a connection that is idle for 5 s, which would look like a restart.
-        if not 0 < poll_seconds <= 4:
+        if not 0 < finite(poll_seconds, "poll_seconds") <= 4:
             raise ValueError(f"poll_seconds must be over 0 and at most 4, not {poll_seconds!r}.")
         self._workers = [Worker(url, admin_key, timeout) for url in dict.fromkeys(engine_urls(engines))]
         self._api_key = api_key
@@ -64,6 +67,8 @@ class WeightKeeper:
 
         The folder must stay until the next push of the model, or of that adapter, has returned.
         """
+        if version in (None, ""):
+            raise ValueError(f"version must be a label or a step, not {version!r}.")
         weights = Weights.checked(folder, version, worker_folder, adapter)
         kept = [*(other for other in self._kept if other.adapter != adapter), weights]
         for worker in self._workers:

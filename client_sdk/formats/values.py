@@ -44,13 +44,13 @@ def to_jsonable(value: Any, parents: tuple[int, ...] = ()) -> Any:
     return [to_jsonable(item, parents) for item in value]
 
 
-def http_url(url: str, name: str) -> str:
+def http_url(url: str, name: str, usual_port: int = 8000) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
         host, _ = parts.hostname, parts.port  # Reading the port checks it.
         if parts.scheme in ("http", "https") and host and " " not in host and not url.endswith(" "):
             return url
-    raise ValueError(f"{name} must look like http://127.0.0.1:8000, not {url!r}")
+    raise ValueError(f"{name} must look like http://127.0.0.1:{usual_port}, not {url!r}")
 
 
 def printable(text: str) -> str:

@@ -45,12 +45,11 @@ class Expectation:
             return self._adopt(latest)
         if latest != self._found_instead and (latest == FIRST_LABEL or not self._has_adapter):
             logger.warning(
-                "The engines have the weights %r, and episodes need %r or later ones. If an engine has "
-                "restarted, push them again, as WeightKeeper does. If these are the weights to train on, "
-                "call step(weight_version=%r).",
+                "The engines last had the weights %r, and episodes need %r or later ones. If an engine is "
+                "down or has restarted, episodes go on once it is pushed those again, as WeightKeeper does. "
+                "Only if you have gone back to other weights on purpose, name them in step(weight_version=).",
                 latest,
                 self.label,
-                latest,
             )
         self._found_instead = latest
         return False

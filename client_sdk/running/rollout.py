@@ -112,6 +112,7 @@ class Rollout:
     async def _options_for(self, episode: Episode, patience: float | None) -> SessionOptions:
         options = self.plan.session_for(episode)
         if self._buffers_label is None:
+            await self.sessions.warn_unless_engines_have(options.weight_version)
             return options
         return structs.replace(options, weight_version=await self._buffers_label(patience))
 

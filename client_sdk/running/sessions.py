@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import quote
 from uuid import uuid4
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from client_sdk.calling import uninterrupted
 from client_sdk.errors import RolloutError
+from client_sdk.labels import FIRST_LABEL, counts_lower
 from client_sdk.records import Select, Session, SessionOptions
 from client_sdk.result import require_name
 from client_sdk.running.control import MSGPACK, Control
@@ -28,6 +29,14 @@ def path_of(session: Session | str) -> str:
     return "/sessions/" + quote(_id_of(session), safe="")
 
 
+class _Weights(Struct):
+    weight_version: str | None
+
+
+async def latest_weights(control: Control) -> str | None:
+    return (await control.read(_Weights, "GET", "/weights", patience=0)).weight_version
+
+
 class Sessions:
     """Those of one client. It deletes each when its block ends, unless that would lose rows."""
 
@@ -35,6 +44,22 @@ class Sessions:
         self.control = control
         self.has_created = False
         self._finalize_failed: set[str] = set()
+        self._checked_label: str | None = None
+
+    async def warn_unless_engines_have(self, label: str | None) -> None:
+        """Turns may wait minutes for their weights, so a mistyped label would look like a hang."""
+        if label is None or label in (FIRST_LABEL, self._checked_label):
+            return
+        self._checked_label = label
+        with suppress(RolloutError):
+            latest = await latest_weights(self.control)
+            if latest not in (None, label) and not counts_lower(label, str(latest)):
+                logger.warning(
+                    "Episodes expect the weights %r, and the engines last had %r. Unless those are later, "
+                    "turns wait for a push or fail.",
+                    label,
+                    latest,
+                )
 
     @asynccontextmanager
     async def opened(self, options: SessionOptions, patience: float | None = None) -> AsyncIterator[Session]:

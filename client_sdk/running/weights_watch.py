@@ -12,6 +12,7 @@ from client_sdk import own_pushes
 from client_sdk.errors import GatewayRefusal, InfrastructureError
 from client_sdk.labels import FIRST_LABEL
 from client_sdk.running.control import Control
+from client_sdk.running.sessions import latest_weights
 from client_sdk.running.stock import ANSWER_SECONDS, Stock
 from client_sdk.warning import WarnOnce
 
@@ -19,10 +20,6 @@ CHECK_SECONDS = 2.0
 RECHECK_SECONDS = 0.25
 
 logger = logging.getLogger(__name__)
-
-
-class Weights(Struct):
-    weight_version: str | None
 
 
 class Engine(Struct):
@@ -96,7 +93,7 @@ class WeightsWatch:
         self._asked.clear()
 
     async def _latest(self) -> str | None:
-        latest = (await self._control.read(Weights, "GET", "/weights", patience=0)).weight_version
+        latest = await latest_weights(self._control)
         pushed = own_pushes.since(self._opened_at)
         is_unlabelled = self._expectation.label in (None, FIRST_LABEL) and not self._expectation.is_settled
         if pushed and latest == FIRST_LABEL and is_unlabelled:

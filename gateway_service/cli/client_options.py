@@ -67,6 +67,7 @@ def client_options(command: F) -> F:
             help='By the model name that each asks for, such as \'{"*": {}, "judge": {"train": false}}\'.',
         ),
         click.option("--adapter", metavar="NAME", help="The engine's LoRA adapter to sample from."),
+        click.option("--weight-version", metavar="LABEL", help="The oldest weights that may sample."),
         click.option(
             "--record",
             type=click.Choice(["routed_experts", "sampling_mask"]),

@@ -32,6 +32,8 @@ class HeldWeights:
         self._url, self._pushes = url, pushes
         self.label: str | None = None
         self.problem: str | None = None
+        self._lacked: set[str] = set()
+        """The labels that it has been reported to lack, since it has had this one."""
         self._can_be_asked = False
         self._was_away = True
         self._came_up_with: set[str] = set()
@@ -42,7 +44,9 @@ class HeldWeights:
         earlier, self._can_be_asked = self.label, True
         self._saw(label)
         if earlier and self._pushes.is_behind(label, earlier):
-            self._report(f"The engine had the weights {earlier!r}, and has fallen back to {label!r}.")
+            self._report(
+                f"The engine had the weights {earlier!r}, and has fallen back to {label!r}.", earlier
+            )
 
     def lost_sight(self) -> None:
         self._was_away = True
@@ -117,7 +121,7 @@ class HeldWeights:
     def _saw(self, label: str) -> None:
         earlier, self.label = self.label, label
         if label != earlier:
-            self.problem = None
+            self.problem, self._lacked = None, set()
             if self._was_away:
                 self._came_up_with.add(label)
                 self._pushes.note_start(label)
@@ -139,10 +143,11 @@ class HeldWeights:
         cause = (
             f"The engine has the weights {label!r}, but a session expects {expected.label!r} or later ones."
         )
-        if label == self.label and not self.problem:
-            self._report(cause)
+        if label == self.label and expected.label not in self._lacked:
+            self._report(cause, expected.label)
         return FallenBack(f"{cause} Push them to it.")
 
-    def _report(self, cause: str) -> None:
+    def _report(self, cause: str, lacked: str) -> None:
+        self._lacked.add(lacked)
         self.problem = f"{cause} It gets no turns of sessions that expect later weights, until it has those."
         log.warning("engine_behind", url=self._url, problem=self.problem)

@@ -56,7 +56,8 @@ class ScriptedSglang(ScriptedEngine):
 
     async def _model_info(self, request):
         preferred = {"preferred_sampling_params": self.flags.get("preferred_sampling_params")}
-        return json_response({"model_path": self.model, "tokenizer_path": self.model} | preferred)
+        paths = {"model_path": self.model, "tokenizer_path": self.model}
+        return json_response(paths | preferred | {"weight_version": self.version})
 
     def exchange_of(self, body, headers):
         if self.drops_adapters:

@@ -192,8 +192,10 @@ async def test_new_weights_that_were_pushed_right_after_a_restart_count_once_a_s
 async def test_a_label_that_no_worker_ever_had_is_not_met_by_any_other():
     async with pool_of(engine := scripted()) as pool:
         await push(engine, pool, "step-1")
-        with pytest.raises(FallenBack, match="expects 'stpe-1'"):
-            await versions(pool, "stpe-1")
+        for typo in ("stpe-1", "1"):
+            with pytest.raises(FallenBack, match=f"expects '{typo}'"):
+                await versions(pool, typo)
+            assert f"expects '{typo}'" in pool.workers()[0].problem
 
 
 async def test_an_engine_that_labels_nothing_is_refused_only_where_weights_are_expected():

@@ -53,7 +53,7 @@ async def test_a_worker_that_restarts_gets_the_last_push_once_it_is_warm(workers
         await worker.watched()
     assert (worker.version, worker.loaded, worker.is_paused) == ("2", ["/2"], False)
     assert other.loaded == ["/1", "/2"]
-    assert caplog.text.count("pass that as api_key") == (lock != key)
+    assert caplog.text.count("see that api_key is that key") == (lock != key)
 
 
 async def test_a_restart_behind_a_connection_that_lasts_is_seen_by_the_label(worker):
@@ -256,7 +256,16 @@ async def test_a_keeper_that_is_closed_pushes_no_more(workers):
     assert worker.loaded == []
 
 
-@pytest.mark.parametrize("options", [{"restart_seconds": -1}, {"poll_seconds": 0}, {"poll_seconds": 5}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"restart_seconds": -1},
+        {"restart_seconds": "9m"},
+        {"timeout": 0},
+        {"poll_seconds": 0},
+        {"poll_seconds": 5},
+    ],
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         WeightKeeper("http://worker:30000", **options)

@@ -131,7 +131,7 @@ async def test_a_replica_that_saw_no_push_holds_workers_to_the_same_weights(star
     assert sorted(span["version"] for turn in turns for span in turn["weight_versions"]) == ["apple", "pear"]
 
 
-async def test_a_batch_takes_a_step_as_its_label(gateway):
+async def test_a_batch_takes_a_step_as_its_label(gateway, caplog):
     async def agent(session):
         await hello(gateway, session)
         return TaskResult(reward=1)
@@ -139,9 +139,11 @@ async def test_a_batch_takes_a_step_as_its_label(gateway):
     saying_hi(gateway).update_version("7")
     async with GatewayClient(gateway.url) as trainer:
         [episode] = (await trainer.run_batch([{}], agent, weight_version=7)).episodes
+        assert "expect the weights" not in caplog.text
         early = await trainer.run_episode({}, agent, weight_version=8, error_reward=-1)
         for wrong in ("", True, 1.5):
             with pytest.raises(ValueError, match="weight_version"):
                 await trainer.run_batch([{}], agent, weight_version=wrong)
+    assert "Episodes expect the weights '8', and the engines last had '7'" in caplog.text
     assert list(episode.weight_versions) == ["7"]
     assert (early.stop_reason, early.reward_score) == ("infrastructure", None)

@@ -15,7 +15,7 @@ from tests.export.loading_engine import ADMIN_KEY, Worker
 from tests.sdk.agents import REPLY, chat, solve, until
 from tests.sdk.proxy import client_through
 
-BEHIND = "The engines have the weights {!r}, and episodes need {!r} or later ones"
+BEHIND = "The engines last had the weights {!r}, and episodes need {!r} or later ones"
 
 
 @pytest.fixture

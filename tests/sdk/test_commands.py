@@ -253,9 +253,12 @@ async def test_a_command_records_from_an_adapter(cli, project, start_gateway, co
         start_gateway("smollm2", engine=engine, folder=mixture.folder(folder, "smollm2")) as gateway,
     ):
         gateway.say("Hi.")
-        cli.env["GATEWAY_URL"] = gateway.url
+        engine.version, cli.env["GATEWAY_URL"] = "tuned-b", gateway.url
+        await gateway.request("GET", "/weights")
+        engine.version, flags = "tuned-c", (*flags, "--weight-version", "tuned-b")
         status, output = await cli(*command, "-o", "out.jsonl", *flags, "--adapter", "tuned", "--", *agent)
     assert status == 0, output
+    assert "expect the weights 'tuned-b'" in output
     row = Batch.load(project / "out.jsonl").episodes[0].main
     assert row.routed_experts.tolist() == mixture.route(row.prompt_ids + row.response_ids).tolist()
     assert (row.turns[0].adapter, row.response_ids[0] in row.sampling_mask[0]) == ("tuned", True)

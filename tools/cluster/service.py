@@ -42,11 +42,13 @@ class Service:
 
     async def start(self):
         with self.log.open("ab") as log:
+            earlier_bytes = log.tell()
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env, cwd=ROOT)
         async with asyncio.timeout(START_SECONDS):
             while not await self.is_healthy():
                 if self.process.poll() is not None:
-                    raise ChildProcessError(f"{self.name} did not start:\n{self.log.read_text()[-2000:]}")
+                    said = self.log.read_bytes()[earlier_bytes:].decode(errors="replace")
+                    raise ChildProcessError(f"{self.name} did not start:\n{said[-2000:]}")
                 await asyncio.sleep(0.05)
 
     async def terminate(self):

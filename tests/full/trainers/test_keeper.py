@@ -44,4 +44,4 @@ async def test_a_restarted_worker_samples_from_the_last_push(model, tmp_path, ca
     tokens = [(row.prompt_ids + row.response_ids, row.response_mask, row.response_logprobs) for row in rows]
     assert_sampled_from(network, tokens, temperature=1, and_not=[random_model(0)])
     assert caplog.text.count("were pushed again") == 1
-    assert ("pass that as api_key" in caplog.text) == (api_key is None)
+    assert ("see that api_key is that key" in caplog.text) == (api_key is None)

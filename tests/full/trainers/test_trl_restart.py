@@ -120,4 +120,4 @@ async def test_a_gateway_that_knows_no_expected_weights_works_with_one_warning(
             await asyncio.to_thread(trainer.train)
     assert len(trainer.steps) == 3
     assert caplog.text.count("Upgrade it") == 1
-    assert "pass that as api_key" not in caplog.text
+    assert "see that api_key is that key" not in caplog.text
