@@ -46,7 +46,11 @@ class Agent:
 
     async def assert_only_its_reply_counts(self):
         outcome = await self.session.finalize()
-        assert (outcome["incidents"], outcome.get("limit")) == ({}, None)
+        # Nothing makes good a request that is never sent again. A replica that was cut off from the engine
+        # too records it, unless its probe is back before it learns of the hang-up.
+        standing = [{}, {"engine": 1}] if self._goes_on else [{}]
+        assert outcome["incidents"] in standing, outcome["incidents"]
+        assert outcome.get("limit") is None
         rows = [
             (row.kind, self.session.gateway.decode(trained_ids(row))) for row in await self.session.rows()
         ]
