@@ -1,7 +1,6 @@
 """The requests that a trainer makes of one SGLang worker."""
 
 import json
-import socket
 from collections.abc import Sequence
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from client_sdk.errors import RolloutError
 from client_sdk.export.checkpoints import require_kind, share_weights
 from client_sdk.formats.values import http_url
+from client_sdk.sockets import keep_alive
 
 KEY_HINT = "Start SGLang with --admin-api-key, and pass that key as admin_key."
 UNLOAD_SECONDS = 60
@@ -25,8 +25,6 @@ STUCK_ADAPTER_HINT = (
 )
 # What a proxy answers for a worker that is gone.
 GONE = (502, 503, 504)
-# A load is silent for minutes. Without these, so would be a host that vanished during it.
-KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 9}
 
 
 class Unreachable(RolloutError):
@@ -137,7 +135,8 @@ class Worker(Struct, frozen=True):
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
             connection.request(method, urlsplit(self.url).path + path, content, headers)
-            _keep_alive(connection.sock)
+            # A load is silent for minutes. Without these, so would be a host that vanished during it.
+            keep_alive(connection.sock, idle_seconds=15, probe_seconds=5, probes=9)
             response = connection.getresponse()
             status, answer = response.status, response.read()
         except (OSError, HTTPException) as error:
@@ -170,10 +169,3 @@ class Worker(Struct, frozen=True):
         except RolloutError:
             # The first push has nothing to unload. If an old one stays for another reason, the load fails.
             pass
-
-
-def _keep_alive(link: socket.socket) -> None:
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -12,6 +12,7 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
+from client_sdk.sockets import keep_alive
 from gateway_service.engines.failures import Interrupted, WorkerFailure, message_in, refusal
 from gateway_service.errors import InvalidRequest
 
@@ -22,7 +23,6 @@ BATCH_BYTES = 2**18
 CONNECT_SECONDS = 10
 # SGLang and vLLM close an idle connection after 5 seconds.
 IDLE_SECONDS = 3
-KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 class Unreachable(WorkerFailure):
@@ -76,10 +76,7 @@ def open_client(api_key: str | None) -> aiohttp.ClientSession:
 def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """The kernel of a paused engine answers keep-alives, and a host that has lost power does not."""
     sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in KEEPALIVE.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    keep_alive(sock, idle_seconds=15, probe_seconds=5, probes=3)
     return sock
 
 
